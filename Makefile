@@ -1,0 +1,60 @@
+# Every target builds the environments that it needs under .venvs/. Only python3 is assumed.
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PYTHON ?= python3
+TORCH ?= torch
+ENVS := .venvs
+UV := $(ENVS)/uv/bin/uv
+
+.PHONY: run test test-all lint clean
+
+run: $(ENVS)/run/.ready
+	exec $(ENVS)/run/bin/tokenlane serve "$(MODEL)" $(ARGS)
+
+test: $(ENVS)/light/.ready $(ENVS)/beside/.ready
+	$(ENVS)/light/bin/pytest -q $(ARGS)
+	$(ENVS)/beside/bin/pytest -q $(ARGS)
+
+test-all: $(ENVS)/full/.ready
+	$(ENVS)/full/bin/pytest -q -m full $(ARGS)
+
+lint: $(ENVS)/light/.ready
+	$(ENVS)/light/bin/ruff check .
+	$(ENVS)/light/bin/ruff format --check .
+	$(ENVS)/light/bin/mypy
+	$(ENVS)/light/bin/lint-imports
+
+clean:
+	rm -rf $(ENVS)
+
+$(UV):
+	$(PYTHON) -m venv $(ENVS)/uv
+	$(ENVS)/uv/bin/pip install -q uv
+
+# $(call install,PACKAGES) fills the environment that holds the target.
+define install
+	$(UV) venv -q --allow-existing --python $(ENVS)/uv/bin/python $(@D)
+	$(UV) pip install -q --python $(@D) $(1)
+endef
+
+# What a user gets from a plain install.
+$(ENVS)/run/.ready: pyproject.toml | $(UV)
+	$(call install,-e .)
+	touch $@
+
+# tokenizers 1.x, without transformers.
+$(ENVS)/light/.ready: pyproject.toml | $(UV)
+	$(call install,-e . 'tokenizers>=1' --group test --group lint)
+	touch $@
+
+# Beside transformers: tokenizers 0.2x and fastokens.
+$(ENVS)/beside/.ready: pyproject.toml | $(UV)
+	$(call install,-e '.[transformers]' --group test)
+	touch $@
+
+# torch goes in by pip, which honours PIP_FIND_LINKS and PIP_INDEX_URL for a CPU build.
+$(ENVS)/full/.ready: pyproject.toml | $(UV)
+	$(call install,-e '.[transformers]' -e '.[ray]' pip --group test --group full)
+	$(@D)/bin/python -m pip install -q --no-compile '$(TORCH)'
+	touch $@
+
+-include benchmarks/bench.mk tests/peers/peers.mk

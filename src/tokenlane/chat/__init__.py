@@ -1,0 +1,1 @@
+"""Messages to a `Prompt`: the template, control tokens, images, fitting and the segment cache."""

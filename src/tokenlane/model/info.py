@@ -1,0 +1,118 @@
+"""What a model's configs say, apart from its tokenizer pipeline."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tokenlane.errors import LoadError
+from tokenlane.model.added_tokens import named_tokens
+from tokenlane.model.files import Folder, read_text
+from tokenlane.model.pipeline import Pipeline
+
+_CONTEXT_KEYS = (
+    "max_position_embeddings",
+    "n_positions",
+    "max_seq_len",
+    "seq_length",
+    "max_sequence_length",
+    "max_target_positions",
+)
+_TEXT_CONFIG_KEYS = ("thinker_config", "text_config", "llm_config", "language_config")
+# transformers writes 1e30 for "no limit".
+_NO_LIMIT = 10**9
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelInfo:
+    """Plain JSON values only: a pickled `Tokenizer` stores these fields by name."""
+
+    name: str
+    context_length: int | None = None
+    end_ids: list[int] = field(default_factory=list)
+    # The number of logits, which may be padded beyond the vocabulary.
+    logit_width: int | None = None
+    # "default" is the template in use unless another is asked for by name.
+    chat_templates: dict[str, str] = field(default_factory=dict)
+    named_tokens: dict[str, str] = field(default_factory=dict)
+    tokenizer_config: dict[str, Any] = field(default_factory=dict)
+    config: dict[str, Any] = field(default_factory=dict)
+    generation_config: dict[str, Any] = field(default_factory=dict)
+
+
+def read_info(
+    name: str, folder: Folder, tokenizer_config: Mapping[str, Any], pipeline: Pipeline
+) -> ModelInfo:
+    config, generation_config = folder.json("config.json"), folder.json("generation_config.json")
+    named = named_tokens(tokenizer_config)
+    eos = [token.id for token in pipeline.added_tokens if token.content == named.get("eos_token")]
+    bulky = ("added_tokens_decoder", "chat_template")
+    return ModelInfo(
+        name=name,
+        context_length=context_length(config, tokenizer_config),
+        end_ids=sorted({*eos, *end_ids(config, generation_config)}),
+        logit_width=_size(text_config(config).get("vocab_size")),
+        chat_templates=read_templates(folder, tokenizer_config),
+        named_tokens=named,
+        tokenizer_config={k: v for k, v in tokenizer_config.items() if k not in bulky},
+        config=config,
+        generation_config=generation_config,
+    )
+
+
+def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The language model's settings, which multimodal configs nest."""
+    merged = dict(config)
+    for key in _TEXT_CONFIG_KEYS:
+        if isinstance(nested := merged.get(key), dict):
+            merged |= {name: value for name, value in nested.items() if value is not None}
+    return merged
+
+
+def context_length(config: Mapping[str, Any], tokenizer_config: Mapping[str, Any]) -> int | None:
+    settings = text_config(config)
+    stated = _size(tokenizer_config.get("model_max_length"))
+    length = next(filter(None, (_size(settings.get(key)) for key in _CONTEXT_KEYS)), None)
+    # RoBERTa and its kin spend two positions on padding.
+    return stated if length is None or stated == length - 2 else length
+
+
+def end_ids(config: Mapping[str, Any], generation_config: Mapping[str, Any]) -> list[int]:
+    ids = generation_config.get("eos_token_id")
+    if ids is None:
+        ids = text_config(config).get("eos_token_id")
+    return [i for i in (ids if isinstance(ids, list) else [ids]) if type(i) is int and i >= 0]
+
+
+def read_templates(folder: Folder, tokenizer_config: Mapping[str, Any]) -> dict[str, str]:
+    """Templates by name. The newer a place to keep one, the later it is read, so it wins."""
+    templates: dict[str, str] = {}
+    for config in (
+        tokenizer_config,
+        folder.json("processor_config.json"),
+        folder.json("chat_template.json"),
+    ):
+        templates |= templates_by_name(config.get("chat_template"))
+    if folder.has("chat_template.jinja"):
+        templates["default"] = read_text(folder.path / "chat_template.jinja")
+    for path in sorted(folder.path.glob("additional_chat_templates/*.jinja")):
+        templates[path.stem] = read_text(path)
+    return templates
+
+
+def templates_by_name(entry: Any) -> dict[str, str]:
+    """A `chat_template` entry is one template, a list of named ones or a mapping."""
+    if not entry:
+        return {}
+    if isinstance(entry, list) and all(isinstance(item, dict) for item in entry):
+        entry = {str(item.get("name")): item.get("template") for item in entry}
+    templates = entry if isinstance(entry, dict) else {"default": entry}
+    if not all(isinstance(source, str) for source in templates.values()):
+        raise LoadError(
+            'The model\'s "chat_template" must be a string, or a list of objects with a "name" '
+            'and a "template". Download its files again.'
+        )
+    return dict(templates)
+
+
+def _size(value: object) -> int | None:
+    return value if type(value) is int and 0 < value < _NO_LIMIT else None

@@ -1,0 +1,127 @@
+"""One tokenizer pipeline, in the terms of `tokenizer.json`, whatever file it came from."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from tokenlane.errors import LoadError
+
+Component = dict[str, Any]
+MAX_TOKEN_ID = 2**24
+
+
+class AddedToken(msgspec.Struct, frozen=True):
+    """A token that is matched in the text before the model runs."""
+
+    id: int
+    content: str
+    special: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    single_word: bool = False
+    normalized: bool = False
+
+
+class ModelSettings(msgspec.Struct, frozen=True):
+    """The model's fields, without its vocabulary and merges."""
+
+    type: str | None = None
+    dropout: float | None = None
+    unk_token: str | None = None
+    unk_id: int | None = None
+    ignore_merges: bool = False
+    continuing_subword_prefix: str | None = None
+    end_of_word_suffix: str | None = None
+
+
+class _Vocab(msgspec.Struct):
+    vocab: dict[str, int] | list[tuple[str, float]]
+
+
+class Pipeline(msgspec.Struct, frozen=True, kw_only=True):
+    """Truncation and padding have no field here, so a file's own are dropped."""
+
+    # Left as JSON: parsed, a vocabulary and its merges take ten times the memory.
+    model: msgspec.Raw
+    added_tokens: tuple[AddedToken, ...] = ()
+    normalizer: Component | None = None
+    pre_tokenizer: Component | None = None
+    decoder: Component | None = None
+    # Read only for how it trims offsets. The ids that it adds are the next two fields.
+    post_processor: Component | None = None
+    prefix_ids: tuple[int, ...] = ()
+    suffix_ids: tuple[int, ...] = ()
+
+    def vocab(self) -> dict[str, int]:
+        """Spelling to id, without added tokens. Parsed anew by each call."""
+        vocab = msgspec.json.decode(self.model, type=_Vocab).vocab
+        if isinstance(vocab, dict):
+            return vocab
+        return {spelling: token_id for token_id, (spelling, _) in enumerate(vocab)}
+
+    def settings(self) -> ModelSettings:
+        return msgspec.json.decode(self.model, type=ModelSettings)
+
+    def to_json(self) -> str:
+        """A `tokenizer.json` for a backend. Special tokens are added by us, not by it."""
+        fields = msgspec.structs.asdict(self)
+        del fields["prefix_ids"], fields["suffix_ids"]
+        return msgspec.json.encode({"version": "1.0", **fields}).decode()
+
+
+def steps(component: Component | None) -> Iterator[Component]:
+    """The steps of a normalizer, pre-tokenizer, post-processor or decoder, unnested."""
+    if component is None:
+        return
+    if component.get("type") != "Sequence":
+        yield component
+        return
+    for key in ("normalizers", "pretokenizers", "processors", "decoders"):
+        for part in component.get(key, ()):
+            yield from steps(part)
+
+
+def parse_pipeline(data: bytes | str, origin: str) -> Pipeline:
+    """Read the text of a `tokenizer.json`. `origin` names it in errors."""
+    try:
+        if msgspec.json.decode(data, type=_Version).version != "1.0":
+            raise LoadError(
+                f"{origin} is in a format that only tokenizers 1.x reads. "
+                'Use the model\'s original file, whose "version" is "1.0".'
+            )
+        pipeline = msgspec.json.decode(data, type=Pipeline)
+        prefix, suffix = _added_around(pipeline.post_processor)
+        dropout = pipeline.settings().dropout
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise LoadError(
+            f"{origin} is not a valid tokenizer.json ({error}). Download it again."
+        ) from error
+    if dropout:
+        raise LoadError(f'{origin} has BPE dropout, so its ids are random. Set "dropout" to null.')
+    return msgspec.structs.replace(
+        pipeline, model=pipeline.model.copy(), prefix_ids=prefix, suffix_ids=suffix
+    )
+
+
+class _Version(msgspec.Struct):
+    version: str = "1.0"
+
+
+def _added_around(post_processor: Component | None) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The ids that a post-processor puts before and after a single text."""
+    ids: list[int | None] = [None]
+    for step in steps(post_processor):
+        if step["type"] in ("BertProcessing", "RobertaProcessing"):
+            ids = [step["cls"][1], *ids, step["sep"][1]]
+        elif step["type"] == "TemplateProcessing":
+            inner, ids = ids, []
+            for item in step["single"]:
+                name = item.get("SpecialToken", {}).get("id")
+                ids += inner if name is None else step["special_tokens"][name]["ids"]
+        elif step["type"] != "ByteLevel":
+            raise ValueError(f"unknown post-processor {step['type']!r}")
+    text_at = ids.index(None)
+    return msgspec.convert(
+        (ids[:text_at], ids[text_at + 1 :]), tuple[tuple[int, ...], tuple[int, ...]]
+    )

@@ -1,0 +1,62 @@
+"""Stop strings in a stream of text.
+
+The match that ends first wins, and the order of the list breaks ties. Text is held back only
+while it could still become a stop.
+"""
+
+from collections.abc import Iterable
+
+from tokenlane.errors import InvalidInput
+from tokenlane.tokenizer.checks import check_list, check_text
+
+MAX_STOPS = 64
+MAX_STOP_CHARS = 1024
+
+
+def check_stops(stop: str | Iterable[str] | None) -> tuple[str, ...]:
+    stops = [stop] if isinstance(stop, str) else check_list(stop or (), "stop", "strings")
+    if len(stops) > MAX_STOPS:
+        raise InvalidInput(f"There are {len(stops)} stops; the limit is {MAX_STOPS}.", param="stop")
+    for text in stops:
+        check_text(text, "stop")
+        if not 0 < len(text) <= MAX_STOP_CHARS:
+            raise InvalidInput(
+                f"A stop must have 1 to {MAX_STOP_CHARS} characters, not {len(text)}.", param="stop"
+            )
+    return tuple(stops)
+
+
+class StopMatcher:
+    __slots__ = ("_stops", "first_chars", "held", "matched")
+
+    def __init__(self, stops: tuple[str, ...]) -> None:
+        self._stops = stops
+        self.first_chars = frozenset(stop[0] for stop in stops)
+        self.held = ""
+        self.matched: str | None = None
+
+    def push(self, text: str) -> str:
+        """The text that is now safe to send."""
+        if not self.held and self.first_chars.isdisjoint(text):
+            return text
+        text = self.held + text
+        found = [(at + len(stop), stop) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if found:
+            end, self.matched = min(found, key=lambda match: match[0])
+            self.held = ""
+            return text[: end - len(self.matched)]
+        cut = min(_partial_match(text, stop) for stop in self._stops)
+        self.held = text[cut:]
+        return text[:cut]
+
+    def flush(self) -> str:
+        held, self.held = self.held, ""
+        return held
+
+
+def _partial_match(text: str, stop: str) -> int:
+    """Where the longest end of `text` that begins `stop` starts."""
+    at = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
+    while at >= 0 and not stop.startswith(text[at:]):
+        at = text.find(stop[0], at + 1)
+    return len(text) if at < 0 else at

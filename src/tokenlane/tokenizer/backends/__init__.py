@@ -1,0 +1,74 @@
+"""The libraries that encode, behind one interface."""
+
+import importlib.util
+from collections.abc import Sequence
+from typing import Literal, Protocol
+
+from tokenlane.errors import InvalidInput, LoadError
+from tokenlane.model.pipeline import Pipeline
+
+# Which added tokens are matched in a text. The rest are encoded as the characters they spell.
+Match = Literal["all", "non-special", "none"]
+Span = tuple[int, int]
+CHOICES = ("auto", "tokenizers", "fastokens")
+
+
+class Backend(Protocol):
+    """Adds no special tokens and never truncates. Any number of threads may call it."""
+
+    name: str
+
+    def encode(self, text: str, match: Match) -> list[int]: ...
+
+    def encode_batch(self, texts: Sequence[str], match: Match) -> list[list[int]]: ...
+
+    def encode_with_offsets(self, text: str, match: Match) -> tuple[list[int], list[Span]] | None:
+        """None if the library has no offsets."""
+
+    def spelling(self, token_id: int) -> str | None:
+        """A token as the model's vocabulary writes it."""
+
+    def id_of(self, spelling: str) -> int | None: ...
+
+
+def check_choice(choice: str) -> None:
+    if choice not in CHOICES:
+        raise InvalidInput(
+            f"There is no backend {choice!r}. Use one of {', '.join(CHOICES)}.", param="backend"
+        )
+
+
+def choose_backend(pipeline: Pipeline) -> tuple[str, str]:
+    """What "auto" means for a pipeline in this environment, and why."""
+    import tokenizers
+
+    from tokenlane.tokenizer.backends.accelerated import why_not_fastokens
+
+    if hasattr(tokenizers, "CompiledTokenizer"):
+        return "tokenizers", "tokenizers 1.x is installed"
+    if importlib.util.find_spec("fastokens") is None:
+        return "tokenizers", "fastokens is not installed"
+    if reason := why_not_fastokens(pipeline):
+        return "tokenizers", reason
+    return "fastokens", "it is exact on this pipeline, and faster than tokenizers 0.2x"
+
+
+def open_backend(pipeline: Pipeline, choice: str) -> Backend:
+    import tokenizers
+
+    from tokenlane.tokenizer.backends.accelerated import Accelerated
+    from tokenlane.tokenizer.backends.classic import Classic
+    from tokenlane.tokenizer.backends.compiled import Compiled
+
+    try:
+        base = (Compiled if hasattr(tokenizers, "CompiledTokenizer") else Classic)(pipeline)
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # tokenizers raises bare Exceptions, and Rust panics.
+        raise LoadError(
+            f"tokenizers {tokenizers.__version__} cannot load this tokenizer ({error}). "
+            "Download the model's files again."
+        ) from error
+    if choice == "auto":
+        choice, _ = choose_backend(pipeline)
+    return Accelerated(pipeline, base) if choice == "fastokens" else base

@@ -1,0 +1,85 @@
+"""fastokens, in front of a tokenizers backend that takes whatever it cannot do exactly."""
+
+import importlib.util
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from tokenlane.errors import LoadError
+from tokenlane.model.pipeline import Pipeline, steps
+from tokenlane.once import Once
+from tokenlane.tokenizer.backends import Backend, Match, Span, forks
+from tokenlane.tokenizer.split_patterns import is_known_step
+
+# Loading takes a second or two and 100 MB, which a program with only short texts never earns back.
+FIRST_NEED_CHARS = 1024
+# fastokens does not fold this letter to "s" in contractions, as the reference does.
+_LONG_S = "ſ"
+
+
+def why_not_fastokens(pipeline: Pipeline) -> str | None:
+    """None for the pipelines on which it is known to be exact."""
+    splits = list(steps(pipeline.pre_tokenizer))
+    settings = pipeline.settings()
+    if not any(step["type"] == "ByteLevel" for step in splits) or settings.end_of_word_suffix:
+        return "fastokens is used only for byte-level BPE"
+    if any(step["type"] != "NFC" for step in steps(pipeline.normalizer)):
+        return "fastokens is not known to be exact with this normalizer"
+    if not all(is_known_step(step) and not step.get("add_prefix_space") for step in splits):
+        return "fastokens is not known to be exact with this pre-tokenizer"
+    if any(token.single_word or token.lstrip or token.rstrip for token in pipeline.added_tokens):
+        return "fastokens is not known to be exact with added tokens that look at their neighbours"
+    return None
+
+
+class Accelerated:
+    name = "fastokens"
+
+    def __init__(self, pipeline: Pipeline, base: Backend) -> None:
+        if importlib.util.find_spec("fastokens") is None:
+            raise LoadError('fastokens is not installed. Install it, or use backend="auto".')
+        if reason := why_not_fastokens(pipeline):
+            raise LoadError(f'{reason}. Use backend="auto" for this model.')
+        self._base = base
+        self._fast = Once(lambda: _load(pipeline))
+
+    def encode(self, text: str, match: Match) -> list[int]:
+        fast = self._fast.value if len(text) < FIRST_NEED_CHARS or forks.forked else self._fast()
+        if not fast or forks.forked or _LONG_S in text:
+            return self._base.encode(text, match)
+        try:
+            ids: list[int] = (
+                fast.encode_ordinary(text)
+                if match == "none"
+                else fast.encode(text, split_special_tokens=match != "all")
+            ).ids
+        except ValueError:  # A byte that the vocabulary lacks, or the regex engine's limits.
+            return self._base.encode(text, match)
+        return ids
+
+    def encode_batch(self, texts: Sequence[str], match: Match) -> list[list[int]]:
+        if not forks.forked and sum(map(len, texts)) >= FIRST_NEED_CHARS:
+            self._fast()
+        return [self.encode(text, match) for text in texts]
+
+    def encode_with_offsets(self, text: str, match: Match) -> tuple[list[int], list[Span]] | None:
+        return self._base.encode_with_offsets(text, match)
+
+    def spelling(self, token_id: int) -> str | None:
+        return self._base.spelling(token_id)
+
+    def id_of(self, spelling: str) -> int | None:
+        return self._base.id_of(spelling)
+
+
+def _load(pipeline: Pipeline) -> Any:
+    """False if fastokens refuses the pipeline; the base backend then does all the work."""
+    import fastokens
+
+    try:
+        fast = fastokens.Tokenizer.from_json_str(replace(pipeline, post_processor=None).to_json())
+    except ValueError:
+        return False
+    fast.enable_segment_cache(0)
+    return all(fast.token_to_id(t.content) == t.id for t in pipeline.added_tokens) and fast

@@ -1,0 +1,107 @@
+"""A loaded tokenizer, as the rest of the package sees it. It trusts its arguments."""
+
+from collections.abc import Iterator
+
+from tokenlane.errors import LoadError
+from tokenlane.model.load import Model
+from tokenlane.model.pipeline import MAX_TOKEN_ID
+from tokenlane.once import Once
+from tokenlane.tokenizer.backends import Match, Span, open_backend
+from tokenlane.tokenizer.cuts import Cuts
+from tokenlane.tokenizer.offsets import derive_offsets
+from tokenlane.tokenizer.vocabulary import Vocabulary
+
+# Backends hold the GIL while they build a list of ids, and 0.2x takes 100 bytes a character.
+# Longer texts are encoded in chunks of this size, so other threads get their turn.
+CHUNK_CHARS = 128 * 1024
+# How far past its vocabulary a model may sample, when its config does not say.
+_USUAL_PADDING = 1024
+
+
+class Core:
+    def __init__(self, model: Model, backend_choice: str) -> None:
+        self.info, self.pipeline = model
+        self.backend_choice = backend_choice
+        self.backend = open_backend(self.pipeline, backend_choice)
+        self.added = {token.id: token for token in self.pipeline.added_tokens}
+        self.added_ids = {token.content: token.id for token in self.pipeline.added_tokens}
+        self._model_size = 1 + max(self.pipeline.vocab().values(), default=-1)
+        self.vocab_size = max(self._model_size, 1 + max(self.added, default=-1))
+        if not 0 < self.vocab_size <= MAX_TOKEN_ID:
+            raise LoadError(
+                f"{self.info.name} has a vocabulary of {self.vocab_size} ids, outside 1 to "
+                f"{MAX_TOKEN_ID}. Download its files again."
+            )
+        # Ids from `vocab_size` up to this are padding: a model can sample them, and they are mute.
+        self.sampled_limit = max(self.info.logit_width or 0, self.vocab_size + _USUAL_PADDING)
+        self.end_ids = frozenset(self.info.end_ids)
+        self.vocabulary = Once(
+            lambda: Vocabulary(self.pipeline, self.vocab_size, self.spelling, self.end_ids)
+        )
+        self._cuts = Once(lambda: Cuts(self.pipeline))
+
+    def spelling(self, token_id: int) -> str:
+        """A token as the vocabulary writes it, such as "Ġthe". Empty for an unused id."""
+        if token := self.added.get(token_id):
+            return token.content
+        return (self.backend.spelling(token_id) or "") if token_id < self._model_size else ""
+
+    def id_of(self, spelling: str) -> int | None:
+        token_id = self.added_ids.get(spelling)
+        return self.backend.id_of(spelling) if token_id is None else token_id
+
+    def encode(self, text: str, match: Match = "all") -> list[int]:
+        """The ids of a text alone, with no BOS or EOS."""
+        if len(text) <= CHUNK_CHARS:
+            return self.backend.encode(text, match)
+        ids: list[int] = []
+        for chunk in self._chunks(text, match, CHUNK_CHARS):
+            ids += chunk
+        return ids
+
+    def encode_head(self, text: str, match: Match, count: int) -> list[int]:
+        """The first `count` ids, reading no more of the text than it must."""
+        ids: list[int] = []
+        for chunk in self._chunks(text, match, _chars_for(count)):
+            ids += chunk
+            if len(ids) >= count:
+                break
+        return ids[:count]
+
+    def encode_tail(self, text: str, match: Match, count: int) -> list[int]:
+        """The last `count` ids, reading no more of the text than it must."""
+        ids: list[int] = []
+        end, size = len(text), _chars_for(count)
+        while end and len(ids) < count:
+            start = 0 if size >= end else self._cuts().find(text, end - size, end)
+            if start is not None:
+                ids[:0], end = self._encode_between(text, match, start, end), start
+            size *= 2
+        return ids[max(len(ids) - count, 0) :]
+
+    def encode_with_offsets(self, text: str, match: Match) -> tuple[list[int], list[Span]]:
+        if found := self.backend.encode_with_offsets(text, match):
+            return found
+        ids = self.encode(text, match)
+        return ids, derive_offsets(self.pipeline, self.vocabulary().bytes, text, ids)
+
+    def _chunks(self, text: str, match: Match, size: int) -> Iterator[list[int]]:
+        start = 0
+        while start < len(text):
+            cut = None
+            if start + size < len(text):
+                cut = self._cuts().find(text, start + size, len(text))
+            yield self._encode_between(text, match, start, cut or len(text))
+            start = cut or len(text)
+
+    def _encode_between(self, text: str, match: Match, start: int, end: int) -> list[int]:
+        encode = self.backend.encode
+        if start == 0:
+            return encode(text[:end], match)
+        # The letter before the cut takes whatever a pipeline does to the start of a text.
+        return encode(text[start - 1 : end], match)[len(encode(text[start - 1], match)) :]
+
+
+def _chars_for(count: int) -> int:
+    """Usually enough text for `count` tokens."""
+    return min(6 * count + 64, CHUNK_CHARS)

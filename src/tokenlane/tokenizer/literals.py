@@ -1,0 +1,31 @@
+"""One regular expression for many literal strings."""
+
+import re
+from collections.abc import Iterable
+from itertools import groupby
+from os.path import commonprefix
+
+_NOTHING = "(?!)"
+
+
+def any_of(literals: Iterable[str]) -> str:
+    """A pattern for the longest of the literals at a position.
+
+    It is shaped as a trie: Python tries a flat list of alternatives one by one, and some models
+    have thousands of added tokens.
+    """
+    ordered = sorted(set(literals))
+    return _trie(ordered, depth=0) if ordered else _NOTHING
+
+
+def _trie(ordered: list[str], depth: int) -> str:
+    if len(ordered) == 1:
+        return re.escape(ordered[0])
+    if depth == 50:  # Python's regex parser recurses for each group.
+        return f"(?:{'|'.join(map(re.escape, reversed(ordered)))})"
+    stem = commonprefix(ordered)  # noqa: RUF071 - these are not paths
+    tails = [literal[len(stem) :] for literal in ordered]
+    branches = [
+        _trie(list(group), depth + 1) for first, group in groupby(tails, lambda t: t[:1]) if first
+    ]
+    return f"{re.escape(stem)}(?:{'|'.join(branches)}){'' if tails[0] else '?'}"

@@ -1,0 +1,251 @@
+"""`Tokenizer`: checks a caller's arguments, and applies the options of one call."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, Self
+
+import msgspec
+
+from tokenlane.errors import InvalidInput
+from tokenlane.model.added_tokens import add_tokens
+from tokenlane.model.adopt import adopt_model
+from tokenlane.model.info import ModelInfo
+from tokenlane.model.load import Model, load_model
+from tokenlane.model.pipeline import Pipeline
+from tokenlane.once import Once
+from tokenlane.tokenizer.backends import Match, Span, check_choice
+from tokenlane.tokenizer.checks import check_count, check_id, check_ids, check_list, check_text
+from tokenlane.tokenizer.core import CHUNK_CHARS, Core
+
+Side = Literal["left", "right"]
+
+
+class Tokenizer:
+    """Text to ids and back. It never changes, so any number of threads can share one."""
+
+    __slots__ = ("__weakref__", "_core", "_source")
+    _core: Once[Core]
+    _source: tuple[str, str | None, str] | None
+
+    def __init__(self) -> None:
+        raise TypeError("Make a Tokenizer with Tokenizer.load or Tokenizer.from_transformers.")
+
+    @classmethod
+    def load(
+        cls,
+        source: str | os.PathLike[str],
+        *,
+        revision: str | None = None,
+        backend: str = "auto",
+        lazy: bool = False,
+    ) -> Self:
+        """Load a hub id, a folder or a file. With `lazy`, the first use loads it."""
+        name = os.fspath(source) if isinstance(source, os.PathLike) else source
+        check_text(name, "source")
+        check_choice(backend)
+        tokenizer = cls._over(lambda: Core(load_model(name, revision), backend))
+        tokenizer._source = (name, revision, backend)
+        if not lazy:
+            tokenizer._core()
+        return tokenizer
+
+    @classmethod
+    def from_transformers(cls, hf_tokenizer: Any) -> Self:
+        """Adopt that object's pipeline and chat template. Later changes to it are not seen."""
+        return cls._of(adopt_model(hf_tokenizer), "auto")
+
+    @property
+    def vocab_size(self) -> int:
+        """One more than the highest id, added tokens included."""
+        return self._core().vocab_size
+
+    @property
+    def end_ids(self) -> frozenset[int]:
+        """The ids that end a reply."""
+        return self._core().end_ids
+
+    @property
+    def backend(self) -> str:
+        """The library that encodes: "tokenizers-1", "tokenizers-0" or "fastokens"."""
+        return self._core().backend.name
+
+    def encode(
+        self,
+        text: str,
+        *,
+        add_special_tokens: bool = True,
+        split_special_tokens: bool = False,
+        max_length: int | None = None,
+        truncation_side: Side = "right",
+    ) -> list[int]:
+        """The ids of a text.
+
+        `max_length` counts BOS and EOS, which survive truncation. With `split_special_tokens`,
+        a special token that the text spells is encoded as ordinary characters.
+        """
+        core = self._core()
+        check_text(text, "text")
+        room = _room(core, add_special_tokens, max_length, truncation_side)
+        ids = _encode(core, text, _match(split_special_tokens), room, truncation_side)
+        return _wrap(core, ids) if add_special_tokens else ids
+
+    def encode_batch(
+        self,
+        texts: Iterable[str],
+        *,
+        add_special_tokens: bool = True,
+        split_special_tokens: bool = False,
+        max_length: int | None = None,
+        truncation_side: Side = "right",
+    ) -> list[list[int]]:
+        """What `encode` gives for each text."""
+        core, match = self._core(), _match(split_special_tokens)
+        texts = check_list(texts, "texts", "strings")
+        for index, text in enumerate(texts):
+            check_text(text, f"texts[{index}]")
+        room = _room(core, add_special_tokens, max_length, truncation_side)
+        if room is None and max(map(len, texts), default=0) <= CHUNK_CHARS:
+            batch = core.backend.encode_batch(texts, match)
+        else:
+            batch = [_encode(core, text, match, room, truncation_side) for text in texts]
+        return [_wrap(core, ids) for ids in batch] if add_special_tokens else batch
+
+    def encode_with_offsets(
+        self,
+        text: str,
+        *,
+        add_special_tokens: bool = True,
+        split_special_tokens: bool = False,
+        max_length: int | None = None,
+        truncation_side: Side = "right",
+    ) -> tuple[list[int], list[Span]]:
+        """What `encode` gives, and each id's span of characters. BOS and EOS get `(0, 0)`."""
+        core = self._core()
+        check_text(text, "text")
+        room = _room(core, add_special_tokens, max_length, truncation_side)
+        ids, spans = core.encode_with_offsets(text, _match(split_special_tokens))
+        if room is not None and room < len(ids):
+            kept = slice(room) if truncation_side == "right" else slice(len(ids) - room, None)
+            ids, spans = ids[kept], spans[kept]
+        if not add_special_tokens:
+            return ids, spans
+        before, after = len(core.pipeline.prefix_ids), len(core.pipeline.suffix_ids)
+        return _wrap(core, ids), [(0, 0)] * before + spans + [(0, 0)] * after
+
+    def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
+        """The text of some ids. Bytes that are not UTF-8 become U+FFFD."""
+        core = self._core()
+        return core.vocabulary().decode(check_ids(ids, core.vocab_size, "ids"), skip_special_tokens)
+
+    def decode_batch(
+        self, batch: Iterable[Iterable[int]], *, skip_special_tokens: bool = False
+    ) -> list[str]:
+        """What `decode` gives for each list of ids."""
+        return [
+            self.decode(ids, skip_special_tokens=skip_special_tokens)
+            for ids in check_list(batch, "batch", "lists of token ids")
+        ]
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """The bytes that a token adds in the middle of a text. They may be part of a character."""
+        core = self._core()
+        return core.vocabulary().bytes[check_id(token_id, core.vocab_size, "token_id")]
+
+    def with_added_tokens(self, tokens: Iterable[str], *, special: bool = True) -> Self:
+        """A new tokenizer that also has these tokens. New ones get the next free ids."""
+        core = self._core()
+        tokens = check_list(tokens, "tokens", "strings")
+        for index, token in enumerate(tokens):
+            check_text(token, f"tokens[{index}]")
+            if not token:
+                raise InvalidInput(f"tokens[{index}] is empty. Leave it out.", param="tokens")
+        pipeline = add_tokens(core.pipeline, tokens, special=special)
+        return self._of(Model(core.info, pipeline), core.backend_choice)
+
+    def __repr__(self) -> str:
+        if (core := self._core.value) is None:
+            return "<Tokenizer, not loaded yet>"
+        return f"<Tokenizer {core.info.name!r}, {core.vocab_size} ids, on {core.backend.name}>"
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Callable[..., "Tokenizer"], tuple[Any, ...]]:
+        """A loaded tokenizer pickles whole, as plain values, so a worker needs no files."""
+        if self._core.value is None and self._source:
+            return _load_lazily, self._source
+        core = self._core()
+        pipeline = msgspec.json.encode(core.pipeline)
+        return _restore, (dataclasses.asdict(core.info), pipeline, core.backend_choice)
+
+    @classmethod
+    def _over(cls, build: Callable[[], Core]) -> Self:
+        tokenizer = object.__new__(cls)
+        tokenizer._core, tokenizer._source = Once(build), None
+        return tokenizer
+
+    @classmethod
+    def _of(cls, model: Model, backend: str) -> Self:
+        tokenizer = cls._over(lambda: Core(model, backend))
+        tokenizer._core()
+        return tokenizer
+
+
+def core_of(tokenizer: Tokenizer) -> Core:
+    """For the rest of the package: what is behind a tokenizer. This loads a lazy one."""
+    if not isinstance(tokenizer, Tokenizer):
+        raise InvalidInput(
+            f"Expected a tokenlane Tokenizer, not {type(tokenizer).__name__}. "
+            "Make one with Tokenizer.load or Tokenizer.from_transformers.",
+            param="tokenizer",
+        )
+    return tokenizer._core()
+
+
+# Stored pickles name these two functions, so they keep their names and their module.
+def _load_lazily(source: str, revision: str | None, backend: str) -> Tokenizer:
+    return Tokenizer.load(source, revision=revision, backend=backend, lazy=True)
+
+
+def _restore(info: dict[str, Any], pipeline: bytes, backend: str) -> Tokenizer:
+    model = Model(ModelInfo(**info), msgspec.json.decode(pipeline, type=Pipeline))
+    return Tokenizer._of(model, backend)
+
+
+def _match(split_special_tokens: bool) -> Match:
+    return "non-special" if split_special_tokens else "all"
+
+
+def _room(core: Core, add_special_tokens: bool, max_length: int | None, side: Side) -> int | None:
+    """How many ids of the text fit beside BOS and EOS."""
+    if side not in ("left", "right"):
+        raise InvalidInput(
+            f'truncation_side must be "left" or "right", not {side!r:.40}.', param="truncation_side"
+        )
+    if max_length is None:
+        return None
+    check_count(max_length, "max_length")
+    specials = len(_wrap(core, [])) if add_special_tokens else 0
+    if max_length < specials:
+        raise InvalidInput(
+            f"max_length is {max_length}, but this tokenizer adds {specials} special tokens. "
+            "Raise it, or pass add_special_tokens=False.",
+            param="max_length",
+        )
+    return max_length - specials
+
+
+def _encode(core: Core, text: str, match: Match, room: int | None, side: Side) -> list[int]:
+    if room is None:
+        return core.encode(text, match)
+    return (core.encode_head if side == "right" else core.encode_tail)(text, match, room)
+
+
+def _wrap(core: Core, ids: list[int]) -> list[int]:
+    ids[:0] = core.pipeline.prefix_ids
+    ids += core.pipeline.suffix_ids
+    return ids

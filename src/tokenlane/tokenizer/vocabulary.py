@@ -1,0 +1,134 @@
+"""The bytes of every token. All decoding reads this one table, on every backend."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+
+from tokenlane.errors import LoadError
+from tokenlane.model.pipeline import Component, Pipeline, steps
+from tokenlane.once import Once
+
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
+# Byte-level BPE spells the unprintable bytes with the letters from U+0100 on.
+_TO_LATIN_1 = {256 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_WORDPIECE_CLEANUP = (".", "?", "!", ",", "n't", "'m", "'s", "'ve", "'re")
+
+# From a spelling, and whether the token opens the text, to its bytes.
+_Rule = Callable[[str, bool], bytes]
+
+
+class Vocabulary:
+    """Ids that the files skip have no bytes."""
+
+    def __init__(
+        self, pipeline: Pipeline, size: int, spelling: Callable[[int], str], end_ids: Iterable[int]
+    ) -> None:
+        self._rule = rule = _decoding_rule(list(steps(pipeline.decoder)))
+        self._spelling = spelling
+        self._marker_ids = {*end_ids, *(token.id for token in pipeline.added_tokens)}
+        self.special_ids = frozenset(token.id for token in pipeline.added_tokens if token.special)
+        # Whether the first token of a text reads differently, as when it loses a space.
+        self.has_opening_rule = rule is not _byte_level
+        self.bytes = [rule(spelling(i), False) if spelling(i) else b"" for i in range(size)]
+        if rule is _byte_level:
+            for token in pipeline.added_tokens:
+                self.bytes[token.id] = token.content.encode()
+        # For streams: the text of each token that is whole characters, added and end tokens aside.
+        self.texts: Once[list[str | None]] = Once(self._whole_texts)
+
+    def opening_bytes(self, token_id: int) -> bytes:
+        if self.has_opening_rule and self.bytes[token_id]:
+            return self._rule(self._spelling(token_id), True)
+        return self.bytes[token_id]
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
+        if skip_special_tokens and not self.special_ids.isdisjoint(ids):
+            ids = [i for i in ids if i not in self.special_ids]
+        table = self.bytes
+        parts = [table[i] for i in ids]
+        for index, part in enumerate(parts):
+            if part:
+                parts[index] = self.opening_bytes(ids[index])
+                break
+        return b"".join(parts).decode(errors="replace")
+
+    def _whole_texts(self) -> list[str | None]:
+        texts: list[str | None] = [data.decode(errors="replace") for data in self.bytes]
+        for token_id, text in enumerate(texts):
+            if not text or "\ufffd" in text or token_id in self._marker_ids:
+                texts[token_id] = None
+        return texts
+
+
+def _decoding_rule(decoders: list[Component]) -> _Rule:
+    kinds = [step["type"] for step in decoders]
+    if not kinds:
+        return lambda spelling, opens: (spelling if opens else f" {spelling}").encode()
+    if kinds == ["ByteLevel"]:
+        return _byte_level
+    if kinds == ["WordPiece"]:
+        return _wordpiece_rule(decoders[0])
+    if all(map(_is_sentencepiece_step, decoders)):
+        return _sentencepiece_rule(decoders)
+    raise LoadError(
+        f"This tokenizer's decoder ({', '.join(kinds)}) does not give each token bytes of its "
+        "own, so tokenlane can encode with it but not decode. Decode with transformers."
+    )
+
+
+def _byte_level(spelling: str, opens: bool) -> bytes:
+    try:
+        return spelling.translate(_TO_LATIN_1).encode("latin-1")
+    except UnicodeEncodeError:
+        return spelling.encode()
+
+
+def _wordpiece_rule(decoder: Component) -> _Rule:
+    prefix = decoder.get("prefix", "##")
+    glued = _WORDPIECE_CLEANUP if decoder.get("cleanup", True) else ()
+
+    def rule(spelling: str, opens: bool) -> bytes:
+        if opens or spelling.startswith(glued):
+            return spelling.encode()
+        return (spelling[len(prefix) :] if spelling.startswith(prefix) else f" {spelling}").encode()
+
+    return rule
+
+
+def _is_sentencepiece_step(step: Component) -> bool:
+    if step["type"] == "Replace":
+        return "String" in step["pattern"]
+    if step["type"] == "Strip":
+        return bool(step["start"] <= 1 and step["stop"] == 0)
+    return step["type"] in ("Metaspace", "ByteFallback", "Fuse")
+
+
+def _sentencepiece_rule(decoders: Iterable[Component]) -> _Rule:
+    def rule(spelling: str, opens: bool) -> bytes:
+        data, fused = spelling.encode(), False
+        for step in decoders:
+            match step["type"]:
+                case "Replace":
+                    data = data.replace(
+                        step["pattern"]["String"].encode(), step["content"].encode()
+                    )
+                case "Metaspace":
+                    space = b"" if opens and prepend_scheme(step) != "never" else b" "
+                    data = data.replace(step["replacement"].encode(), space)
+                case "ByteFallback" if byte := _BYTE_TOKEN.fullmatch(spelling):
+                    data = bytes.fromhex(byte[1])
+                case "Fuse":
+                    fused = True
+                case "Strip" if step["start"] and (opens or not fused):
+                    data = data.removeprefix(step["content"].encode())
+        return data
+
+    return rule
+
+
+def prepend_scheme(metaspace: Component) -> str:
+    """Older files say `add_prefix_space` instead."""
+    if metaspace.get("add_prefix_space") is False:
+        return "never"
+    return str(metaspace.get("prepend_scheme", "always"))

@@ -1,0 +1,98 @@
+"""Models and data for tests. Whatever needs TOKENLANE_TEST_DATA skips without it."""
+
+import functools
+import importlib.util
+import json
+import os
+from pathlib import Path
+
+import pytest
+import tokenizers
+from hypothesis import strategies as st
+
+from tokenlane import Tokenizer
+from tokenlane.model import hub
+
+HUB = {
+    "gpt2": "openai-community/gpt2",
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "smolvlm": "HuggingFaceTB/SmolVLM-256M-Instruct",
+    "t5": "google-t5/t5-small",
+    "bert": "google-bert/bert-base-uncased",
+    "xlm-roberta": "FacebookAI/xlm-roberta-base",
+    "roberta": "FacebookAI/roberta-base",
+}
+DATA_MODELS = ["qwen3", "llama-3.1", "gpt-oss", "deepseek-v3", "glm-4.6", "mistral-nemo", "phi-3"]
+MODELS = [*HUB, *DATA_MODELS]
+
+ON_TOKENIZERS_1 = hasattr(tokenizers, "CompiledTokenizer")
+BACKENDS = ["tokenizers", *(["fastokens"] if importlib.util.find_spec("fastokens") else [])]
+needs_transformers = pytest.mark.skipif(
+    not importlib.util.find_spec("transformers"), reason="needs transformers"
+)
+
+
+def data(*parts):
+    root = os.environ.get("TOKENLANE_TEST_DATA")
+    if not root:
+        pytest.skip("TOKENLANE_TEST_DATA is not set")
+    return Path(root, *parts)
+
+
+def data_files(pattern):
+    """Parameters for a test over files. Without the data there are none, and it skips."""
+    root = os.environ.get("TOKENLANE_TEST_DATA")
+    paths = sorted(Path(root).glob(pattern)) if root else []
+    return [pytest.param(path, id=path.stem) for path in paths]
+
+
+@functools.cache
+def folder(name):
+    return hub.fetch(HUB[name], None) if name in HUB else data("tokenizers", name)
+
+
+def load(name, backend="auto"):
+    """One tokenizer a model for the whole run."""
+    return _load(name, backend)
+
+
+@functools.cache
+def _load(name, backend):
+    return Tokenizer.load(folder(name), backend=backend)
+
+
+@functools.cache
+def reference(name):
+    """The model's own tokenizer.json in the installed tokenizers, with nothing of ours."""
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder(name) / "tokenizer.json"))
+    return tokenizer.compile() if ON_TOKENIZERS_1 else tokenizer
+
+
+@functools.cache
+def conversations(name):
+    return [json.loads(line) for line in data("chat", f"{name}.jsonl").read_text().split("\n")[:-1]]
+
+
+def tricky_text(*extra, max_size=24):
+    """Texts made of what tokenizers get wrong, and of `extra`, such as a model's markers."""
+    pieces = [
+        *("a", "lamp", "The", "I", "'s", "'LL", "'ſ", "1", "20480", ".", ",", ":", '"', "/", "<"),
+        *(" ", " ", " ", "  ", "\n", "\n\n", "\r\n", "\t", "\xa0", "\u3000", "\x1c", "\x00", "▁"),
+        *(
+            "é",
+            "e\u0301",
+            "Å",
+            "ﬁ",
+            "你好",
+            "。",
+            "，",
+            "한글",
+            "ไทย",
+            "🦉",
+            "👩‍👧",
+            "\ufffd",
+            "\u200b",
+        ),
+        *extra,
+    ]
+    return st.lists(st.sampled_from(pieces), max_size=max_size).map("".join)
