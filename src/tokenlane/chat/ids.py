@@ -28,7 +28,7 @@ class FrozenIds(list[int]):
     append = extend = insert = pop = remove = clear = sort = reverse = _refuse
     __setitem__ = __delitem__ = __imul__ = _refuse
 
-    def __iadd__(self, other: Any) -> list[int]:  # type: ignore[override]
+    def __iadd__(self, other: Any) -> list[int]:  # type: ignore[override, misc]
         return [*self, *other]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -44,4 +44,4 @@ def join_ids(runs: Sequence[Run]) -> FrozenIds:
 
 def join_json(runs: Sequence[Run]) -> bytes:
     """The JSON array of all the ids, without touching one of them."""
-    return b"[%b]" % memoryview(b"".join([run.json for run in runs]))[:-1]
+    return b"".join([b"[", memoryview(b"".join([run.json for run in runs]))[:-1], b"]"])
