@@ -6,7 +6,14 @@ from typing import Any
 from tokenlane.errors import LoadError
 from tokenlane.model.added_tokens import named_tokens
 from tokenlane.model.files import Folder
-from tokenlane.model.info import ModelInfo, context_length, end_ids, templates_by_name, text_config
+from tokenlane.model.info import (
+    ModelInfo,
+    context_length,
+    end_ids,
+    read_processor_config,
+    templates_by_name,
+    text_config,
+)
 from tokenlane.model.load import Model
 from tokenlane.model.pipeline import parse_pipeline
 
@@ -37,6 +44,7 @@ def adopt_model(host: Any) -> Model:
         tokenizer_config=settings,
         config=config,
         generation_config=generation_config,
+        processor_config=read_processor_config(folder) if folder else {},
     )
     return Model(info, parse_pipeline(backend.to_str(), f"The pipeline of {type(host).__name__}"))
 

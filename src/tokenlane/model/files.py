@@ -1,33 +1,62 @@
 """Reading the small files in a model's folder."""
 
 import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tokenlane.errors import LoadError
+from tokenlane.model.layout import HEADER
+
+# From an offset and a count to that many bytes of a file, or fewer at its end.
+ReadAt = Callable[[int, int], bytes]
 
 MAX_FILE_BYTES = 256 * 2**20
 _BOM = b"\xef\xbb\xbf"
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
-def read_bytes(path: Path) -> bytes:
-    """A whole file, without its byte order mark."""
+@contextmanager
+def open_ranges(path: Path) -> Iterator[ReadAt]:
     try:
+        if path.exists() and not path.is_file():  # Opening a pipe would wait for ever.
+            raise LoadError(f"{path} is not a regular file. Pass a model's folder or file.")
         with path.open("rb") as file:
-            data = file.read(min(path.stat().st_size or MAX_FILE_BYTES, MAX_FILE_BYTES) + 1)
+
+            def read(start: int, count: int) -> bytes:
+                size = file.seek(0, os.SEEK_END)
+                file.seek(start)
+                return file.read(max(min(count, size - start), 0))
+
+            yield read
     except OSError as error:
         raise LoadError(f"Cannot read {path}: {error.strerror}.") from error
-    if len(data) > MAX_FILE_BYTES:
+
+
+def is_lfs_pointer(data: bytes) -> bool:
+    return data.startswith(_LFS_POINTER)
+
+
+def refuse_lfs_pointer(data: bytes, origin: str) -> None:
+    if is_lfs_pointer(data):
         raise LoadError(
-            f"{path} is over {MAX_FILE_BYTES >> 20} MiB, too large for a tokenizer file. "
-            "Pass the model's folder or its tokenizer.json."
+            f"{origin} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder."
         )
-    if data.startswith(_LFS_POINTER):
-        raise LoadError(
-            f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder."
-        )
+
+
+def read_bytes(path: Path) -> bytes:
+    """A whole file, without its byte order mark."""
+    with open_ranges(path) as read:
+        if read(MAX_FILE_BYTES, 1):
+            raise LoadError(
+                f"{path} is over {MAX_FILE_BYTES >> 20} MiB, too large for a tokenizer file. "
+                "Pass the model's folder or its tokenizer.json."
+            )
+        data = read(0, MAX_FILE_BYTES)
+    refuse_lfs_pointer(data, str(path))
     return data.removeprefix(_BOM)
 
 
@@ -46,7 +75,19 @@ class Folder:
     path: Path
 
     def has(self, name: str) -> bool:
-        return (self.path / name).is_file()
+        return os.path.isfile(self.path / name)
+
+    def names(self) -> set[str]:
+        """Its files, and the GGUF files one level down, where repositories keep split ones."""
+        try:
+            paths = [*self.path.glob("*"), *self.path.glob("*/*.gguf*")]
+        except OSError:
+            return set()
+        return set(filter(self.has, (path.relative_to(self.path).as_posix() for path in paths)))
+
+    def header_of(self, name: str) -> Path | None:
+        """The file itself, or else the start of it that was fetched from the hub."""
+        return next((self.path / file for file in (name, name + HEADER) if self.has(file)), None)
 
     def json(self, name: str) -> dict[str, Any]:
         """The JSON object in a file, or an empty one if there is no such file."""

@@ -1,40 +1,118 @@
 """Fetching a hub repository's small files into the Hugging Face cache."""
 
+import contextlib
 import re
+import uuid
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tokenlane.errors import LoadError
+from tokenlane.model import layout
+from tokenlane.model.files import Folder
+from tokenlane.model.gguf.header import header_bytes
+from tokenlane.model.weights import safetensors_header
 
-_REPOSITORY_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-_SMALL_FILES = [
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "config.json",
-    "generation_config.json",
-    "processor_config.json",
-    "preprocessor_config.json",
-    "chat_template.json",
-    "chat_template.jinja",
-    "additional_chat_templates/*.jinja",
-]
+if TYPE_CHECKING:
+    from tokenlane.model.hub_client import Repository
+
+_PART = r"\w[\w.+-]*"
+_SOURCE = re.compile(rf"({_PART}(?:/{_PART})?)(?:/((?:{_PART}/)*{_PART}\.gguf))?", re.ASCII)
+_FILE_NAME = re.compile(r"[^/]*\.(gguf|json|model|txt)")
+_SAFE_PATH = re.compile(r"(?!.*\.\.)\w[^\\:\0]*")
 
 
-def fetch(repository: str, revision: str | None) -> Path:
-    """The cached folder of a repository. With no network, the cache alone is used."""
-    if not _REPOSITORY_ID.fullmatch(repository):
+def fetch(repository: str, revision: str | None, *, inspecting: bool = False) -> Path:
+    """The cached folder of a repository, or the file for `owner/name/file.gguf`.
+
+    If the hub fails, the cache alone is used. `inspecting` adds what shows the modalities.
+    """
+    match = _SOURCE.fullmatch(repository)
+    if not match or _FILE_NAME.fullmatch(repository):
         raise LoadError(
             f"{repository!r} is no file or folder, and no hub id such as 'owner/name'. "
             "Check the path."
         )
-    from huggingface_hub import snapshot_download
+    revision = "main" if revision is None else revision
+    if not isinstance(revision, str) or not _SAFE_PATH.fullmatch(revision):
+        raise LoadError(f"The revision {revision!r} is no branch, tag or commit. Check it.")
+    from huggingface_hub import constants
 
+    from tokenlane.model.hub_client import Repository
+
+    name, file = match.groups()
+    cache = Path(constants.HF_HUB_CACHE).expanduser() / f"models--{name.replace('/', '--')}"
+    cached = _cached(cache, revision, file, inspecting)
     try:
-        return Path(snapshot_download(repository, revision=revision, allow_patterns=_SMALL_FILES))
-    except Exception as error:  # The hub client lets its HTTP library's errors through.
+        if constants.HF_HUB_OFFLINE:
+            raise LoadError(
+                f"{repository!r} is no file or folder, its files are not in the cache, and "
+                "HF_HUB_OFFLINE is set. Unset it for one load, or pass a local folder."
+            )
+        remote = Repository(name, revision, cached=cached is not None)
+        if file and file not in remote.names:
+            raise LoadError(f"{name} has no file {file}. Check the name.")
+        snapshot = cache / "snapshots" / remote.commit
+        for wanted in _wanted(remote.names, file, inspecting):
+            _download(remote, wanted, snapshot)
+    except LoadError:
+        if cached is None:
+            raise
+        return cached
+    if revision != remote.commit and snapshot.is_dir():
+        with contextlib.suppress(LoadError):  # A full cache may be read-only.
+            _store(cache / "refs" / revision, remote.commit.encode())
+    return (Folder(snapshot).header_of(file) if file else None) or snapshot
+
+
+def _cached(cache: Path, revision: str, file: str | None, inspecting: bool) -> Path | None:
+    """Other libraries fill the same cache, so any files may be missing but the vocabulary."""
+    with contextlib.suppress(OSError, ValueError):
+        revision = (cache / "refs" / revision).read_text().strip()
+    folder = Folder(cache / "snapshots" / revision)
+    if file:
+        return folder.header_of(file)
+    usable = layout.vocabulary_files(folder.names()) or (inspecting and folder.has("config.json"))
+    return folder.path if usable else None
+
+
+def _wanted(names: set[str], file: str | None, inspecting: bool) -> list[str]:
+    """The vocabulary is last, so that a download that broke off never looks complete."""
+    names = set(filter(_SAFE_PATH.fullmatch, names))
+    vocabulary = [file] if file else list(layout.vocabulary_files(names))
+    if any(map(layout.is_gguf, vocabulary)):
+        return (layout.projector_files(names)[:1] if inspecting else []) + vocabulary
+    wanted = [*layout.CONFIGS, *filter(layout.NAMED_TEMPLATE.fullmatch, names)]
+    if "tokenizer.json" not in names:
+        wanted.append("added_tokens.json")
+    if inspecting:
+        wanted.append("video_preprocessor_config.json")
+        wanted += [name for name in (*layout.WEIGHT_INDEXES, layout.WEIGHTS) if name in names][:1]
+    return [name for name in wanted if name in names] + vocabulary
+
+
+def _download(remote: "Repository", name: str, snapshot: Path) -> None:
+    if Folder(snapshot).header_of(name):
+        return
+    read = partial(remote.read, name)
+    if layout.is_gguf(name):
+        _store(snapshot / (name + layout.HEADER), header_bytes(read, name))
+    elif name == layout.WEIGHTS:
+        _store(snapshot / (name + layout.HEADER), safetensors_header(read, name))
+    else:
+        _store(snapshot / name, read())
+
+
+def _store(path: Path, data: bytes) -> None:
+    """Other processes see the whole file or none of it."""
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(data)
+        draft.replace(path)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            draft.unlink()
         raise LoadError(
-            f"{repository!r} is no file or folder, and cannot be fetched from the hub "
-            f"({type(error).__name__}). Check the name, the revision and the network; "
-            "for a private or gated model, set HF_TOKEN."
+            f"Cannot write {path}: {error.strerror}. Set HF_HOME to a folder with room."
         ) from error

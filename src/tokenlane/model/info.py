@@ -1,13 +1,13 @@
 """What a model's configs say, apart from its tokenizer pipeline."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from tokenlane.errors import LoadError
 from tokenlane.model.added_tokens import named_tokens
 from tokenlane.model.files import Folder, read_text
-from tokenlane.model.pipeline import Pipeline
+from tokenlane.model.pipeline import AddedToken
 
 _CONTEXT_KEYS = (
     "max_position_embeddings",
@@ -37,26 +37,38 @@ class ModelInfo:
     tokenizer_config: dict[str, Any] = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=dict)
     generation_config: dict[str, Any] = field(default_factory=dict)
+    # The settings of the processor and of its image processor, in one flat mapping.
+    processor_config: dict[str, Any] = field(default_factory=dict)
 
 
 def read_info(
-    name: str, folder: Folder, tokenizer_config: Mapping[str, Any], pipeline: Pipeline
+    name: str, folder: Folder, tokenizer_config: Mapping[str, Any], added: Iterable[AddedToken]
 ) -> ModelInfo:
     config, generation_config = folder.json("config.json"), folder.json("generation_config.json")
     named = named_tokens(tokenizer_config)
-    eos = [token.id for token in pipeline.added_tokens if token.content == named.get("eos_token")]
+    eos = [token.id for token in added if token.content == named.get("eos_token")]
     bulky = ("added_tokens_decoder", "chat_template")
     return ModelInfo(
         name=name,
         context_length=context_length(config, tokenizer_config),
         end_ids=sorted({*eos, *end_ids(config, generation_config)}),
-        logit_width=_size(text_config(config).get("vocab_size")),
+        logit_width=positive_size(text_config(config).get("vocab_size")),
         chat_templates=read_templates(folder, tokenizer_config),
         named_tokens=named,
         tokenizer_config={k: v for k, v in tokenizer_config.items() if k not in bulky},
         config=config,
         generation_config=generation_config,
+        processor_config=read_processor_config(folder),
     )
+
+
+def read_processor_config(folder: Folder) -> dict[str, Any]:
+    """transformers 5 nests the image processor's settings, and those win over the older file."""
+    processor = folder.json("processor_config.json")
+    nested = processor.get("image_processor")
+    merged = folder.json("preprocessor_config.json") | processor
+    merged.pop("chat_template", None)
+    return merged | nested if isinstance(nested, dict) else merged
 
 
 def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -70,8 +82,8 @@ def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def context_length(config: Mapping[str, Any], tokenizer_config: Mapping[str, Any]) -> int | None:
     settings = text_config(config)
-    stated = _size(tokenizer_config.get("model_max_length"))
-    length = next(filter(None, (_size(settings.get(key)) for key in _CONTEXT_KEYS)), None)
+    stated = positive_size(tokenizer_config.get("model_max_length"))
+    length = next(filter(None, (positive_size(settings.get(key)) for key in _CONTEXT_KEYS)), None)
     # RoBERTa and its kin spend two positions on padding.
     return stated if length is None or stated == length - 2 else length
 
@@ -114,5 +126,5 @@ def templates_by_name(entry: Any) -> dict[str, str]:
     return dict(templates)
 
 
-def _size(value: object) -> int | None:
+def positive_size(value: object) -> int | None:
     return value if type(value) is int and 0 < value < _NO_LIMIT else None

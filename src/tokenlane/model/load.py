@@ -2,13 +2,16 @@
 
 import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tokenlane.errors import LoadError
-from tokenlane.model import hub
+from tokenlane.model import hub, layout
 from tokenlane.model.added_tokens import apply_config
-from tokenlane.model.files import Folder, read_bytes
+from tokenlane.model.files import Folder, open_ranges, read_bytes
+from tokenlane.model.gguf.header import MAGIC, read_metadata
+from tokenlane.model.gguf.load import load_gguf
 from tokenlane.model.info import ModelInfo, read_info
+from tokenlane.model.older_files import read_older, refuse_remote_code
 from tokenlane.model.pipeline import Pipeline, parse_pipeline
 
 
@@ -18,14 +21,50 @@ class Model(NamedTuple):
 
 
 def load_model(source: str, revision: str | None = None) -> Model:
-    """`source` is a hub id, a folder or a file. A file brings the configs beside it."""
-    path = Path(os.path.expanduser(source))
-    if not source or not os.path.exists(path):
-        path = hub.fetch(source, revision)
-    file = path / "tokenizer.json" if path.is_dir() else path
-    if not file.exists():
-        raise LoadError(f"{source} has no tokenizer.json. Name a model that has one.")
+    """`source` is a hub id, a folder or a file."""
+    folder, file = locate(source, revision)
+    if file is None:
+        refuse_remote_code(source, tokenizer_config(folder))
+        raise LoadError(
+            f"{source} has no tokenizer.json, tokenizer.model, vocab.json with merges.txt, "
+            "vocab.txt or GGUF file. Name a model that has one."
+        )
+    return read_model(source, file)
+
+
+def locate(
+    source: str, revision: str | None, *, inspecting: bool = False
+) -> tuple[Folder, Path | None]:
+    """A model's folder, and the file that holds its vocabulary, if there is one."""
+    path = Path(os.path.expanduser(source)) if "\0" not in source else None
+    if not source or path is None or not os.path.exists(path):
+        path = hub.fetch(source, revision, inspecting=inspecting)
+    if not path.is_dir():
+        file = path.with_name("vocab.json") if path.name == "merges.txt" else path
+        return Folder(path.parent), file
+    names = layout.vocabulary_files(Folder(path).names())
+    return Folder(path), path / names[0] if names else None
+
+
+def read_model(name: str, file: Path) -> Model:
+    """A GGUF file stands alone. Any other brings the configs beside it."""
+    if holds_gguf(file):
+        return Model(*load_gguf(name, read_metadata(file)))
     folder = Folder(file.parent)
-    config = folder.json("special_tokens_map.json") | folder.json("tokenizer_config.json")
-    pipeline = apply_config(parse_pipeline(read_bytes(file), str(file)), config)
-    return Model(read_info(source, folder, config, pipeline), pipeline)
+    config = tokenizer_config(folder)
+    if file.suffix == ".model" or file.name in ("vocab.json", "vocab.txt"):
+        pipeline, config = read_older(file, config)
+    else:
+        pipeline = parse_pipeline(read_bytes(file), str(file))
+    pipeline = apply_config(pipeline, config)
+    return Model(read_info(name, folder, config, pipeline.added_tokens), pipeline)
+
+
+def holds_gguf(file: Path) -> bool:
+    """Ollama's files, and the hub cache's blobs, have no suffix."""
+    with open_ranges(file) as read:
+        return layout.is_gguf(file.name) or read(0, len(MAGIC)) == MAGIC
+
+
+def tokenizer_config(folder: Folder) -> dict[str, Any]:
+    return folder.json("special_tokens_map.json") | folder.json("tokenizer_config.json")

@@ -1,0 +1,72 @@
+"""Which of a model's files matter. Folders and hub repositories follow the same rules."""
+
+import re
+from collections.abc import Collection
+from pathlib import PurePosixPath
+
+from tokenlane.errors import LoadError
+
+CONFIGS = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "processor_config.json",
+    "preprocessor_config.json",
+    "chat_template.json",
+    "chat_template.jinja",
+)
+NAMED_TEMPLATE = re.compile(r"additional_chat_templates/[\w.-]+\.jinja")
+WEIGHT_INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
+WEIGHTS = "model.safetensors"
+# In the hub cache, the metadata of a large file that was not downloaded has its name plus this.
+HEADER = ".header"
+
+# The first set of files that is complete holds the vocabulary.
+_VOCABULARIES = (
+    ("tokenizer.json",),
+    ("tokenizer.model",),
+    ("spiece.model",),
+    ("vocab.json", "merges.txt"),
+    ("vocab.txt",),
+)
+_NOT_A_MODEL = re.compile(r"mmproj|imatrix\.gguf|-(?!00001)\d{5}-of-\d{5}\.gguf|^mtp-|^\.", re.I)
+_FROM_QUANTIZATION_ON = re.compile(
+    r"(^|[-._])((UD|i1)-)?([IT]?Q\d|B?FP?(8|16|32)|MXFP4|NVFP4|00001-of-|gguf).*", re.I
+)
+
+
+def vocabulary_files(names: Collection[str]) -> tuple[str, ...]:
+    """The files that hold the vocabulary, the main one first. Empty if there are none."""
+    for files in _VOCABULARIES:
+        if all(name in names for name in files):
+            return files
+    # Quantizations of one model share a tokenizer, so any of them will do.
+    by_model: dict[str, str] = {}
+    for name in _ggufs(names):
+        if not _NOT_A_MODEL.search(PurePosixPath(name).name):
+            by_model.setdefault(model_stem(name), name)
+    if len(by_model) > 1:
+        raise LoadError(
+            f"There are GGUF files of several models ({', '.join([*by_model.values()][:3])}). "
+            "Add the name of one to the path or the hub id, after a slash."
+        )
+    return tuple(by_model.values())
+
+
+def projector_files(names: Collection[str]) -> list[str]:
+    """A GGUF model keeps its image and audio encoders in a second file."""
+    return [name for name in _ggufs(names) if "mmproj" in name.lower()]
+
+
+def model_stem(name: str) -> str:
+    """A GGUF file's name without its quantization and part number."""
+    return _FROM_QUANTIZATION_ON.sub("", PurePosixPath(name).name).lower()
+
+
+def is_gguf(name: str) -> bool:
+    return name.removesuffix(HEADER).lower().endswith(".gguf")
+
+
+def _ggufs(names: Collection[str]) -> list[str]:
+    return sorted(filter(is_gguf, names))

@@ -1,0 +1,116 @@
+"""SentencePiece's `tokenizer.model`, a protocol buffer of which only a few fields matter."""
+
+import re
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from tokenlane.errors import LoadError
+from tokenlane.model import pieces
+from tokenlane.model.files import read_bytes
+from tokenlane.model.pieces import Normalization, Pieces
+from tokenlane.model.pipeline import Pipeline
+
+# Field numbers, from sentencepiece_model.proto.
+_PIECE, _TRAINER, _NORMALIZER = 1, 2, 3
+_SPELLING, _SCORE, _KIND = 1, 2, 3
+_ALGORITHM, _SPACE_AS_SUFFIX, _BOS_PIECE, _EOS_PIECE = 3, 24, 46, 47
+_CHARSMAP, _ADD_PREFIX, _COLLAPSE_SPACES, _ESCAPE_SPACES = 2, 3, 4, 5
+_UNIGRAM, _BPE = 1, 2
+_MAX_FIELDS = 2**21
+_TIKTOKEN_LINE = re.compile(rb"[\w+/=]+ \d+\r?\n")
+
+
+def read_sentencepiece(path: Path) -> tuple[Pipeline, dict[str, Any]]:
+    """The pipeline, and what the file says that a `tokenizer_config.json` would."""
+    data = read_bytes(path)
+    if _TIKTOKEN_LINE.match(data):
+        raise LoadError(
+            f"{path} holds tiktoken ranks, without the split pattern and special tokens that "
+            "its model's code adds. Use a copy of the model that has a tokenizer.json."
+        )
+    try:
+        listed, trainer, normalizer = _parse(data, str(path))
+        names = {
+            "bos_token": trainer.get(_BOS_PIECE, b"<s>").decode(),
+            "eos_token": trainer.get(_EOS_PIECE, b"</s>").decode(),
+            "unk_token": listed.spellings[listed.kinds.index(pieces.UNKNOWN)],
+        }
+        rules = Normalization(
+            add_prefix=bool(normalizer.get(_ADD_PREFIX, True)),
+            collapse_spaces=bool(normalizer.get(_COLLAPSE_SPACES, True)),
+            charsmap=b"" + normalizer.get(_CHARSMAP, b""),
+        )
+    except (ValueError, LookupError, TypeError, AttributeError, struct.error) as error:
+        raise LoadError(
+            f"{path} is not a valid SentencePiece model ({error}). Download it again."
+        ) from error
+    algorithm = trainer.get(_ALGORITHM, _UNIGRAM)
+    plain_spaces = normalizer.get(_ESCAPE_SPACES, True) and not trainer.get(_SPACE_AS_SUFFIX)
+    if algorithm not in (_UNIGRAM, _BPE) or not plain_spaces:
+        raise LoadError(
+            f"{path} is not a BPE or Unigram model that marks the space before a word. "
+            "Use a copy of the model that has a tokenizer.json."
+        )
+    build = pieces.bpe_pipeline if algorithm == _BPE else pieces.unigram_pipeline
+    pipeline = build(listed, rules, listed.ids[names["unk_token"]])
+    # Llama and its kin, which use BPE, open with BOS. T5 and its kin close with EOS.
+    settings: dict[str, Any] = {name: text for name, text in names.items() if text in listed.ids}
+    settings |= {"add_bos_token": algorithm == _BPE, "add_eos_token": algorithm == _UNIGRAM}
+    return _without_text_symbols(pipeline) if rules.add_prefix else pipeline, settings
+
+
+def _without_text_symbols(pipeline: Pipeline) -> Pipeline:
+    """The text after an added token gets a prefix, which is wrong after a digit or a newline."""
+    kept = [t for t in pipeline.added_tokens if t.special or pieces.MARKER.fullmatch(t.content)]
+    return replace(pipeline, added_tokens=tuple(kept))
+
+
+def _parse(data: bytes, origin: str) -> tuple[Pieces, dict[int, Any], dict[int, Any]]:
+    listed = Pieces(origin, [], [], [])
+    others = {}
+    for count, (number, value) in enumerate(_fields(data)):
+        if count > _MAX_FIELDS:
+            raise ValueError("too many pieces")
+        if number == _PIECE:
+            piece = dict(_fields(value))
+            listed.spellings.append(piece[_SPELLING].decode())
+            listed.scores.append(struct.unpack("<f", piece.get(_SCORE, bytes(4)))[0])
+            listed.kinds.append(piece.get(_KIND, pieces.NORMAL))
+        else:
+            others[number] = value
+    if not others.keys() >= {_TRAINER, _NORMALIZER}:
+        raise ValueError("it is cut off")
+    return listed, dict(_fields(others[_TRAINER])), dict(_fields(others[_NORMALIZER]))
+
+
+def _fields(data: bytes) -> Iterator[tuple[int, Any]]:
+    """Each field's number, and its value as an int or as bytes."""
+    position = 0
+    while position < len(data):
+        key, position = _varint(data, position)
+        if key & 7 == 0:
+            value, position = _varint(data, position)
+            yield key >> 3, value
+            continue
+        if key & 7 == 2:
+            size, position = _varint(data, position)
+        elif key & 7 in (1, 5):
+            size = 8 if key & 7 == 1 else 4
+        else:
+            raise ValueError("it is no protocol buffer")
+        if (position := position + size) > len(data):
+            raise ValueError("it is cut off")
+        yield key >> 3, data[position - size : position]
+
+
+def _varint(data: bytes, position: int) -> tuple[int, int]:
+    value = 0
+    for index, byte in enumerate(data[position : position + 10]):
+        value |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            return value, position + index + 1
+    raise ValueError("a number is cut off")
