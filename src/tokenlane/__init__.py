@@ -10,7 +10,11 @@ from tokenlane.errors import EngineError, InvalidInput, LoadError, PoolError, To
 
 if TYPE_CHECKING:
     from tokenlane.chat.prompt import Prompt
+    from tokenlane.chat.renderer import Renderer
+    from tokenlane.formats import ReplyFormat
+    from tokenlane.pool.pool import TokenizerPool
     from tokenlane.reply.detokenizer import Detokenizer
+    from tokenlane.reply.reply_stream import ReplyStream
     from tokenlane.tokenizer.tokenizer import Tokenizer
 
 __all__ = [
@@ -20,13 +24,21 @@ __all__ = [
     "LoadError",
     "PoolError",
     "Prompt",
+    "Renderer",
+    "ReplyFormat",
+    "ReplyStream",
     "Tokenizer",
+    "TokenizerPool",
     "TokenlaneError",
 ]
 
 _HOMES = {
     "Detokenizer": "reply.detokenizer",
     "Prompt": "chat.prompt",
+    "Renderer": "chat.renderer",
+    "TokenizerPool": "pool.pool",
+    "ReplyFormat": "formats",
+    "ReplyStream": "reply.reply_stream",
     "Tokenizer": "tokenizer.tokenizer",
 }
 

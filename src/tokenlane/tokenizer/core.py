@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from tokenlane.errors import LoadError
 from tokenlane.model.load import Model
-from tokenlane.model.pipeline import MAX_TOKEN_ID
+from tokenlane.model.pipeline import MAX_TOKEN_ID, steps
 from tokenlane.once import Once
 from tokenlane.tokenizer.backends import Match, Span, open_backend
 from tokenlane.tokenizer.cuts import Cuts
@@ -39,6 +39,7 @@ class Core:
             lambda: Vocabulary(self.pipeline, self.vocab_size, self.spelling, self.end_ids)
         )
         self._cuts = Once(lambda: Cuts(self.pipeline))
+        self._longest_token = Once(self._most_chars_in_a_token)
 
     def spelling(self, token_id: int) -> str:
         """A token as the vocabulary writes it, such as "Ġthe". Empty for an unused id."""
@@ -84,6 +85,23 @@ class Core:
             return found
         ids = self.encode(text, match)
         return ids, derive_offsets(self.pipeline, self.vocabulary().bytes, text, ids)
+
+    def fewest_ids(self, chars: int, enough: int) -> int:
+        """A lower bound on the ids of so many characters. It is 0 if `enough` is in easy reach."""
+        longest = self._longest_token() if chars > 8 * enough else 0
+        return chars // longest if longest else 0
+
+    def _most_chars_in_a_token(self) -> int:
+        """0 if there is no bound, as when a pipeline drops or fuses characters."""
+        normalizers = {step["type"] for step in steps(self.pipeline.normalizer)}
+        splits = {step["type"] for step in steps(self.pipeline.pre_tokenizer)}
+        has_bytes = "ByteLevel" in splits or self.id_of("<0x00>") is not None
+        if not has_bytes or not normalizers <= {"NFC", "Prepend", "Replace"}:
+            return 0
+        if not splits <= {"ByteLevel", "Split", "Digits", "Punctuation", "Metaspace"}:
+            return 0
+        # NFC can compose three characters into two bytes.
+        return max(map(len, self.vocabulary().bytes)) * (2 if "NFC" in normalizers else 1)
 
     def _chunks(self, text: str, match: Match, size: int) -> Iterator[list[int]]:
         start = 0

@@ -1,0 +1,100 @@
+"""One template on one tokenizer: everything that is learnt once and shared by its renders."""
+
+import secrets
+
+from tokenlane.chat.guard import Guard, Suspects
+from tokenlane.chat.ids import Run
+from tokenlane.chat.images.slots import without_urls
+from tokenlane.chat.jinja.template import Template
+from tokenlane.chat.markers import find_markers
+from tokenlane.chat.messages import REASONING_FIELDS, arrange
+from tokenlane.chat.probe import Message, probe
+from tokenlane.chat.request import Request
+from tokenlane.chat.segments import Segmenter, SegmentStore
+from tokenlane.errors import InvalidInput
+from tokenlane.formats import ReplyFormat, detect_format
+from tokenlane.tokenizer.core import Core
+
+
+class Dialect:
+    def __init__(
+        self, core: Core, store: SegmentStore, source: str, reply_format: ReplyFormat | None
+    ) -> None:
+        self.core, self._cache = core, store.cache
+        self._template = template = Template(source)
+        self._constants = {"documents": None, **core.info.named_tokens}
+        self.traits = probe(template, self._constants)
+        self.reply_format = reply_format or detect_format(source, core.info.tokenizer_config)
+        self.markers = find_markers(core, template, self.traits, self.reply_format)
+        self._suspects = Suspects(self.markers, template)
+        self._segmenter = Segmenter(core, store, self.markers.control)
+
+    def guard(self) -> Guard:
+        return Guard(self._suspects)
+
+    def write(self, request: Request, guard: Guard) -> str:
+        """The prompt's text, with the guard's marks still in it."""
+        messages = arrange(request.messages, self.traits, bool(request.tools))
+        tools, variables = request.tools, request.variables
+        if self.traits.images:
+            messages = list(map(without_urls, messages))
+        if not request.trusted:
+            messages = guard.messages(messages)
+            tools = tools and guard.value(tools)
+            variables = variables and guard.value(variables)
+        if request.continue_final_message:
+            end_mark = f"{secrets.randbits(90)} "
+            messages = [*messages[:-1], _with_end_mark(messages[-1], end_mark)]
+        given = {
+            "messages": messages,
+            "tools": tools,
+            "add_generation_prompt": request.add_generation_prompt,
+        }
+        try:
+            text = self._template.render(
+                self._constants | variables | given, self._cache, request.salt
+            )
+        except InvalidInput as error:
+            raise InvalidInput(guard.unmark(str(error))[0], param=error.param) from None
+        return _cut_at(text, end_mark) if request.continue_final_message else text
+
+    def encode(self, marked: str, request: Request, guard: Guard) -> tuple[str, list[Run]]:
+        """The text without marks, and its ids."""
+        text, forged = guard.unmark(marked)
+        try:
+            return text, self._segmenter.encode(text, forged, not request.trusted, request.salt)
+        except UnicodeEncodeError:
+            request.check_strings()
+            raise InvalidInput(
+                "The chat template wrote half of a surrogate pair.", param="chat_template"
+            ) from None
+
+
+def _with_end_mark(message: Message, mark: str) -> Message:
+    """A message with reasoning and no content is continued inside its reasoning."""
+    content = message["content"]
+    if message.get("tool_calls"):
+        raise _cannot_continue("has tool calls")
+    if not content and message.get("reasoning"):
+        return message | dict.fromkeys(REASONING_FIELDS, message["reasoning"] + mark)
+    if type(content) is str:
+        return message | {"content": content + mark}
+    if content and content[-1]["type"] == "text":
+        last = {"type": "text", "text": content[-1]["text"] + mark}
+        return message | {"content": [*content[:-1], last]}
+    return message | {"content": [*content, {"type": "text", "text": mark}]}
+
+
+def _cut_at(text: str, mark: str) -> str:
+    before, found, after = text.rpartition(mark.rstrip())
+    if not found:
+        raise _cannot_continue("does not appear in what this chat template writes")
+    # The mark ends in a space. If the template trimmed that, it would have trimmed the text too.
+    return before if after.startswith(" ") else before.rstrip()
+
+
+def _cannot_continue(reason: str) -> InvalidInput:
+    return InvalidInput(
+        f"The final message cannot be continued: it {reason}. Turn continue_final_message off.",
+        param="continue_final_message",
+    )

@@ -1,0 +1,123 @@
+"""The environment that templates run in: transformers' settings, on Jinja's immutable sandbox."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from types import BuiltinMethodType
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, nodes
+from jinja2.exceptions import SecurityError
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import LoopContext, Macro
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
+
+from tokenlane.chat.jinja.budget import Budget
+from tokenlane.chat.jinja.codegen import BoundedGenerator
+from tokenlane.chat.jinja.filters import bounded_filters
+
+# Methods that change nothing, and whose result is no larger than their owner.
+_PLAIN_METHODS = {
+    str: {"startswith", "endswith", "strip", "lstrip", "rstrip", "split", "lower", "upper", "find"},
+    dict: {"get", "items", "keys", "values"},
+    LoopContext: {"index", "index0", "first", "last", "length", "revindex", "revindex0"},
+}
+_PLAIN_NAMES = _PLAIN_METHODS[str] | _PLAIN_METHODS[dict]
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+
+
+class Refusal(TemplateError):
+    """A template's own `raise_exception`."""
+
+
+class _Variables(Namespace):
+    """Jinja's `namespace()`, with its names kept as plain attributes for speed."""
+
+    __getattribute__ = object.__getattribute__
+    __setitem__ = object.__setattr__
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        if any(name.startswith("_") for name in values):
+            raise SecurityError("a namespace cannot hold a name that starts with an underscore")
+        self.__dict__.update(values)
+
+    def __repr__(self) -> str:
+        return "<Namespace>"
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks assistant text for training. It renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012 - Jinja's own declaration
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    code_generator_class = BoundedGenerator
+    # Jinja computes constant expressions at compile time unless their operator is listed here.
+    intercepted_binops = frozenset({"+", "*", "**", "%"})
+
+    def __init__(self) -> None:
+        super().__init__(
+            trim_blocks=True,
+            lstrip_blocks=True,
+            optimized=False,
+            extensions=[_GenerationTag, loopcontrols],
+        )
+        self.filters = bounded_filters()
+        del self.globals["lipsum"]
+        self.globals.update(
+            dict=_dict, namespace=_namespace, raise_exception=_refuse, strftime_now=_strftime_now
+        )
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        kind = type(obj)
+        if kind is _Variables:
+            if attribute in obj.__dict__:
+                return obj.__dict__[attribute]
+        elif attribute in _PLAIN_METHODS.get(kind, ()):
+            return getattr(obj, attribute)
+        elif kind is dict and attribute not in _DICT_ATTRIBUTES and attribute not in obj:
+            return self.undefined(None, obj, attribute)
+        return super().getattr(obj, attribute)
+
+    def invoke(self, budget: Budget, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Every call that a template makes."""
+        if type(function) is BuiltinMethodType and function.__name__ in _PLAIN_NAMES:
+            return function(*args, **kwargs)
+        if function is _namespace:
+            return _namespace(*args, **kwargs)
+        budget.tick()
+        if isinstance(function, Macro):
+            return function(*args, **kwargs)
+        if isinstance(function, LoopContext):
+            return function(*map(budget.each, args), **kwargs)
+        args = tuple(
+            [budget.made(item) for item in arg] if isinstance(arg, Iterator) else arg
+            for arg in args
+        )
+        method = getattr(function, "__wrapped__", function)  # The sandbox wraps `str.format`.
+        if type(method) is BuiltinMethodType and (args or kwargs):
+            name = "str.join" if method.__name__ == "join" else method.__name__
+            budget.before_growth(name, method.__self__, [*args, *kwargs.values()])
+        return budget.made(function(*args, **kwargs))
+
+
+def _dict(*args: Any, **kwargs: Any) -> dict[Any, Any]:
+    return dict(*args, **kwargs)
+
+
+def _namespace(*args: Any, **kwargs: Any) -> Namespace:
+    return _Variables(dict(*args, **kwargs))
+
+
+def _refuse(message: str) -> NoReturn:
+    raise Refusal(message)
+
+
+def _strftime_now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)

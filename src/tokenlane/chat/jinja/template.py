@@ -1,0 +1,88 @@
+"""One compiled chat template."""
+
+from functools import cache
+from typing import Any
+
+from jinja2 import TemplateSyntaxError, nodes
+from jinja2.runtime import Context
+
+from tokenlane.chat.cache import Cache
+from tokenlane.chat.jinja.budget import Budget, Overrun
+from tokenlane.chat.jinja.sandbox import Refusal, Sandbox
+from tokenlane.errors import InvalidInput
+
+MAX_SOURCE_CHARS = 256 * 1024
+_sandbox = cache(Sandbox)
+
+
+class _Run(Context):
+    budget: Budget
+    cache: Cache | None
+    salt: str | None
+
+
+class Template:
+    def __init__(self, source: str) -> None:
+        if len(source) > MAX_SOURCE_CHARS:
+            raise _invalid(f"has {len(source)} characters, and the limit is {MAX_SOURCE_CHARS}")
+        self._sandbox = sandbox = _sandbox()
+        try:
+            tree = sandbox.parse(source)
+            self.names = {node.name for node in tree.find_all(nodes.Name)}
+            # Every string that the template can write, and those that it cuts out of other text.
+            self.literals = _literals(tree)
+            self.separators = _separators(tree)
+            self._write = sandbox.from_string(tree).root_render_func
+        except TemplateSyntaxError as error:
+            raise _invalid(f"is not valid Jinja: {error.message} (line {error.lineno})") from None
+        except (RecursionError, SyntaxError, ValueError, MemoryError) as error:
+            raise _invalid(f"cannot be compiled ({error})") from None
+
+    def render(
+        self, variables: dict[str, Any], cache: Cache | None = None, salt: str | None = None
+    ) -> str:
+        """`variables` must be plain JSON values: a template can call their methods."""
+        run = _Run(self._sandbox, self._sandbox.globals | variables, None, {})
+        run.budget, run.cache, run.salt = Budget(variables), cache, salt
+        try:
+            return run.budget.output(self._write(run))
+        except Refusal as error:
+            problem = f"refuses this conversation: {error}"
+        except Overrun:
+            raise
+        except RecursionError:
+            raise Overrun.because("it, or its input, is nested too deeply") from None
+        except Exception as error:  # A template is a program, and can raise anything.
+            problem = f"cannot express this conversation ({type(error).__name__}: {error})"
+        raise InvalidInput(f"The chat template {problem:.500}", param="messages")
+
+
+def _invalid(problem: str) -> InvalidInput:
+    return InvalidInput(f"The chat template {problem}.", param="chat_template")
+
+
+def _literals(tree: nodes.Node) -> set[str]:
+    texts = {node.data for node in tree.find_all(nodes.TemplateData)}
+    return texts | {n.value for n in tree.find_all(nodes.Const) if isinstance(n.value, str)}
+
+
+def _separators(tree: nodes.Node) -> set[str]:
+    """The first arguments of `split`, `replace` and their kin, followed through variables."""
+    cutters = ("split", "replace", "partition", "strip", "remove", "trim")
+    assigned: dict[str, set[str]] = {}
+    for assign in tree.find_all(nodes.Assign):
+        if isinstance(assign.target, nodes.Name) and isinstance(assign.node, nodes.Const):
+            assigned.setdefault(assign.target.name, set()).add(str(assign.node.value))
+    found: set[str] = set()
+    calls: list[nodes.Call | nodes.Filter] = [
+        *tree.find_all(nodes.Call),
+        *tree.find_all(nodes.Filter),
+    ]
+    for call in calls:
+        name = call.name if isinstance(call, nodes.Filter) else getattr(call.node, "attr", "")
+        if call.args and any(cutter in name for cutter in cutters):
+            if isinstance(argument := call.args[0], nodes.Const):
+                found.add(str(argument.value))
+            elif isinstance(argument, nodes.Name):
+                found |= assigned.get(argument.name, set())
+    return found - {""}

@@ -1,0 +1,198 @@
+"""Messages as OpenAI clients send them, to messages as one template reads them.
+
+Everything here works in place, on a private copy. What a template would drop is refused.
+"""
+
+import hashlib
+import json
+import re
+from itertools import chain
+from typing import Any
+
+import msgspec
+
+from tokenlane.chat.probe import Message, Traits
+from tokenlane.errors import InvalidInput
+
+# Clients and templates know a message's reasoning by any of these names.
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_IMAGE_PARTS = ("image_url", "image", "input_image")
+_SHORT_CALL_ID = re.compile(r"[A-Za-z0-9]{9}")
+_parse_json = msgspec.json.Decoder().decode
+
+
+def normalise(messages: Any, traits: Traits) -> list[Message]:
+    """Each message stays at its index."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise InvalidInput("messages must be a list of at least one message.", param="messages")
+    call_names: dict[object, str] = {}
+    opening = True
+    for index, message in enumerate(messages):
+        try:
+            _normalise(message, traits, opening, call_names)
+        except _Problem as problem:
+            raise InvalidInput(f"messages[{index}] {problem}", param="messages") from None
+        opening = opening and message["role"] in ("system", "developer")
+    return list(messages)
+
+
+def arrange(messages: list[Message], traits: Traits, has_tools: bool) -> list[Message]:
+    """Give the conversation the opening that its template needs. The argument is not changed."""
+    count = count_instructions(messages)
+    if count > 1 and not traits.late_system:
+        contents = [message["content"] for message in messages[:count]]
+        joined = "\n\n".join(contents) if traits.string_content else list(chain(*contents))
+        return [messages[0] | {"content": joined}, *messages[count:]]
+    if count == 0 and has_tools and traits.tools_need_system:
+        return [{"role": "system", "content": "" if traits.string_content else []}, *messages]
+    return messages
+
+
+def count_instructions(messages: list[Message]) -> int:
+    """How many system and developer messages open a conversation."""
+    for index, message in enumerate(messages):
+        if message["role"] not in ("system", "developer"):
+            return index
+    return len(messages)
+
+
+class _Problem(Exception):
+    """The rest of a sentence about one message."""
+
+
+def _lacks(what: str, mend: str) -> _Problem:
+    return _Problem(f"cannot be rendered: this chat template lacks {what}. {mend}.")
+
+
+def _normalise(message: Any, traits: Traits, opening: bool, call_names: dict[object, str]) -> None:
+    if type(message) is not dict:
+        raise _Problem('must be an object with a "role" and a "content".')
+    if None in message.values():
+        for key in [key for key, value in message.items() if value is None]:
+            del message[key]
+    role = message.get("role")
+    if role != "user" and role != "assistant":
+        _check_role(message, traits, opening)
+    if type(message.get("content")) is not str or not traits.string_content:
+        message["content"] = _content(message, traits)
+    if len(message) == 2:
+        return
+    for field in REASONING_FIELDS:
+        if field in message:
+            if type(message[field]) is not str:
+                raise _Problem(f'has a "{field}" that is not a string.')
+            message |= dict.fromkeys(REASONING_FIELDS, message[field])
+            break
+    if "function_call" in message:
+        raise _Problem('has the retired field "function_call". Send "tool_calls".')
+    if message.get("tool_calls"):
+        _normalise_calls(message, traits, call_names)
+    else:
+        message.pop("tool_calls", None)
+    if "tool_call_id" in message:
+        message["tool_call_id"] = call_id = _call_id(message["tool_call_id"], traits)
+        if traits.results_need_name and call_id in call_names:
+            message.setdefault("name", call_names[call_id])
+
+
+def _check_role(message: Message, traits: Traits, opening: bool) -> None:
+    role = message.get("role")
+    if type(role) is not str or not role:
+        raise _Problem('needs a "role", such as "user".')
+    if role == "developer" and not traits.developer:
+        role = message["role"] = "system"
+    if role == "tool":
+        if not traits.tool_results:
+            raise _lacks("tool results", "Send the result as a user message")
+    elif role not in ("system", "developer"):
+        if not traits.other_roles and role not in traits.extra_roles:
+            raise _lacks(f"the role {role!r:.60}", "Use system, user, assistant or tool")
+    elif not traits.system:
+        raise _lacks("system messages", "Put the text in the first user message")
+    elif not opening and not traits.late_system:
+        raise _lacks("system messages after the start", "Move it to the front")
+
+
+def _content(message: Message, traits: Traits) -> str | list[Message]:
+    content = message.get("content", message.get("refusal", ""))
+    if type(content) is str:
+        content = [content] if content else []
+    if not isinstance(content, list | tuple):
+        raise _Problem('has a "content" that is not a string, a list of parts or null.')
+    parts = [part for item in content if (part := _part(item, message, traits))]
+    keeps_parts = traits.text_parts and message["role"] == "user" and parts
+    if keeps_parts or not traits.string_content or any(part["type"] == "image" for part in parts):
+        return parts
+    return "\n".join(part["text"] for part in parts)
+
+
+def _part(part: Any, message: Message, traits: Traits) -> Message | None:
+    if type(part) is str:
+        return {"type": "text", "text": part}
+    kind = part.get("type") if type(part) is dict else None
+    if kind in _IMAGE_PARTS:
+        if not traits.images:
+            raise _lacks("images", "Leave the image out, or use a vision model")
+        source = part.get("image_url") or part.get("image") or part.get("url")
+        return {"type": "image", "url": source.get("url") if type(source) is dict else source}
+    if kind not in ("text", "input_text", "output_text", "refusal", "thinking"):
+        raise _Problem(
+            f"has a content part of type {kind!r:.40}. Only text and images are supported."
+        )
+    text = part.get(kind if kind in ("refusal", "thinking") else "text")
+    if type(text) is not str:
+        raise _Problem(f"has a {kind} part whose text is not a string.")
+    if kind == "thinking":
+        message["reasoning_content"] = f"{message.get('reasoning_content', '')}{text}"
+        return None
+    return {"type": "text", "text": text}
+
+
+def _normalise_calls(message: Message, traits: Traits, call_names: dict[object, str]) -> None:
+    calls = message["tool_calls"]
+    if not isinstance(calls, list | tuple) or message["role"] != "assistant":
+        raise _Problem('has "tool_calls", which must be a list in an assistant message.')
+    if not traits.tool_calls:
+        raise _lacks("tool calls", "Use a model that was trained with tools")
+    if len(calls) > 1 and not traits.parallel_calls:
+        raise _lacks("parallel tool calls", "Send one call a message, each followed by its result")
+    if not traits.calls_beside_text:
+        if message["content"]:
+            raise _lacks("tool calls beside text", "Send the text as a message of its own")
+        message["content"] = None
+    for call in calls:
+        function = call.get("function") if type(call) is dict else None
+        if type(function) is not dict or type(function.get("name")) is not str:
+            raise _Problem('has a tool call without a "function" that has a "name".')
+        call.setdefault("type", "function")
+        function["arguments"] = _arguments(function.get("arguments"), traits)
+        if call.get("id") is not None:
+            call["id"] = _call_id(call["id"], traits)
+            call_names[call["id"]] = function["name"]
+
+
+def _arguments(arguments: Any, traits: Traits) -> Any:
+    parsed = arguments
+    if arguments is None or (type(arguments) is str and not arguments.strip()):
+        arguments = parsed = {}
+    elif type(arguments) is str:
+        try:
+            parsed = _parse_json(arguments)
+        except (ValueError, RecursionError):
+            parsed = None
+    if type(parsed) is dict and traits.object_arguments:
+        return parsed
+    if type(parsed) is not dict and not traits.string_arguments:
+        raise _lacks("tool arguments that are not a JSON object", "Mend the arguments")
+    return arguments if type(arguments) is str else json.dumps(arguments, ensure_ascii=False)
+
+
+def _call_id(call_id: object, traits: Traits) -> str:
+    if type(call_id) is not str:
+        raise _Problem("has a tool call id that is not a string.")
+    if traits.long_call_ids or _SHORT_CALL_ID.fullmatch(call_id):
+        return call_id
+    # Some templates take only nine letters or digits, and OpenAI's ids are longer.
+    if _SHORT_CALL_ID.fullmatch(call_id[-9:]):
+        return call_id[-9:]
+    return hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:9]

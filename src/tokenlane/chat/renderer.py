@@ -1,0 +1,196 @@
+"""`Renderer`: messages to a `Prompt`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache, partial
+from typing import Any, Literal
+
+from msgspec.structs import replace
+
+from tokenlane.chat.assemble import assemble, assemble_next
+from tokenlane.chat.dialect import Dialect
+from tokenlane.chat.fitting import TooLong, drop_oldest
+from tokenlane.chat.messages import normalise
+from tokenlane.chat.plain import plain_copy
+from tokenlane.chat.prompt import Prompt, request_of
+from tokenlane.chat.request import Request, template_variables
+from tokenlane.chat.segments import SegmentStore
+from tokenlane.chat.tools import callable_tools, check_tools, tools_for_template
+from tokenlane.errors import InvalidInput
+from tokenlane.formats import ReplyFormat, resolve_format
+from tokenlane.once import Once
+from tokenlane.tokenizer.checks import check_count, check_ids, check_text
+from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
+
+DEFAULT_CACHE_BYTES = 64 * 2**20
+# Templates that calls bring with them stay compiled for a while.
+_OTHER_TEMPLATES = 16
+
+
+class Renderer:
+    """Shared by threads. It owns the segment cache; `cache_bytes=0` turns that off."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        *,
+        chat_template: str | None = None,
+        reply_format: ReplyFormat | str | Mapping[str, Any] | None = None,
+        cache_bytes: int = DEFAULT_CACHE_BYTES,
+    ) -> None:
+        """`chat_template` is Jinja source, or the name of one of the model's templates."""
+        check_count(cache_bytes, "cache_bytes")
+        if chat_template is not None:
+            check_text(chat_template, "chat_template")
+        self._tokenizer, self._chat_template = tokenizer, chat_template
+        self._reply_format, self._cache_bytes = resolve_format(reply_format), cache_bytes
+        # Nothing is built before the first render, so a lazy tokenizer stays unloaded.
+        self._store = store = Once(lambda: SegmentStore(core_of(tokenizer), cache_bytes))
+        self._compile = lru_cache(_OTHER_TEMPLATES)(
+            partial(_dialect, tokenizer, store, self._reply_format)
+        )
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._tokenizer
+
+    def render(
+        self,
+        messages: Sequence[Any],
+        *,
+        tools: Sequence[Any] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        reasoning_effort: str | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+        chat_template: str | None = None,
+        max_prompt_tokens: int | None = None,
+        overflow: Literal["error", "drop_oldest"] = "error",
+        trust_control_tokens: bool = False,
+        cache_salt: str | None = None,
+    ) -> Prompt:
+        """The prompt for OpenAI-style messages, which are never changed.
+
+        `add_generation_prompt` is true unless the final message is continued. Calls with
+        different values of `cache_salt` share nothing in the cache.
+        """
+        _check_options(add_generation_prompt, continue_final_message, max_prompt_tokens, overflow)
+        for name, value in (("chat_template", chat_template), ("cache_salt", cache_salt)):
+            if value is not None:
+                check_text(value, name)
+        offered = None if tools is None else check_tools(plain_copy(tools, "tools"))
+        choice = None if tool_choice is None else plain_copy(tool_choice, "tool_choice")
+        may_call = callable_tools(offered, choice)
+        dialect = dialect_of(self, chat_template, bool(offered))
+        request = Request(
+            messages=normalise(plain_copy(messages, "messages"), dialect.traits),
+            tools=tools_for_template(
+                offered if may_call or dialect.traits.tools else None, dialect.traits
+            ),
+            variables=template_variables(template_kwargs, reasoning_effort, choice),
+            add_generation_prompt=(
+                not continue_final_message
+                if add_generation_prompt is None
+                else add_generation_prompt
+            ),
+            continue_final_message=continue_final_message,
+            chat_template=chat_template,
+            trusted=trust_control_tokens,
+            salt=cache_salt,
+        )
+
+        def without(dropped: range) -> Prompt:
+            kept = request.messages[: dropped.start] + request.messages[dropped.stop :]
+            shorter = replace(request, messages=kept)
+            return assemble(dialect, shorter, max_prompt_tokens, may_call, tuple(dropped))
+
+        try:
+            try:
+                return assemble(dialect, request, max_prompt_tokens, may_call)
+            except TooLong:
+                if overflow == "error":
+                    raise
+                return drop_oldest(request.messages, without)
+        except TooLong as error:
+            raise error.explain(max_prompt_tokens or 0, overflow != "error") from None
+
+    def extend(
+        self,
+        prompt: Prompt,
+        sampled_ids: Iterable[int],
+        new_messages: Sequence[Any],
+        *,
+        keep_history: bool = False,
+    ) -> Prompt:
+        """The next prompt, which begins with `prompt.ids` and then `sampled_ids` as they are.
+
+        If the template would rewrite those, as many do to remove old reasoning, this raises.
+        With `keep_history` it goes on from them all the same.
+        """
+        if not isinstance(prompt, Prompt):
+            raise InvalidInput("prompt must be a Prompt, as render gives.", param="prompt")
+        if not isinstance(new_messages, list | tuple) or not new_messages:
+            raise InvalidInput("new_messages must be a list of messages.", param="new_messages")
+        request = request_of(prompt)
+        has_tools = bool(request.tools if request else prompt.tools)
+        dialect = dialect_of(self, request.chat_template if request else None, has_tools)
+        sampled = check_ids(sampled_ids, dialect.core.sampled_limit, "sampled_ids")
+        new = plain_copy(new_messages, "new_messages")
+        return assemble_next(dialect, prompt, sampled, new, keep_history)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts with an empty cache."""
+        build = partial(
+            Renderer,
+            chat_template=self._chat_template,
+            reply_format=self._reply_format,
+            cache_bytes=self._cache_bytes,
+        )
+        return build, (self._tokenizer,)
+
+
+def dialect_of(renderer: Renderer, chat_template: str | None, has_tools: bool) -> Dialect:
+    """For the rest of the package: the compiled template that a render would use."""
+    return renderer._compile(source_of(renderer, chat_template, has_tools))
+
+
+def source_of(renderer: Renderer, chat_template: str | None, has_tools: bool) -> str:
+    templates = core_of(renderer.tokenizer).info.chat_templates
+    chosen = renderer._chat_template if chat_template is None else chat_template
+    if chosen is None:
+        chosen = "tool_use" if has_tools and "tool_use" in templates else "default"
+    if chosen in templates:
+        return templates[chosen]
+    if "{{" in chosen or "{%" in chosen:
+        return chosen
+    known = f"It has: {', '.join(sorted(templates))}." if templates else "It has none at all."
+    raise InvalidInput(
+        f"This model has no chat template named {chosen!r:.80}. {known} Give a name or Jinja "
+        "source as chat_template (--chat-template on the command line).",
+        param="chat_template",
+    )
+
+
+def store_of(renderer: Renderer) -> SegmentStore:
+    """For the rest of the package: the cache and its counts."""
+    return renderer._store()
+
+
+def _dialect(
+    tokenizer: Tokenizer, store: Once[SegmentStore], reply_format: ReplyFormat | None, source: str
+) -> Dialect:
+    return Dialect(core_of(tokenizer), store(), source, reply_format)
+
+
+def _check_options(generate: bool | None, prefill: bool, limit: int | None, overflow: str) -> None:
+    if generate and prefill:
+        raise InvalidInput(
+            "continue_final_message and add_generation_prompt cannot both be true. Leave one out.",
+            param="continue_final_message",
+        )
+    if limit is not None:
+        check_count(limit, "max_prompt_tokens", least=1)
+    if overflow not in ("error", "drop_oldest"):
+        raise InvalidInput(
+            f'overflow must be "error" or "drop_oldest", not {overflow!r:.40}.', param="overflow"
+        )

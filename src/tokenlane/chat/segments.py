@@ -1,0 +1,159 @@
+"""A rendered prompt to ids, a segment at a time.
+
+Backends find added tokens first and encode each gap between them alone. So where the same split
+can be made here, a gap's ids depend on nothing but its text, and can be cached.
+"""
+
+import re
+from bisect import bisect_left
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from tokenlane.chat.cache import Cache
+from tokenlane.chat.hazards import find_hazard
+from tokenlane.chat.ids import Run
+from tokenlane.model.load import Model
+from tokenlane.model.pipeline import AddedToken, Component, steps
+from tokenlane.once import Once
+from tokenlane.tokenizer.checks import WHITESPACE
+from tokenlane.tokenizer.core import Core
+from tokenlane.tokenizer.literals import any_of
+
+_EMPTY = Run.of(())
+
+
+class SegmentStore:
+    """The cache, and what it needs to know of one tokenizer. Templates share it."""
+
+    def __init__(self, core: Core, max_bytes: int) -> None:
+        self.hazard = find_hazard(core.pipeline)
+        self.cache = Cache(max_bytes) if max_bytes and not self.hazard else None
+        self.hits = self.misses = 0
+        # Cached ids share these int objects, which would otherwise take 32 bytes each.
+        self.ints = Once(lambda: list(range(core.vocab_size)))
+        # Under Metaspace "first" only the start of a text gains a space, so later gaps need
+        # a pipeline that adds none.
+        later = replace(core.pipeline, pre_tokenizer=_never_prepending(core.pipeline.pre_tokenizer))
+        self.first_gap_differs = differs = later.pre_tokenizer != core.pipeline.pre_tokenizer
+        self.later_core = Once(
+            lambda: Core(Model(core.info, later), core.backend_choice) if differs else core
+        )
+
+
+class Segmenter:
+    def __init__(self, core: Core, store: SegmentStore, control: frozenset[str]) -> None:
+        self._core, self._store = core, store
+        normalizes = any(steps(core.pipeline.normalizer))
+        self._tokens = {
+            token.content: token
+            for token in core.added.values()
+            if token.content in control or not (token.normalized and normalizes)
+        }
+        self._runs = {content: Run.of((token.id,)) for content, token in self._tokens.items()}
+        self._splitter = re.compile(f"({any_of(self._tokens)})")
+        self._strips = any(token.lstrip or token.rstrip for token in self._tokens.values())
+        settings = core.pipeline.settings()
+        # Plain text can be unknown to a model, so that one special token is no forgery.
+        self._unknown_id = core.id_of(settings.unk_token) if settings.unk_token else settings.unk_id
+        self._control_ids = {core.added_ids[marker] for marker in control} - {self._unknown_id}
+
+    def encode(
+        self, text: str, forged: Sequence[int], protect: bool, salt: str | None
+    ) -> list[Run]:
+        """`forged` holds the positions of a caller's characters, which no marker may cover."""
+        pieces = self._split(text, forged)
+        gaps, markers = pieces[::2], pieces[1::2]
+        if not forged and not self._store.cache:
+            text.encode()  # Raises for half a surrogate pair.
+            ids = self._core.encode(text)
+            written = sum(self._tokens[marker].id in self._control_ids for marker in markers)
+            if not protect or sum(map(self._control_ids.__contains__, ids)) <= written:
+                return [Run.of(ids)]
+        if self._strips:
+            _strip_gaps(gaps, [self._tokens[marker] for marker in markers])
+        runs: list[Run] = [_EMPTY] * len(pieces)
+        runs[1::2] = map(self._runs.__getitem__, markers)
+        runs[::2] = self._encode_gaps(gaps, protect, salt)
+        return runs
+
+    def _split(self, text: str, forged: Sequence[int]) -> list[str]:
+        """Gaps and the added tokens between them, by turns."""
+        if not forged:
+            return self._splitter.split(text)
+        pieces: list[str] = []
+        gap_start = at = 0
+        while found := self._splitter.search(text, at):
+            start, end = found.span()
+            covers_forged = bisect_left(forged, start) < bisect_left(forged, end)
+            if covers_forged and self._is_control(found[0]):
+                at = start + 1
+            else:
+                pieces += text[gap_start:start], found[0]
+                gap_start = at = end
+        return [*pieces, text[gap_start:]]
+
+    def _is_control(self, content: str) -> bool:
+        token = self._tokens[content]
+        return token.special or token.id in self._control_ids
+
+    def _encode_gaps(self, gaps: list[str], protect: bool, salt: str | None) -> list[Run]:
+        store, cache = self._store, self._store.cache
+        keys: list[Hashable] = list(gaps) if salt is None else [(salt, gap) for gap in gaps]
+        if store.first_gap_differs:
+            keys[0] = (salt, gaps[0], "first")
+        runs: list[Any] = cache.get_all(keys) if cache else [None] * len(gaps)
+        missing = [index for index, run in enumerate(runs) if run is None]
+        for index in missing:
+            # A gap can come twice in one prompt.
+            if not cache or (run := cache.get(keys[index])) is None:
+                run = self._encode_gap(gaps[index], index == 0, protect, keys[index])
+            runs[index] = run
+        if cache:
+            store.hits += len(gaps) - len(missing)
+            store.misses += len(missing)
+        return runs
+
+    def _encode_gap(self, gap: str, is_first: bool, protect: bool, key: Hashable) -> Run:
+        store = self._store
+        core = self._core if is_first else store.later_core()
+        gap.encode()  # Raises for half a surrogate pair, which no cached gap can hold.
+        # Any marker still in a gap is the caller's.
+        ids = core.encode(gap, "none" if self._splitter.search(gap) else "all")
+        if not self._control_ids.isdisjoint(ids):
+            # A normalizer, or a Unigram model, can make a marker out of other text.
+            return Run.of(self._spelled_out(core.encode(gap, "none")) if protect else ids)
+        if not store.cache:
+            return Run.of(ids)
+        run = Run.of(tuple(map(store.ints().__getitem__, ids)))
+        store.cache.put(key, run, gap.__sizeof__() + 8 * len(ids) + len(run.json))
+        return run
+
+    def _spelled_out(self, ids: list[int]) -> list[int]:
+        core, safe = self._core, []
+        for token_id in ids:
+            if token_id not in self._control_ids:
+                safe.append(token_id)
+                continue
+            for char_id in map(core.id_of, core.spelling(token_id)):
+                usable = char_id is not None and char_id not in self._control_ids
+                if (char_id := char_id if usable else self._unknown_id) is not None:
+                    safe.append(char_id)
+        return safe
+
+
+def _strip_gaps(gaps: list[str], tokens: list[AddedToken]) -> None:
+    for index, token in enumerate(tokens):
+        if token.lstrip:
+            gaps[index] = gaps[index].rstrip(WHITESPACE)
+        if token.rstrip:
+            gaps[index + 1] = gaps[index + 1].lstrip(WHITESPACE)
+
+
+def _never_prepending(step: Component | None) -> Component | None:
+    if step and step["type"] == "Sequence":
+        return step | {"pretokenizers": list(map(_never_prepending, step["pretokenizers"]))}
+    if step and step.get("prepend_scheme") == "first":
+        return step | {"prepend_scheme": "never"}
+    return step
