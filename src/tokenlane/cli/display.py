@@ -1,0 +1,36 @@
+"""Printing: plain for a pipe, and in colour for a terminal."""
+
+import json
+import sys
+from collections.abc import Sequence
+from itertools import cycle
+
+from rich.console import Console
+from rich.text import Text
+
+from tokenlane.reply.text import TextDecoder
+from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
+
+_COLOURS = [f"black on {colour}" for colour in ("#b5d8f7", "#c4ebb4", "#fbe3a1", "#f6c1d4")]
+_SPECIAL = "bold white on #6b3fa0"
+# A caller's text must not drive the terminal, so control characters show as their escapes.
+_ESCAPES = {
+    code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if code not in (9, 10)
+}
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value))
+
+
+def print_exactly(text: str) -> None:
+    sys.stdout.buffer.write(text.encode())
+
+
+def print_coloured(tokenizer: Tokenizer, ids: Sequence[int]) -> None:
+    core, coloured = core_of(tokenizer), Text()
+    decoder = TextDecoder(core, (), False)
+    for token_id, colour in zip(ids, cycle(_COLOURS), strict=False):
+        text = decoder.push(token_id).translate(_ESCAPES).replace("\n", "↵\n")
+        coloured.append(text, _SPECIAL if token_id in core.added else colour)
+    Console(soft_wrap=True).print(coloured.append(decoder.flush()))

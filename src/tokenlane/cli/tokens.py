@@ -1,0 +1,139 @@
+"""`encode`, `decode`, `count` and `render`."""
+
+import json
+import re
+import sys
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from tokenlane.chat.renderer import Renderer
+from tokenlane.cli.display import print_coloured, print_exactly, print_json
+from tokenlane.cli.options import (
+    AsJson,
+    ChatTemplate,
+    File,
+    Model,
+    Revision,
+    read_input,
+    template_source,
+)
+from tokenlane.errors import InvalidInput
+from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
+
+Text = Annotated[str | None, Argument(help="The text. Without it, standard input is read.")]
+Special = Annotated[bool, Option(help="Add the model's BOS and EOS.")]
+
+
+def encode(
+    model: Model,
+    text: Text = None,
+    file: File = None,
+    add_special_tokens: Special = True,
+    as_json: AsJson = False,
+    revision: Revision = None,
+) -> None:
+    """Print the token ids of a text."""
+    tokenizer = Tokenizer.load(model, revision=revision)
+    ids = tokenizer.encode(read_input(text, file), add_special_tokens=add_special_tokens)
+    if as_json:
+        spellings = list(map(core_of(tokenizer).spelling, ids))
+        print_json({"count": len(ids), "tokens": ids, "token_strs": spellings})
+        return
+    if sys.stdout.isatty():
+        print_coloured(tokenizer, ids)
+    print(*ids)
+
+
+def decode(
+    model: Model,
+    ids: Annotated[list[str] | None, Argument(help="Ids, or what `encode` printed.")] = None,
+    file: File = None,
+    skip_special_tokens: Annotated[bool, Option(help="Leave special tokens out.")] = False,
+    as_json: AsJson = False,
+    revision: Revision = None,
+) -> None:
+    """Print the text of some token ids."""
+    tokenizer = Tokenizer.load(model, revision=revision)
+    numbers = _parse_ids(read_input(" ".join(ids) if ids else None, file))
+    text = tokenizer.decode(numbers, skip_special_tokens=skip_special_tokens)
+    if as_json:
+        print_json({"prompt": text})
+    elif sys.stdout.isatty():
+        skipped = core_of(tokenizer).vocabulary().special_ids if skip_special_tokens else ()
+        print_coloured(tokenizer, [i for i in numbers if i not in skipped])
+    else:
+        print_exactly(text)
+
+
+def count(
+    model: Model,
+    text: Text = None,
+    file: File = None,
+    add_special_tokens: Special = True,
+    as_json: AsJson = False,
+    revision: Revision = None,
+) -> None:
+    """Print how many tokens a text has."""
+    tokenizer = Tokenizer.load(model, revision=revision)
+    total = len(tokenizer.encode(read_input(text, file), add_special_tokens=add_special_tokens))
+    limit = core_of(tokenizer).info.context_length
+    print_json({"count": total, "max_model_len": limit} if as_json else total)
+
+
+def render(
+    model: Model,
+    chat: Annotated[
+        str | None,
+        Argument(help="JSON messages, a JSON chat request, or the text of one user message."),
+    ] = None,
+    file: File = None,
+    chat_template: ChatTemplate = None,
+    add_generation_prompt: Annotated[bool, Option(help="Open the assistant's turn.")] = True,
+    as_json: AsJson = False,
+    revision: Revision = None,
+) -> None:
+    """Print the prompt that a chat becomes."""
+    tokenizer = Tokenizer.load(model, revision=revision)
+    request = _parse_chat(read_input(chat, file))
+    prompt = Renderer(
+        tokenizer, chat_template=template_source(chat_template), cache_bytes=0
+    ).render(
+        request.get("messages"),
+        tools=request.get("tools"),
+        tool_choice=request.get("tool_choice"),
+        add_generation_prompt=request.get("add_generation_prompt")
+        if add_generation_prompt
+        else False,
+        continue_final_message=bool(request.get("continue_final_message")),
+        reasoning_effort=request.get("reasoning_effort"),
+        template_kwargs=request.get("chat_template_kwargs"),
+    )
+    if as_json:
+        print_json({"count": len(prompt.ids), "tokens": prompt.ids, "prompt": prompt.text})
+    elif sys.stdout.isatty():
+        print_coloured(tokenizer, prompt.ids)
+    else:
+        print_exactly(prompt.text)
+
+
+def _parse_ids(text: str) -> Any:
+    if text.lstrip().startswith("{"):
+        return _parse_json(text).get("tokens")
+    # Whatever is not a number goes on as it is, for `decode` to name in its error.
+    words = re.findall(r"[^\s,\[\]]+", text)
+    return [int(word) if re.fullmatch(r"-?[0-9]{1,30}", word) else word for word in words]
+
+
+def _parse_chat(text: str) -> Any:
+    if not re.match(r'\s*(\[\s*[{\]]|\{\s*")', text):
+        return {"messages": [{"role": "user", "content": text}]}
+    value = _parse_json(text)
+    return {"messages": value} if isinstance(value, list) else value
+
+
+def _parse_json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InvalidInput(f"The input is not valid JSON: {error}.", param="file") from None

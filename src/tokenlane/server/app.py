@@ -1,0 +1,140 @@
+"""The ASGI application: finds a route, applies the limits, and sends what its handler returns."""
+
+import asyncio
+import hmac
+import logging
+from collections.abc import Iterable
+from time import perf_counter
+from typing import Any
+
+import msgspec
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from tokenlane.errors import TokenlaneError
+from tokenlane.server.errors import HttpError, http_error, schema_error
+from tokenlane.server.metrics import Metrics
+from tokenlane.server.routing import Call, Route
+from tokenlane.service.service import Service
+
+DEFAULT_MAX_BODY_BYTES = 32 * 2**20
+BODY_DEADLINE_SECONDS = 60.0
+_JSON = (b"content-type", b"application/json")
+_encode = msgspec.json.Encoder().encode
+_log = logging.getLogger("tokenlane")
+
+
+class _Disconnected(Exception):
+    """The client went away while it sent its request."""
+
+
+class App:
+    """Plain ASGI: a framework's router and request objects would double a short request's cost."""
+
+    def __init__(
+        self,
+        service: Service,
+        routes: Iterable[Route],
+        *,
+        api_key: str | None = None,
+        max_body_bytes: int = DEFAULT_MAX_BODY_BYTES,
+    ) -> None:
+        self._service, self._metrics = service, Metrics(service)
+        self._routes = {route.path: route for route in routes}
+        self._decoders = {
+            path: msgspec.json.Decoder(route.request).decode
+            for path, route in self._routes.items()
+            if route.request
+        }
+        self._api_key, self._max_body_bytes = api_key and api_key.encode(), max_body_bytes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started, metrics = perf_counter(), self._metrics
+        route = self._routes.get(scope["path"])
+        status, headers = 499, [_JSON]
+        metrics.in_flight += 1
+        try:
+            try:
+                result, status = await self._answer(route, scope, receive), 200
+                if isinstance(result, Response):
+                    status = result.status_code
+                    await result(scope, receive, send)
+                    return
+            except _Disconnected:
+                return
+            except Exception as error:
+                if status != 499:  # The response has begun, so it can only be cut off.
+                    raise
+                failure = _as_http_error(error)
+                result, status = failure.body, failure.status
+                headers += _error_headers(status, route)
+            body = _encode(result)
+            headers.append((b"content-length", b"%d" % len(body)))
+            await send({"type": "http.response.start", "status": status, "headers": headers})
+            await send({"type": "http.response.body", "body": body})
+        finally:
+            metrics.in_flight -= 1
+            metrics.observe(route.path if route else "other", status, perf_counter() - started)
+
+    async def _answer(self, route: Route | None, scope: Scope, receive: Receive) -> Any:
+        if route is None:
+            raise HttpError(404, "There is no such route. /openapi.json lists them.")
+        if scope["method"] != route.method and (scope["method"], route.method) != ("HEAD", "GET"):
+            raise HttpError(405, f"{route.path} takes {route.method}.")
+        if self._api_key and not route.public:
+            scheme, _, key = _header(scope, b"authorization").partition(b" ")
+            if scheme.lower() != b"bearer" or not hmac.compare_digest(key, self._api_key):
+                raise HttpError(401, 'Send the server\'s API key as "Authorization: Bearer KEY".')
+        if route.request is None:
+            return await route.handler(Call(self._service, self._metrics, 0), None)
+        body = await self._read(scope, receive)
+        try:
+            request = self._decoders[route.path](body)
+        except (ValueError, RecursionError) as error:
+            raise schema_error(error) from None
+        return await route.handler(Call(self._service, self._metrics, len(body)), request)
+
+    async def _read(self, scope: Scope, receive: Receive) -> bytes:
+        self._check_size(int(_header(scope, b"content-length") or 0))
+        chunks, size = [], 0
+        try:
+            async with asyncio.timeout(BODY_DEADLINE_SECONDS):
+                while (message := await receive())["type"] == "http.request":
+                    chunks.append(message["body"])
+                    self._check_size(size := size + len(message["body"]))
+                    if not message["more_body"]:
+                        return b"".join(chunks)
+        except TimeoutError:
+            raise HttpError(408, f"The body took over {BODY_DEADLINE_SECONDS:g} seconds.") from None
+        raise _Disconnected
+
+    def _check_size(self, size: int) -> None:
+        if size > self._max_body_bytes:
+            raise HttpError(
+                413,
+                f"The body is over {self._max_body_bytes} bytes. Send less, or raise the server's "
+                "--max-body-bytes.",
+            )
+
+
+def _header(scope: Scope, name: bytes) -> bytes:
+    for key, value in scope["headers"]:
+        if key == name:
+            return bytes(value)
+    return b""
+
+
+def _as_http_error(error: Exception) -> HttpError:
+    if isinstance(error, HttpError):
+        return error
+    if isinstance(error, TokenlaneError):
+        return http_error(error)
+    _log.error("A request failed unexpectedly.", exc_info=error)
+    return HttpError(500, "This is a fault in tokenlane. The server's log has the details.")
+
+
+def _error_headers(status: int, route: Route | None) -> list[tuple[bytes, bytes]]:
+    if status == 405 and route:
+        return [(b"allow", route.method.encode())]
+    extra = {401: (b"www-authenticate", b"Bearer"), 503: (b"retry-after", b"1")}
+    return [extra[status]] if status in extra else []

@@ -1,0 +1,63 @@
+"""The OpenAPI document, made from the table of routes."""
+
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Any
+
+import msgspec
+
+from tokenlane.once import Once
+from tokenlane.server.errors import ErrorResponse
+from tokenlane.server.routing import Call, Route
+from tokenlane.server.wire import Object
+
+
+def with_openapi(routes: Sequence[Route]) -> list[Route]:
+    """The routes, and one that describes them."""
+    document = Once(lambda: _document(routes))
+
+    async def openapi(call: Call, _: None) -> Object:
+        return document()
+
+    return [*routes, Route("GET", "/openapi.json", openapi, public=True)]
+
+
+def _document(routes: Sequence[Route]) -> Object:
+    types = [ErrorResponse, *(t for r in routes for t in (r.request, r.response) if t is not None)]
+    found, components = msgspec.json.schema_components(
+        types, ref_template="#/components/schemas/{name}"
+    )
+    schemas = dict(zip(types, found, strict=True))
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "tokenlane", "version": version("tokenlane")},
+        "paths": {
+            route.path: {route.method.lower(): _operation(route, schemas)} for route in routes
+        },
+        "components": {
+            "schemas": components,
+            "securitySchemes": {"apiKey": {"type": "http", "scheme": "bearer"}},
+        },
+    }
+
+
+def _operation(route: Route, schemas: dict[Any, Object]) -> Object:
+    def as_json(kind: Any) -> Object:
+        return {"application/json": {"schema": schemas[kind]}}
+
+    content: Object = {media_type: {} for media_type in route.media_types}
+    if route.response is not None:
+        content |= as_json(route.response)
+    operation: Object = {
+        "operationId": route.handler.__name__,
+        "summary": route.handler.__doc__ or "",
+        # The empty entry stands for a server that was started without a key.
+        "security": [] if route.public else [{}, {"apiKey": []}],
+        "responses": {
+            "200": {"description": "Success.", "content": content},
+            "default": {"description": "An error.", "content": as_json(ErrorResponse)},
+        },
+    }
+    if route.request is not None:
+        operation["requestBody"] = {"required": True, "content": as_json(route.request)}
+    return operation

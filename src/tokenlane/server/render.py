@@ -1,0 +1,159 @@
+"""The render routes: an OpenAI request to the ids and settings that an engine is given."""
+
+import random
+from typing import Literal
+
+from msgspec import UNSET, Raw, Struct, UnsetType
+
+from tokenlane.chat.prompt import Prompt, count_ids, ids_json
+from tokenlane.errors import InvalidInput
+from tokenlane.server.routing import Call, Route
+from tokenlane.server.sampling import sampling_params
+from tokenlane.server.wire import ChatRequest, CompletionRequest, Ids, Object, render_options
+from tokenlane.service.prompts import Extras, Rendered
+
+
+class Placeholder(Struct):
+    offset: int
+    length: int
+
+
+class Features(Struct):
+    """Where the images lie. With no `kwargs_data`, it carries no pixels."""
+
+    mm_hashes: dict[str, list[str]]
+    mm_placeholders: dict[str, list[Placeholder]]
+    kwargs_data: None = None
+
+
+class ParseContext(Struct):
+    tools: list[Object] | None
+    tool_choice: str | Object
+    parallel_tool_calls: bool | None
+    include_reasoning: bool
+    chat_template_kwargs: Object
+    history_tool_call_cnt: int
+
+
+class GenerateRequest(Struct, kw_only=True):
+    request_id: str
+    token_ids: Ids
+    token_offsets: list[tuple[int, int]] | None
+    features: Features | None
+    content_parts: None = None
+    sampling_params: Object
+    model: str
+    reasoning_ended: None = None
+    reasoning_parser_kwargs: None = None
+    return_token_ids: bool | None
+    output_mode: Literal["tokens"] = "tokens"
+    parse_context: ParseContext | None = None
+    stream: bool
+    stream_options: Object | None
+    cache_salt: str | None
+    priority: int
+    kv_transfer_params: Object | None
+    ec_transfer_params: Object | None
+    dropped_messages: tuple[int, ...] | UnsetType = UNSET
+
+
+async def chat_prompt(call: Call, request: ChatRequest) -> Rendered:
+    service = call.service
+    service.check_model(request.model)
+    return await service.chat_prompt(
+        request.messages,
+        render_options(request),
+        request.room(service.max_model_len),
+        _extras(request),
+        call.body_bytes,
+    )
+
+
+async def completion_prompts(call: Call, request: CompletionRequest) -> list[Rendered]:
+    service = call.service
+    service.check_model(request.model)
+    room = request.room(service.max_model_len)
+    return await service.text_prompts(request.prompts(), room, _extras(request), call.body_bytes)
+
+
+def new_request_id(prefix: str, request: ChatRequest | CompletionRequest) -> str:
+    return f"{prefix}-{request.request_id or format(random.getrandbits(64), '016x')}"
+
+
+async def render_chat(call: Call, request: ChatRequest) -> GenerateRequest:
+    """A chat request's prompt ids and sampling settings."""
+    rendered = await chat_prompt(call, request)
+    result = _generate_request(call, request, rendered, new_request_id("chatcmpl", request))
+    prefill = request.continue_final_message
+    result.parse_context = ParseContext(
+        request.tools,
+        request.tool_choice or ("auto" if request.tools else "none"),
+        request.parallel_tool_calls,
+        request.include_reasoning,
+        {
+            **(request.chat_template_kwargs or {}),
+            "add_generation_prompt": not prefill and request.add_generation_prompt is not False,
+            "continue_final_message": prefill,
+        },
+        sum([len(message.get("tool_calls") or ()) for message in request.messages]),
+    )
+    return result
+
+
+async def render_completion(call: Call, request: CompletionRequest) -> list[GenerateRequest]:
+    """The ids and sampling settings of each prompt of a completion request."""
+    request_id = new_request_id("cmpl", request)
+    return [
+        _generate_request(call, request, rendered, f"{request_id}-{index}")
+        for index, rendered in enumerate(await completion_prompts(call, request))
+    ]
+
+
+def _extras(request: ChatRequest | CompletionRequest) -> Extras:
+    offsets = bool(request.return_token_offsets)
+    return Extras(add_special_tokens=request.add_special_tokens, offsets=offsets)
+
+
+def _generate_request(
+    call: Call, request: ChatRequest | CompletionRequest, rendered: Rendered, request_id: str
+) -> GenerateRequest:
+    service, prompt = call.service, rendered.prompt
+    if not (count := count_ids(prompt)):
+        raise InvalidInput("The prompt is empty, so no reply can follow it.", param="prompt")
+    call.metrics.prompt_tokens += count
+    room = service.max_model_len and service.max_model_len - count
+    return GenerateRequest(
+        request_id=request_id,
+        token_ids=Raw(ids_json(prompt)),
+        token_offsets=rendered.offsets,
+        features=_features(prompt) if prompt.media else None,
+        sampling_params=sampling_params(request, service.info.generation_config, room),
+        model=service.model_name,
+        return_token_ids=request.return_token_ids,
+        stream=bool(request.stream),
+        stream_options=request.stream_options,
+        cache_salt=request.cache_salt,
+        priority=request.priority,
+        kv_transfer_params=request.kv_transfer_params,
+        ec_transfer_params=request.ec_transfer_params,
+        dropped_messages=prompt.dropped or UNSET,
+    )
+
+
+def _features(prompt: Prompt) -> Features:
+    return Features(
+        {"image": [item.hash for item in prompt.media]},
+        {"image": [Placeholder(item.offset, item.length) for item in prompt.media]},
+    )
+
+
+ROUTES = [
+    Route("POST", "/v1/chat/completions/render", render_chat, ChatRequest, GenerateRequest),
+    Route(
+        "POST",
+        "/v1/completions/render",
+        render_completion,
+        CompletionRequest,
+        list[GenerateRequest],
+    ),
+]

@@ -1,0 +1,83 @@
+"""The routes that describe the server and its model."""
+
+import time
+from contextlib import suppress
+from typing import Literal
+
+from msgspec import Struct
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.responses import Response
+
+from tokenlane.chat.renderer import source_of
+from tokenlane.errors import InvalidInput
+from tokenlane.server.routing import Call, Route
+from tokenlane.server.wire import Object
+from tokenlane.tokenizer.tokenizer import core_of
+
+
+class ModelCard(Struct, kw_only=True):
+    id: str
+    object: Literal["model"] = "model"
+    created: int
+    owned_by: str = "tokenlane"
+    root: str
+    parent: None = None
+    max_model_len: int | None
+    permission: tuple[Object, ...] = ()
+
+
+class ModelList(Struct, kw_only=True):
+    object: Literal["list"] = "list"
+    data: list[ModelCard]
+
+
+async def models(call: Call, _: None) -> ModelList:
+    """The names that the model is served under."""
+    service, now = call.service, int(time.time())
+    return ModelList(
+        data=[
+            ModelCard(
+                id=name, created=now, root=service.model_name, max_model_len=service.max_model_len
+            )
+            for name in service.settings.model_names
+        ]
+    )
+
+
+async def tokenizer_info(call: Call, _: None) -> Object:
+    """The tokenizer's settings, added tokens and chat template."""
+    renderer = call.service.renderer
+    core = core_of(renderer.tokenizer)
+    settings = {
+        key: value for key, value in core.info.tokenizer_config.items() if not key.endswith("_file")
+    }
+    info = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        **settings,
+        **core.info.named_tokens,
+        "added_tokens_decoder": {token.id: token.content for token in core.added.values()},
+        "vocab_size": core.vocab_size,
+        "name_or_path": call.service.model_name,
+        "backend": core.backend.name,
+    }
+    with suppress(InvalidInput):  # The model may have no template.
+        info["chat_template"] = source_of(renderer, None, has_tools=False)
+    return info
+
+
+async def health(call: Call, _: None) -> Response:
+    """200 while the server can take requests."""
+    return Response()
+
+
+async def metrics(call: Call, _: None) -> Response:
+    """Counters and gauges in Prometheus's text format."""
+    return Response(call.metrics.text(), media_type=CONTENT_TYPE_LATEST)
+
+
+ROUTES = [
+    Route("GET", "/v1/models", models, response=ModelList),
+    Route("GET", "/tokenizer_info", tokenizer_info, response=Object),
+    Route("GET", "/health", health, public=True, media_types=()),
+    Route("GET", "/metrics", metrics, public=True, media_types=("text/plain",)),
+]

@@ -1,0 +1,1 @@
+"""Whole jobs, joined from the floors below. Nothing here knows about HTTP."""

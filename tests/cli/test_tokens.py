@@ -1,0 +1,65 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import folder
+
+
+def run(command, model, *arguments, stdin=b"", **options):
+    line = [sys.executable, "-m", "tokenlane", command, folder(model), *arguments]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+    return subprocess.run(line, input=stdin, timeout=120, **options)
+
+
+def test_encode_reads_an_argument_a_file_or_standard_input(tmp_path):
+    (tmp_path / "text").write_bytes(b"\xef\xbb\xbfHello world")
+    assert run("encode", "gpt2", "Hello world").stdout == b"15496 995\n"
+    assert run("encode", "gpt2", "--file", tmp_path / "text").stdout == b"15496 995\n"
+    assert run("count", "gpt2", stdin=b"Hello world").stdout == b"2\n"
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_decode_undoes_encode(flags):
+    text = "owl 🦉\r\n".encode()
+    assert (
+        run("decode", "gpt2", stdin=run("encode", "gpt2", *flags, stdin=text).stdout).stdout == text
+    )
+
+
+def test_render_takes_a_request_or_plain_text():
+    request = json.dumps({"messages": [{"role": "user", "content": "Hi"}]})
+    rendered = json.loads(run("render", "smollm2", request, "--json").stdout)
+    assert rendered["count"] == len(rendered["tokens"]) == 31
+    assert run("render", "smollm2", "Hi").stdout.decode() == rendered["prompt"]
+
+
+def test_a_terminal_gets_colours_and_no_escape_of_the_callers():
+    ours, theirs = pty.openpty()
+    environment = {k: v for k, v in os.environ.items() if k != "NO_COLOR"} | {"TERM": "xterm"}
+    run("encode", "gpt2", "Hello [red]\x1b[2J", stdout=theirs, env=environment)
+    os.close(theirs)
+    shown = os.read(ours, 4096)
+    os.close(ours)
+    assert b"mHello\x1b[0m" in shown
+    assert b"\\x1b" in shown
+    assert b"\x1b[2J" not in shown
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stdin", "cause"),
+    [
+        (["decode", "gpt2", "13", "x"], b"", b"ids[1] is 'x'"),
+        (["encode", "gpt2"], b"a\xff", b"not UTF-8 (byte 1)"),
+        (["count", "gpt2", "--file", "no/such"], b"", b"Cannot read no/such"),
+        (["render", "gpt2", "Hi"], b"", b"no chat template"),
+        (["render", "smollm2", '[{"role"'], b"", b"not valid JSON"),
+    ],
+)
+def test_an_error_is_one_line_with_the_cause(arguments, stdin, cause):
+    done = run(*arguments, stdin=stdin)
+    assert (done.returncode, done.stdout, done.stderr.count(b"\n")) == (1, b"", 1)
+    assert cause in done.stderr

@@ -1,0 +1,48 @@
+"""A real `tokenlane serve` process on loopback."""
+
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+
+
+class Server(httpx.Client):
+    """A client of the server, which also knows its process."""
+
+    process: subprocess.Popen
+    log: Path
+
+    def metric(self, name):
+        lines = self.get("/metrics").text.splitlines()
+        return sum(float(line.split()[-1]) for line in lines if re.match(rf"{name}[ {{]", line))
+
+
+@contextmanager
+def serve(model, *flags, wait=120):
+    with tempfile.NamedTemporaryFile() as log:
+        command = [sys.executable, "-m", "tokenlane", "serve", model, "--port", "0", *flags]
+        process = subprocess.Popen(list(map(str, command)), stderr=log)
+        try:
+            with Server(base_url=_url(process, Path(log.name), wait), timeout=120) as server:
+                server.process, server.log = process, Path(log.name)
+                yield server
+        finally:
+            process.terminate()
+            try:
+                process.wait(40)
+            finally:
+                process.kill()
+
+
+def _url(process, log, wait):
+    deadline = time.monotonic() + wait
+    while process.poll() is None and time.monotonic() < deadline:
+        if found := re.search(r"Serving .* on (http://\S+)", log.read_text()):
+            return found[1]
+        time.sleep(0.02)
+    raise AssertionError(f"The server did not start:\n{log.read_text()}")
