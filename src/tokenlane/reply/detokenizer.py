@@ -1,19 +1,16 @@
 """`Detokenizer`: one request's sampled ids to text."""
 
-from collections.abc import Iterable, Sequence
-from typing import Literal
+from collections.abc import Iterable
 
-from tokenlane.errors import InvalidInput
-from tokenlane.reply.stops import StopMatcher, check_stops
-from tokenlane.reply.text import TextDecoder
-from tokenlane.tokenizer.checks import check_id, check_ids, check_list
+from tokenlane.reply.stream import Reason, Stream, check_reason
+from tokenlane.tokenizer.checks import check_list
 from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
 
 
-class Detokenizer:
-    """Streams text that never splits a character, and ends at an end id or a stop string."""
+class Detokenizer(Stream):
+    """Streams text that never splits a character, and ends at an end id or a stop."""
 
-    __slots__ = ("_core", "_decoder", "_quick", "_stops", "finish_reason", "stop_reason")
+    __slots__ = ("_wakes",)
 
     def __init__(
         self,
@@ -21,56 +18,51 @@ class Detokenizer:
         *,
         prompt_ids: Iterable[int] = (),
         skip_special_tokens: bool = True,
-        stop: str | Iterable[str] = (),
+        stop: str | Iterable[str] | None = (),
+        stop_token_ids: Iterable[int] | None = (),
+        min_tokens: int = 0,
+        include_stop_str_in_output: bool = False,
+        ignore_eos: bool = False,
     ) -> None:
-        self._core = core_of(tokenizer)
+        core = core_of(tokenizer)
         if not isinstance(prompt_ids, list):
             prompt_ids = check_list(prompt_ids, "prompt_ids", "token ids")
-        self._decoder = TextDecoder(self._core, prompt_ids, skip_special_tokens)
-        self._stops = StopMatcher(check_stops(stop))
-        # The shared texts of tokens while nothing is pending or held back, else nothing.
-        self._quick: Sequence[str | None] = ()
-        self.finish_reason: str | None = None
-        self.stop_reason: str | int | None = None
+        super().__init__(
+            core,
+            prompt_ids,
+            core.end_ids,
+            skip_special_tokens=skip_special_tokens,
+            stop=stop,
+            stop_token_ids=stop_token_ids,
+            min_tokens=min_tokens,
+            include_stop_str_in_output=include_stop_str_in_output,
+            ignore_eos=ignore_eos,
+        )
+        self._wakes = self._stops.first_chars
 
     def push(self, ids: int | Iterable[int]) -> str:
         """The new text. After the end there is none."""
         if type(ids) is int and 0 <= ids < len(self._quick):
             text = self._quick[ids]
-            first_chars = self._stops.first_chars
-            if text and (not first_chars or first_chars.isdisjoint(text)):
+            if text and (not self._wakes or self._wakes.isdisjoint(text)):
+                self.token_count += 1
                 return text
-        limit = self._core.sampled_limit
-        if isinstance(ids, Iterable) and getattr(ids, "ndim", None) != 0:
-            text = "".join(map(self._step, check_ids(ids, limit, "ids")))
-        else:
-            text = self._step(check_id(ids, limit, "ids"))
-        decoder = self._decoder
-        busy = self.finish_reason or self._stops.held or decoder.pending or decoder.at_start
-        self._quick = () if busy else self._core.vocabulary().texts()
+        text = "".join(map(self._step, self._checked(ids)))
+        self._quick = self._texts if self._is_idle() else ()
         return text
 
-    def finish(self, reason: Literal["length", "abort", "error"] = "length") -> str:
+    def finish(self, reason: Reason = "length") -> str:
         """End the stream, and give the text that was held back."""
-        if reason not in ("length", "abort", "error"):
-            raise InvalidInput(
-                f'reason must be "length", "abort" or "error", not {reason!r:.40}.', param="reason"
-            )
-        return "" if self.finish_reason else self._end(reason)
+        check_reason(reason)
+        return "" if self.finish_reason else self._end(reason, "")
 
     def _step(self, token_id: int) -> str:
         if self.finish_reason:
             return ""
-        if token_id in self._core.end_ids:
-            return self._end("stop")
-        return self._send(self._decoder.push(token_id))
+        if self._take(token_id):
+            return self._end("stop", self._decoder.push(token_id) if self._include_stop else "")
+        return self._until_stop(self._decoder.push(token_id))
 
-    def _send(self, text: str) -> str:
-        text = self._stops.push(text)
-        if self._stops.matched:
-            self.finish_reason, self.stop_reason = "stop", self._stops.matched
-        return text
-
-    def _end(self, reason: str) -> str:
+    def _end(self, reason: str, text: str) -> str:
         self.finish_reason, self._quick = reason, ()
-        return self._send(self._decoder.flush()) + self._stops.flush()
+        return self._until_stop(text + self._decoder.flush()) + self._stops.flush()

@@ -27,31 +27,36 @@ def check_stops(stop: str | Iterable[str] | None) -> tuple[str, ...]:
 
 
 class StopMatcher:
-    __slots__ = ("_stops", "first_chars", "held", "matched")
+    __slots__ = ("_include", "first_chars", "held", "matched", "stops")
 
-    def __init__(self, stops: tuple[str, ...]) -> None:
-        self._stops = stops
+    def __init__(self, stops: tuple[str, ...], include: bool) -> None:
+        self.stops, self._include = stops, include
         self.first_chars = frozenset(stop[0] for stop in stops)
+        # What may begin a stop. If stops are included, it is only remembered: it has been sent.
         self.held = ""
         self.matched: str | None = None
 
-    def push(self, text: str) -> str:
-        """The text that is now safe to send."""
+    def push(self, text: str, armed: bool) -> str:
+        """The text that is now safe to send. A match counts if it ends in armed text."""
         if not self.held and self.first_chars.isdisjoint(text):
             return text
-        text = self.held + text
-        found = [(at + len(stop), stop) for stop in self._stops if (at := text.find(stop)) >= 0]
+        old, text = len(self.held), self.held + text
+        found = [
+            (at + len(stop), stop)
+            for stop in self.stops
+            if armed and (at := text.find(stop, max(old - len(stop) + 1, 0))) >= 0
+        ]
         if found:
             end, self.matched = min(found, key=lambda match: match[0])
             self.held = ""
-            return text[: end - len(self.matched)]
-        cut = min(_partial_match(text, stop) for stop in self._stops)
+            return text[old:end] if self._include else text[: end - len(self.matched)]
+        cut = min(_partial_match(text, stop) for stop in self.stops)
         self.held = text[cut:]
-        return text[:cut]
+        return text[old:] if self._include else text[:cut]
 
     def flush(self) -> str:
         held, self.held = self.held, ""
-        return held
+        return "" if self._include else held
 
 
 def _partial_match(text: str, stop: str) -> int:

@@ -10,7 +10,7 @@ from tokenlane.tokenizer.core import Core
 class TextDecoder:
     """One stream's place in the shared table of token bytes."""
 
-    __slots__ = ("_borrowed", "_skipped", "_vocabulary", "at_start", "pending")
+    __slots__ = ("_skipped", "_vocabulary", "at_start", "borrowed", "pending")
 
     def __init__(self, core: Core, prompt_ids: Sequence[int], skip_special_tokens: bool) -> None:
         self._vocabulary = vocabulary = core.vocabulary()
@@ -24,7 +24,7 @@ class TextDecoder:
         self.at_start = vocabulary.has_opening_rule and not tail
         # The prompt can end inside a character. Its last bytes wait here, so they finish it.
         self.pending = tail[utf_8_decode(tail, "replace", False)[1] :]
-        self._borrowed = bool(self.pending)
+        self.borrowed = bool(self.pending)
 
     def push(self, token_id: int) -> str:
         data = self._bytes(token_id)
@@ -32,8 +32,8 @@ class TextDecoder:
             return ""
         if self.at_start:
             data, self.at_start = self._vocabulary.opening_bytes(token_id), False
-        if self._borrowed:
-            self._borrowed = False
+        if self.borrowed:
+            self.borrowed = False
             if utf_8_decode(self.pending + data[:1], "replace", False)[0][:1] == "\ufffd" and (
                 self.pending + data[:1] != "\ufffd".encode()
             ):
@@ -46,7 +46,7 @@ class TextDecoder:
     def flush(self) -> str:
         """U+FFFD for a character that the output began and never finished."""
         pending, self.pending = self.pending, b""
-        return "" if self._borrowed else pending.decode(errors="replace")
+        return "" if self.borrowed else pending.decode(errors="replace")
 
     def _bytes(self, token_id: int) -> bytes:
         table = self._vocabulary.bytes

@@ -1,0 +1,50 @@
+"""Where one JSON value ends."""
+
+import re
+
+import msgspec
+
+from tokenlane.reply.marks import MARKS
+
+_IN_STRING = re.compile(r'["\\]')
+# JSON has no "<", backtick or marker outside its strings, so these show a value left unclosed.
+_NESTED = re.compile(rf'["{{}}\[\]<`{MARKS}]')
+_OUTERMOST = re.compile(rf'["{{}}\[\]<`{MARKS},\s]')
+
+
+class JsonValue(msgspec.Struct, tag=True):
+    """Passes the model's own text on, and checks no more than brackets and quotes."""
+
+    depth: int = 0
+    in_string: bool = False
+    escaped: bool = False
+    # Whether it ended with its own closing bracket or quote.
+    closed: bool = False
+
+    def read(self, text: str) -> tuple[str, str | None]:
+        """The part that belongs to the value, and what follows the value once it has ended."""
+        at, self.escaped = int(self.escaped), False
+        while found := self._pattern().search(text, at):
+            char, at = found[0], found.end()
+            if char == "\\":
+                at += 1
+                self.escaped = at > len(text)
+                continue
+            if char == '"':
+                self.in_string = not self.in_string
+            elif char in "{[":
+                self.depth += 1
+            elif char in "}]" and self.depth:
+                self.depth -= 1
+            else:
+                return text[: at - 1], text[at - 1 :]
+            if not (self.depth or self.in_string):
+                self.closed = True
+                return text[:at], text[at:]
+        return text, None
+
+    def flush(self) -> str:
+        return ""
+
+    def _pattern(self) -> re.Pattern[str]:
+        return _IN_STRING if self.in_string else _NESTED if self.depth else _OUTERMOST

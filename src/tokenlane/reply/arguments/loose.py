@@ -1,0 +1,137 @@
+"""Python's literals and keyword arguments, and JSON with bare keys, rewritten as JSON."""
+
+import json
+import math
+import re
+import sys
+from json.encoder import encode_basestring
+
+import msgspec
+
+from tokenlane.reply.marks import MARKS
+
+MAX_DEPTH = 256
+CONSTANTS = {"true": "true", "false": "false", "none": "null", "null": "null"}
+_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
+_KEY = re.compile(rf"[^][(){{}},:=<{MARKS}]{{1,256}}")
+_WORD = re.compile(rf"[^][(){{}},<{MARKS}]{{1,256}}")
+_ESCAPE = re.compile(r"\\(?:x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)", re.DOTALL)
+_UNFINISHED_ESCAPE = re.compile(r"\\(?:x\w?|u\w{0,3}|U\w{0,7})?\Z")
+_AFTER_STRING = re.compile(r"\s{0,32}(?:([,:)\]}])|\Z)")
+_QUOTES = ('"""', "'''", '"', "'")
+
+# JSON text and how many characters it stands for, or None to wait for more.
+_Step = tuple[str, int] | None
+
+
+def escape(text: str) -> str:
+    """Text as it stands inside a JSON string."""
+    return encode_basestring(text)[1:-1]
+
+
+class Loose(msgspec.Struct, tag=True):
+    """Reads until its first bracket closes."""
+
+    # A format's own string quote. Nothing is escaped inside it.
+    quote: str = ""
+    # The JSON brackets that are open.
+    brackets: str = ""
+    open_quote: str = ""
+    wants_key: bool = False
+    # A comma waits for the next item, since JSON allows none before a closing bracket.
+    owes_comma: bool = False
+    held: str = ""
+    closed: bool = False
+
+    def read(self, text: str) -> tuple[str, str | None]:
+        """New JSON, and what follows the value once it has ended."""
+        text, self.held, written = self.held + text, "", ""
+        while text and not self.closed:
+            step = self._inside(text) if self.open_quote else self._outside(text)
+            if step is None:
+                self.held = text
+                return written, None
+            if not step[1]:
+                return written, text
+            written, text = written + step[0], text[step[1] :]
+        return written, text if self.closed else None
+
+    def flush(self) -> str:
+        return self.held
+
+    def _outside(self, text: str) -> _Step:
+        char = text[0]
+        if char.isspace():
+            return "", 1
+        if char in ",:=":
+            self.owes_comma = char == ","
+            self.wants_key = char == "," and self.brackets.endswith("{")
+            return "" if char == "," else ": ", 1
+        if char in ")]}":
+            closer = "}" if self.brackets.endswith("{") else "]"
+            self.brackets, self.owes_comma = self.brackets[:-1], False
+            self.closed = not self.brackets
+            return closer, 1
+        step = self._item(text)
+        if step and step[1] and self.owes_comma:
+            self.owes_comma = False
+            return ", " + step[0], step[1]
+        return step
+
+    def _item(self, text: str) -> _Step:
+        for quote in filter(None, (self.quote, *_QUOTES)):
+            if text.startswith(quote):
+                self.open_quote = quote
+                return '"', len(quote)
+            if quote.startswith(text):
+                return None
+        if text[0] in "([{" and len(self.brackets) < MAX_DEPTH:
+            self.wants_key = text[0] == "{"
+            self.brackets += "{" if self.wants_key else "["
+            return self.brackets[-1], 1
+        word = (_KEY if self.wants_key else _WORD).match(text)
+        if word is None:
+            return "", 0
+        if word.end() == len(text):
+            return None
+        return (encode_basestring if self.wants_key else _scalar)(word[0].strip()), word.end()
+
+    def _inside(self, text: str) -> _Step:
+        quote, is_own = self.open_quote, self.open_quote == self.quote
+        if text.startswith(quote):
+            # Templates write apostrophes unescaped. One closes only where a string can end.
+            if not is_own and not (after := _AFTER_STRING.match(text, len(quote))):
+                return escape(text[0]), 1
+            if not is_own and after and not after[1]:
+                return None
+            self.open_quote = ""
+            return '"', len(quote)
+        if quote.startswith(text):
+            return None
+        if text[0] == "\\" and not is_own:
+            found = None if _UNFINISHED_ESCAPE.match(text) else _ESCAPE.match(text)
+            return found and (_unescape(found[0]), found.end())
+        ends = [at for char in (quote[0], "\\") if (at := text.find(char, 1)) > 0]
+        end = min(ends, default=len(text))
+        return escape(text[:end]), end
+
+
+def _scalar(word: str) -> str:
+    if _NUMBER.fullmatch(word):
+        return word
+    try:
+        number = float(word)
+    except ValueError:
+        number = math.nan
+    if math.isfinite(number):
+        return json.dumps(number)
+    return CONSTANTS.get(word.lower()) or encode_basestring(word)
+
+
+def _unescape(sequence: str) -> str:
+    kind, digits = sequence[1], sequence[2:]
+    if kind in '"\\/bfnrt' or (kind == "u" and digits):
+        return sequence
+    if digits and int(digits, 16) <= sys.maxunicode:
+        return json.dumps(chr(int(digits, 16)))[1:-1]
+    return "'" if kind == "'" else escape(sequence)

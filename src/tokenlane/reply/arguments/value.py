@@ -1,0 +1,82 @@
+"""One argument that is written as bare text, whose type only the tool's schema knows."""
+
+import json
+from json.encoder import encode_basestring
+from typing import NoReturn
+
+import msgspec
+
+from tokenlane.reply.arguments.loose import CONSTANTS, Loose, escape
+from tokenlane.reply.arguments.schema import type_name
+
+# A value that may not be a string is kept until it ends or passes this length. So a short one
+# that fails to parse can still become a string, and a long one still streams.
+PATIENCE = 256
+
+
+class Value(msgspec.Struct, tag=True):
+    types: list[str]
+    kept: list[str] = []
+    size: int = 0
+    is_string: bool = False
+    loose: Loose | None = None
+
+    def open(self) -> str:
+        self.is_string = self.types == ["string"]
+        return '"' if self.is_string else ""
+
+    def write(self, text: str) -> str:
+        if self.is_string:
+            return escape(text)
+        if self.loose:
+            written, rest = self.loose.read(text)
+            return written + (rest or "")
+        self.kept.append(text)
+        self.size += len(text)
+        return self._commit() if self.size - len(text) <= PATIENCE < self.size else ""
+
+    def close(self) -> str:
+        if self.is_string:
+            return '"'
+        if self.loose:
+            return self.loose.flush()
+        text = "".join(self.kept)
+        return next(filter(self._fits, self._readings(text.strip())), encode_basestring(text))
+
+    def flush(self) -> str:
+        return self.loose.flush() if self.loose else "".join(self.kept)
+
+    def _commit(self) -> str:
+        text = "".join(self.kept)
+        if not text.lstrip().startswith(("[", "{") if self._may_be_text() else ("[", "{", "(")):
+            self.kept, self.is_string = [], True
+            return '"' + escape(text)
+        if self._may_be_text():
+            return ""  # Only its end will tell JSON from text that looks like it.
+        self.kept, self.loose = [], Loose()
+        return self.write(text)
+
+    def _may_be_text(self) -> bool:
+        return not self.types or "string" in self.types
+
+    def _readings(self, text: str) -> list[str]:
+        readings = [CONSTANTS.get(text.lower(), text)]
+        if not self._may_be_text():
+            # Some templates write Python's repr, and their models do the same.
+            written, rest = Loose().read(f"[{text}]")
+            if rest == "" and (not written.startswith('["') or text.startswith("'")):
+                readings.append(written[1:-1])
+        return readings
+
+    def _fits(self, reading: str) -> bool:
+        try:
+            found = type_name(json.loads(reading, parse_constant=_refuse))
+        except (ValueError, RecursionError):
+            return False
+        if not self._may_be_text():
+            return True
+        return found != "string" and (not self.types or found in self.types)
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not JSON")

@@ -1,0 +1,264 @@
+"""Marked text to reasoning, content and tool calls. `machine.py` lists the modes.
+
+Nothing that a model writes makes it raise. A call that breaks off before its name is complete
+is text. After that it is a call, and what cannot be read stays in its arguments as written.
+"""
+
+import re
+import secrets
+import string
+from collections.abc import Sequence
+from functools import cached_property
+from json.encoder import encode_basestring
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from tokenlane.reply.arguments.envelope import Envelope
+from tokenlane.reply.arguments.json_value import JsonValue
+from tokenlane.reply.arguments.loose import Loose
+from tokenlane.reply.arguments.schema import allowed_types, parameters_by_name
+from tokenlane.reply.arguments.value import Value
+from tokenlane.reply.machine import FALLS_TO, Machine, Mode
+from tokenlane.reply.scanner import SPACES, Marker
+
+# A call begins with an "id" event and a "name" event. The text of an event is marked.
+Kind = Literal["content", "reasoning", "id", "name", "arguments"]
+Event = tuple[Kind, str]
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**32)]
+
+_ID_CHARS = string.ascii_letters + string.digits
+_TYPES = {"string": ["string"], "json": ["array", "boolean", "null", "number", "object"]}
+_IN_CALL = ("body", "pairs", "value", "last_value", "broken")
+_ESCAPED = frozenset('"\\' + "".join(map(chr, range(32))))
+
+
+class Unnamed(msgspec.Struct):
+    """A call whose name is still to come: all its text, and the arguments among that."""
+
+    is_weak: bool
+    text: list[str]
+    arguments: list[str] = []
+
+
+class ParserState(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
+    mode: Mode = "opening"
+    in_reasoning: bool = False
+    held: str = ""
+    # Whitespace to drop, if it comes next.
+    padding: str = ""
+    # How many characters of the held text are the prompt's, and so are never sent.
+    borrowed: Count = 0
+    # The open call.
+    name: str = ""
+    has_arguments: bool = False
+    unnamed: Unnamed | None = None
+    body: JsonValue | Envelope | Loose | None = None
+    value: Value | None = None
+
+
+class Parser:
+    def __init__(self, machine: Machine, tools: Sequence[Any]) -> None:
+        self.machine, self._tools = machine, tools
+        self.state = ParserState()
+        self.events: list[Event] = []
+
+    def feed(self, text: str, final: bool = False) -> None:
+        state = self.state
+        text, state.held = state.held + text, ""
+        while text := self._unpad(text) if state.padding else text:
+            text = self._read(state.body, text) if state.body else self._scan(text, final)
+
+    def finish(self, is_complete: bool) -> None:
+        """`is_complete` if the model ended the reply itself, so that a call may be closed."""
+        state = self.state
+        if state.mode == "value":
+            state.mode = "last_value"
+        self.feed("", final=True)
+        if state.unnamed:
+            self._abandon(state.unnamed)
+        elif isinstance(state.body, Envelope):
+            self._write(state.body.flush(self.machine.format))
+        elif reader := state.body or state.value:
+            self._write(reader.flush())
+        if is_complete:
+            self._end_call()
+        state.body = state.value = None
+
+    @property
+    def in_call(self) -> bool:
+        return self.state.mode in _IN_CALL and not self.state.unnamed
+
+    def can_be_in(self, state: ParserState) -> bool:
+        """Whether a state from outside is one that this parser can go on from."""
+        if state.mode == "body":
+            return state.body is not None and self.machine.parse_tools
+        return state.mode in self.machine.scanners and not (state.body or state.unnamed)
+
+    def passage(self) -> tuple[Kind, frozenset[str]] | None:
+        """If text now passes through unchanged: as what, and which characters end that."""
+        state = self.state
+        if state.held or state.padding or state.borrowed:
+            return None
+        if state.mode == "content" or state.mode == "reasoning":
+            return state.mode, self.machine.scanners[state.mode].first_chars
+        if state.mode == "value" and state.value and state.value.is_string:
+            return "arguments", self._wakes_in_value
+        body = state.body
+        if isinstance(body, Envelope):
+            body = body.item if body.passing and not state.unnamed else None
+        if isinstance(body, JsonValue) and body.in_string and not body.escaped:
+            return "arguments", _ESCAPED
+        return None
+
+    @cached_property
+    def _wakes_in_value(self) -> frozenset[str]:
+        return _ESCAPED | self.machine.scanners["value"].first_chars
+
+    @cached_property
+    def _parameters(self) -> dict[str, Any]:
+        return parameters_by_name(self._tools)
+
+    def _unpad(self, text: str) -> str:
+        state = self.state
+        if " " in state.padding:
+            rest = text.lstrip(SPACES)
+        else:
+            rest = text[: len(state.padding)].lstrip("\n") + text[len(state.padding) :]
+            state.padding = state.padding[len(text) :]
+        if rest:
+            state.padding = ""
+        return rest
+
+    def _scan(self, text: str, final: bool) -> str:
+        """Take one step, and give the text that is left."""
+        state = self.state
+        end, found = self.machine.scanners[state.mode].find(text, final)
+        if end and state.mode in FALLS_TO:
+            state.mode = FALLS_TO[state.mode]
+            return text
+        if end:
+            self._emit(text[:end])
+        if found:
+            self._act(*found)
+            return text[found[1].end() :]
+        state.held = text[end:]
+        return ""
+
+    def _emit(self, text: str) -> None:
+        state = self.state
+        if state.value:
+            self._write(state.value.write(text))
+        elif state.mode == "broken":
+            self._write(text)
+        else:
+            text, state.borrowed = text[state.borrowed :], max(state.borrowed - len(text), 0)
+            self.events.append(("reasoning" if state.in_reasoning else "content", text))
+
+    def _act(self, marker: Marker, match: re.Match[str]) -> None:
+        state = self.state
+        if marker.action == "call":
+            self._end_call()
+            self._begin_call(marker, match)
+            return
+        state.padding, state.borrowed = marker.padding, 0
+        match marker.action:
+            case "think":
+                state.mode, state.in_reasoning = "thinking", True
+            case "answer":
+                state.mode, state.in_reasoning = "opening", False
+            case "pair":
+                self._begin_value(match["key"].strip(), marker.body)
+            case "end_value":
+                self._write(state.value.close() if state.value else "")
+                state.mode, state.value, state.padding = "pairs", None, " "
+            case "close" | "leave":
+                self._end_call()
+                state.mode, state.padding = (
+                    "between" if marker.action == "close" else "content",
+                    " ",
+                )
+
+    def _begin_call(self, marker: Marker, match: re.Match[str]) -> None:
+        state, slots = self.state, match.groupdict()
+        state.unnamed = Unnamed(marker.is_weak, [match[0]])
+        if marker.body == "call":
+            state.mode, state.body = "body", Envelope()
+        elif not self._announce(state.unnamed, slots["name"], slots.get("id")):
+            self._abandon(state.unnamed)
+        elif marker.body == "pairs":
+            state.mode, state.padding = "pairs", " "
+        elif marker.body == "arguments":
+            state.mode, state.body, state.padding = "body", JsonValue(), " "
+        else:
+            state.mode, state.body = "body", Loose(self.machine.quote, "{", wants_key=True)
+            self._write("{")
+
+    def _announce(self, unnamed: Unnamed, name: str, given_id: str | None = None) -> bool:
+        if unnamed.is_weak and name not in self._parameters:
+            return False
+        state, own_id = self.state, given_id or _random_id()
+        call_id = self.machine.format.call_id.replace("{id}", own_id).replace("{name}", name)
+        self.events += [("id", call_id), ("name", name)]
+        state.name, state.unnamed, state.has_arguments = name, None, False
+        state.in_reasoning, state.borrowed = False, 0
+        self._write("".join(unnamed.arguments))
+        return True
+
+    def _abandon(self, unnamed: Unnamed) -> None:
+        state = self.state
+        state.mode = "reasoning" if state.in_reasoning else "content"
+        state.unnamed = state.body = None
+        self._emit("".join(unnamed.text))
+
+    def _read(self, body: JsonValue | Envelope | Loose, text: str) -> str:
+        state = self.state
+        if isinstance(body, Envelope):
+            arguments, rest = body.read(text, self.machine.format)
+            if unnamed := state.unnamed:
+                unnamed.arguments.append(arguments)
+                if not (body.name and self._announce(unnamed, body.name)):
+                    return self._wait_for_name(unnamed, text, rest, bool(body.name))
+                arguments = ""
+        else:
+            arguments, rest = body.read(text)
+        self._write(arguments)
+        if rest is None:
+            return ""
+        state.mode, state.body = "broken", None
+        if body.closed:
+            self._end_call()
+            state.mode, state.padding = "between", " "
+        return rest
+
+    def _wait_for_name(self, unnamed: Unnamed, text: str, rest: str | None, refused: bool) -> str:
+        if rest is None and not refused:
+            unnamed.text.append(text)
+            return ""
+        # It was no call. The newest text is read again, since it may hold the next marker.
+        self._abandon(unnamed)
+        return text
+
+    def _begin_value(self, key: str, body: str) -> None:
+        state = self.state
+        types = _TYPES.get(body) or allowed_types(self._parameters.get(state.name), key)
+        state.mode, state.value = "value", Value(types)
+        lead = ", " if state.has_arguments else "{"
+        self._write(f"{lead}{encode_basestring(key)}: {state.value.open()}")
+
+    def _end_call(self) -> None:
+        state = self.state
+        if self.in_call and not state.has_arguments:
+            self._write("{}")
+        elif state.mode == "pairs":
+            self._write("}")
+        state.name, state.has_arguments = "", False
+
+    def _write(self, arguments: str) -> None:
+        if arguments:
+            self.state.has_arguments = True
+            self.events.append(("arguments", arguments))
+
+
+def _random_id() -> str:
+    return "".join(secrets.choice(_ID_CHARS) for _ in range(9))

@@ -1,0 +1,218 @@
+"""`ReplyStream`: one request's sampled ids to an OpenAI message."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from tokenlane.chat.prompt import Prompt
+from tokenlane.errors import InvalidInput
+from tokenlane.formats.table import FORMATS
+from tokenlane.reply.deltas import Delta, Transcript, arguments_delta
+from tokenlane.reply.machine import Machine, machines_of
+from tokenlane.reply.parser import Kind, Parser
+from tokenlane.reply.stream import Reason, Stream, check_reason
+from tokenlane.reply.turn import last_ids, prime
+from tokenlane.tokenizer.core import Core
+from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
+
+# Enough to find the prompt's last character behind any special tokens.
+_PRIMING_IDS = 64
+
+
+class ReplyStream(Stream):
+    """Streams deltas of reasoning, content and tool calls.
+
+    Calls are parsed if the prompt has tools, unless `parse_tools` says otherwise. Stop strings
+    look only at content, unless `stop_anywhere` has them look at all that the model writes.
+    """
+
+    __slots__ = (
+        "_kind",
+        "_marks",
+        "_parser",
+        "_parts",
+        "_skip_special",
+        "_stop_anywhere",
+        "_transcript",
+        "_unparsed",
+        "_wakes",
+    )
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: Prompt,
+        *,
+        skip_special_tokens: bool = True,
+        stop: str | Iterable[str] | None = (),
+        stop_token_ids: Iterable[int] | None = (),
+        min_tokens: int = 0,
+        include_stop_str_in_output: bool = False,
+        ignore_eos: bool = False,
+        stop_anywhere: bool = False,
+        parse_tools: bool | None = None,
+    ) -> None:
+        core = core_of(tokenizer)
+        machine = _machine_for(core, prompt, parse_tools)
+        format_ends = {core.added_ids[end] for end in machine.format.ends if end in core.added_ids}
+        super().__init__(
+            core,
+            last_ids(prompt, _PRIMING_IDS),
+            core.end_ids | format_ends,
+            skip_special_tokens=skip_special_tokens,
+            stop=stop,
+            stop_token_ids=stop_token_ids,
+            min_tokens=min_tokens,
+            include_stop_str_in_output=include_stop_str_in_output,
+            ignore_eos=ignore_eos,
+        )
+        self._skip_special, self._stop_anywhere = skip_special_tokens, stop_anywhere
+        self._marks, self._transcript = machine.marks, Transcript()
+        self._parser = Parser(machine, prompt.tools or ())
+        prime(self._parser, core, prompt)
+        self._send_events()
+        # With `stop_anywhere`: marked text that may begin a stop, and so is kept from the parser.
+        self._unparsed = ""
+        # For the quick path: what plain text now is, where it goes, and what is not plain.
+        self._kind: Kind = "content"
+        self._parts: list[str] = []
+        self._wakes: frozenset[str] = frozenset()
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The OpenAI message that the deltas so far add up to."""
+        return self._transcript.message()
+
+    @property
+    def in_reasoning(self) -> bool:
+        """Whether reasoning is open after the prompt and the ids so far."""
+        return self._parser.state.in_reasoning
+
+    @property
+    def reasoning_end_id(self) -> int | None:
+        """The id that leads from reasoning to the answer, if that takes a single token."""
+        markers = self._parser.machine.format.reasoning_markers
+        return self._core.added_ids.get(markers[1]) if markers else None
+
+    def push(self, ids: int | Iterable[int]) -> list[Delta]:
+        """The new deltas. After the end there are none."""
+        one = ids[0] if type(ids) is list and len(ids) == 1 else ids
+        if type(one) is int and 0 <= one < len(self._quick):
+            text = self._quick[one]
+            if text and self._wakes.isdisjoint(text):
+                self.token_count += 1
+                self._parts.append(text)
+                if self._kind == "arguments":
+                    return [arguments_delta(self._transcript.call_count - 1, text)]
+                return [{self._kind: text}]
+        for token_id in self._checked(ids):
+            if self.finish_reason:
+                break
+            self._step(token_id)
+        return self._transcript.take_deltas()
+
+    def finish(self, reason: Reason = "length") -> list[Delta]:
+        """End the stream, and give what was held back."""
+        check_reason(reason)
+        if not self.finish_reason:
+            self._end(reason, "")
+        return self._transcript.take_deltas()
+
+    def _step(self, token_id: int) -> None:
+        text = self._quick[token_id] if token_id < len(self._quick) else None
+        if text and self._wakes.isdisjoint(text):
+            self.token_count += 1
+            self._transcript.add(self._kind, text)
+        elif self._take(token_id):
+            self._end("stop", self._decode(token_id) if self._include_stop else "")
+        else:
+            self._parse(text or self._decode(token_id))
+            if self.finish_reason:
+                self._end("stop", "")
+            self._choose_path()
+
+    def _decode(self, token_id: int) -> str:
+        decoder = self._decoder
+        if mark := self._marks.by_id.get(token_id):
+            decoder.at_start = False
+            return decoder.flush() + mark
+        return decoder.push(token_id)
+
+    def _parse(self, text: str) -> None:
+        self._parser.feed(self._before_stop(text) if self._stop_anywhere else text)
+        self._send_events()
+
+    def _before_stop(self, text: str) -> str:
+        """Stops match the spelling of marked text. Give the marked text that they let through."""
+        spelled, spell = self._marks.spell(text), self._marks.spell
+        unsent = len(spelled) + (0 if self._include_stop else len(self._stops.held))
+        unsent -= len(self._until_stop(spelled))
+        text = self._unparsed + text
+        cut = len(text)
+        while cut and unsent > 0:
+            cut -= 1
+            unsent -= len(spell(text[cut]))
+        if self._stops.matched:
+            self._unparsed = ""
+            # A stop can begin inside a marker, whose first part is then plain text.
+            return text[:cut] + spell(text[cut : cut + 1])[: max(-unsent, 0)]
+        self._unparsed = text[cut:]
+        return text[:cut]
+
+    def _send_events(self) -> None:
+        events, add = self._parser.events, self._transcript.add
+        for kind, marked in events:
+            text = self._marks.spell(marked, self._skip_special and kind != "arguments")
+            if self._stop_anywhere:
+                add(kind, text)
+            elif self._stops.matched:
+                break
+            elif kind == "content":
+                add(kind, self._until_stop(text))
+            else:
+                add("content", self._stops.flush())  # No stop spans reasoning or a call.
+                add(kind, text)
+        events.clear()
+
+    def _end(self, reason: str, text: str) -> None:
+        self.finish_reason, self._quick = reason, ()
+        if not self._stops.matched:
+            self._parse(text + self._decoder.flush())
+        was_cut = self._stops.matched is not None
+        self._parser.feed(self._unparsed)
+        self._parser.finish(is_complete=reason == "stop" and not was_cut)
+        self._send_events()
+        if not self._stop_anywhere:
+            self._transcript.add("content", self._stops.flush())
+        cut_in_call = was_cut and self._stop_anywhere and self._parser.in_call
+        if self.finish_reason == "stop" and self._transcript.call_count and not cut_in_call:
+            self.finish_reason = "tool_calls"
+
+    def _choose_path(self) -> None:
+        passage = self._parser.passage() if self._is_idle() else None
+        if passage is None:
+            self._quick = ()
+            return
+        self._quick, (self._kind, self._wakes) = self._texts, passage
+        self._parts = self._transcript.parts[self._kind]
+        if self._stops.stops and (self._stop_anywhere or self._kind == "content"):
+            self._wakes |= self._stops.first_chars
+
+
+def _machine_for(core: Core, prompt: Prompt, parse_tools: bool | None) -> Machine:
+    if not isinstance(prompt, Prompt):
+        raise InvalidInput(
+            f"prompt must be a Prompt, not {type(prompt).__name__}. Get one from Renderer.render "
+            "or Prompt.from_ids.",
+            param="prompt",
+        )
+    wanted = bool(prompt.tools if parse_tools is None else parse_tools)
+    machine = machines_of(core).get(prompt.reply_format, wanted)
+    if wanted and not machine.format.calls:
+        names = ", ".join(sorted(name for name, known in FORMATS.items() if known.calls))
+        raise InvalidInput(
+            "There are tools, but how this model writes a tool call is not known. Set "
+            f"reply_format to a description or to one of: {names}. Or pass parse_tools=False "
+            "to get calls as text.",
+            param="reply_format",
+        )
+    return machine

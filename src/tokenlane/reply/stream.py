@@ -1,0 +1,104 @@
+"""What both streams share: whole characters, and every way in which a reply ends."""
+
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+from tokenlane.errors import InvalidInput
+from tokenlane.reply.stops import StopMatcher, check_stops
+from tokenlane.reply.text import TextDecoder
+from tokenlane.tokenizer.checks import check_count, check_id, check_ids
+from tokenlane.tokenizer.core import Core
+
+Reason = Literal["length", "abort", "error", "stop"]
+
+
+class Stream:
+    __slots__ = (
+        "__weakref__",
+        "_core",
+        "_decoder",
+        "_end_ids",
+        "_include_stop",
+        "_min_tokens",
+        "_quick",
+        "_stop_ids",
+        "_stops",
+        "_texts",
+        "finish_reason",
+        "stop_reason",
+        "token_count",
+    )
+
+    def __init__(
+        self,
+        core: Core,
+        prompt_ids: Sequence[int],
+        end_ids: frozenset[int],
+        *,
+        skip_special_tokens: bool,
+        stop: str | Iterable[str] | None,
+        stop_token_ids: Iterable[int] | None,
+        min_tokens: int,
+        include_stop_str_in_output: bool,
+        ignore_eos: bool,
+    ) -> None:
+        check_count(min_tokens, "min_tokens")
+        stop_ids = [] if stop_token_ids is None else stop_token_ids
+        self._core, self._min_tokens = core, min_tokens
+        self._decoder = TextDecoder(core, prompt_ids, skip_special_tokens)
+        self._stops = StopMatcher(check_stops(stop), include_stop_str_in_output)
+        self._include_stop = include_stop_str_in_output
+        self._stop_ids = frozenset(check_ids(stop_ids, core.sampled_limit, "stop_token_ids"))
+        self._end_ids = frozenset() if ignore_eos else end_ids
+        # The shared texts of ordinary tokens. They are of no use if one of those ends the reply.
+        texts = core.vocabulary().texts()
+        hidden = any(i < len(texts) and texts[i] for i in self._stop_ids)
+        self._texts: Sequence[str | None] = () if hidden else texts
+        # `_texts` while nothing is pending or held back, else nothing.
+        self._quick: Sequence[str | None] = ()
+        self.finish_reason: str | None = None
+        self.stop_reason: str | int | None = None
+        # The ids taken so far. The one that ends the reply is the last.
+        self.token_count = 0
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """A sampled id's true bytes, for logprobs. An id in the padded range has none."""
+        table = self._core.vocabulary().bytes
+        token_id = check_id(token_id, self._core.sampled_limit, "token_id")
+        return table[token_id] if token_id < len(table) else b""
+
+    def _checked(self, ids: int | Iterable[int]) -> list[int]:
+        limit = self._core.sampled_limit
+        if type(ids) is not int and isinstance(ids, Iterable) and getattr(ids, "ndim", None) != 0:
+            return check_ids(ids, limit, "ids")
+        return [check_id(ids, limit, "ids")]
+
+    def _take(self, token_id: int) -> bool:
+        """Count an id, and say whether it ends the reply."""
+        self.token_count += 1
+        if self.token_count <= self._min_tokens:
+            return False
+        if token_id in self._end_ids:
+            return True
+        if token_id in self._stop_ids:
+            self.stop_reason = token_id
+            return True
+        return False
+
+    def _until_stop(self, text: str) -> str:
+        text = self._stops.push(text, armed=self.token_count > self._min_tokens)
+        if self._stops.matched:
+            self.finish_reason, self.stop_reason = "stop", self._stops.matched
+        return text
+
+    def _is_idle(self) -> bool:
+        decoder = self._decoder
+        return not (self.finish_reason or self._stops.held or decoder.pending or decoder.at_start)
+
+
+def check_reason(reason: object) -> None:
+    if reason not in ("length", "abort", "error", "stop"):
+        raise InvalidInput(
+            f'reason must be "length", "abort", "error" or "stop", not {reason!r:.40}.',
+            param="reason",
+        )
