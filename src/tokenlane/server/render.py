@@ -103,9 +103,10 @@ async def render_chat(call: Call, request: ChatRequest) -> GenerateRequest:
 async def render_completion(call: Call, request: CompletionRequest) -> list[GenerateRequest]:
     """The ids and sampling settings of each prompt of a completion request."""
     request_id = new_request_id("cmpl", request)
+    prompts = await completion_prompts(call, request)
     return [
-        _generate_request(call, request, rendered, f"{request_id}-{index}")
-        for index, rendered in enumerate(await completion_prompts(call, request))
+        _generate_request(call, request, prompt, request_id + f"-{index}" * (len(prompts) > 1))
+        for index, prompt in enumerate(prompts)
     ]
 
 
