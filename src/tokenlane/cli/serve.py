@@ -7,9 +7,10 @@ from typer import Option
 
 from tokenlane.chat.renderer import DEFAULT_CACHE_BYTES, Renderer, dialect_of
 from tokenlane.cli.options import ChatTemplate, Model, Revision, template_source
+from tokenlane.errors import InvalidInput
 from tokenlane.pool.pool import DEFAULT_MAX_QUEUE, TokenizerPool
 from tokenlane.service.service import Service
-from tokenlane.service.settings import Settings
+from tokenlane.service.settings import DEFAULT_REQUEST_SECONDS, EngineSettings, Settings
 from tokenlane.tokenizer.tokenizer import Tokenizer
 
 
@@ -47,30 +48,55 @@ def serve(
     max_queue: Annotated[
         int, Option(min=1, help="With this many requests waiting, the next gets a 503.")
     ] = DEFAULT_MAX_QUEUE,
+    engine: Annotated[
+        str | None, Option(help="What generates: local, vllm, llama.cpp, or your module:Class.")
+    ] = None,
+    engine_url: Annotated[str | None, Option(help="The address of vLLM or llama-server.")] = None,
+    engine_api_key: Annotated[
+        str | None, Option(envvar="TOKENLANE_ENGINE_API_KEY", help="The engine's bearer token.")
+    ] = None,
+    request_timeout: Annotated[
+        float, Option(min=0.001, help="The seconds after which a completion is cancelled.")
+    ] = DEFAULT_REQUEST_SECONDS,
+    skip_tokenizer_init: Annotated[
+        bool, Option("--skip-tokenizer-init", help="Load no tokenizer: take and give only ids.")
+    ] = False,
 ) -> None:
     """Serve a model's tokenizer and chat template over HTTP."""
     from tokenlane.server import run
 
-    tokenizer = Tokenizer.load(model, revision=revision)
-    renderer = Renderer(
-        tokenizer,
-        chat_template=template_source(chat_template),
-        reply_format=reply_format,
-        cache_bytes=segment_cache_mib << 20,
-    )
-    if chat_template is not None:
-        dialect_of(renderer, None, has_tools=False)  # A bad template ends start-up.
+    if engine is None and (engine_url or skip_tokenizer_init):
+        flag = "--engine-url" if engine_url else "--skip-tokenizer-init"
+        raise InvalidInput(f"{flag} needs --engine: local, vllm or llama.cpp.")
+    renderer = pool = None
+    if not skip_tokenizer_init:
+        renderer = Renderer(
+            Tokenizer.load(model, revision=revision),
+            chat_template=template_source(chat_template),
+            reply_format=reply_format,
+            cache_bytes=segment_cache_mib << 20,
+        )
+        if chat_template is not None:
+            dialect_of(renderer, None, has_tools=False)  # A bad template ends start-up.
+        pool = TokenizerPool(renderer, max_queue=max_queue)
+    backend = renderer.tokenizer.backend if renderer else "no tokenizer"
     settings = Settings(
         model_names=tuple(served_model_name or [model]),
+        source=model,
+        revision=revision,
+        engine=EngineSettings(kind=engine, url=engine_url, api_key=engine_api_key)
+        if engine
+        else None,
+        request_seconds=request_timeout,
         max_model_len=max_model_len,
         trust_control_tokens=trust_control_tokens,
         trust_request_chat_template=trust_request_chat_template,
         allowed_media_domains=tuple(host.lower() for host in allowed_media_domains or ()),
     )
     run.serve(
-        Service(renderer, TokenizerPool(renderer, max_queue=max_queue), settings),
+        Service(renderer, pool, settings),
         run.HttpSettings(host=host, port=port, api_key=api_key, max_body_bytes=max_body_bytes),
         lambda url: print(
-            f"Serving {settings.model_names[0]} on {url} ({tokenizer.backend})", file=sys.stderr
+            f"Serving {settings.model_names[0]} on {url} ({backend})", file=sys.stderr
         ),
     )

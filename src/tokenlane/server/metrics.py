@@ -42,21 +42,36 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield from self._of_requests()
-        store = store_of(self._service.renderer)
-        for name, meaning, value in (
-            ("prompt_tokens", "Ids in all prompts.", self.prompt_tokens),
-            ("segment_cache_hits", "Segments found in the cache.", store.hits),
-            ("segment_cache_misses", "Segments that had to be encoded.", store.misses),
-        ):
+        for name, meaning, value in self._counters():
             yield CounterMetricFamily(f"tokenlane_{name}", meaning, value)
-        cache = store.cache
-        for name, meaning, value in (
-            ("requests_in_flight", "Requests being served, this one aside.", self.in_flight - 1),
-            ("pool_pending", "Jobs running or waiting.", pending_jobs(self._service.pool)),
-            ("segment_cache_bytes", "Size of the cache.", cache.bytes if cache else 0),
-            ("segment_cache_max_bytes", "Its bound; 0 if off.", cache.max_bytes if cache else 0),
-        ):
+        for name, meaning, value in self._gauges():
             yield GaugeMetricFamily(f"tokenlane_{name}", meaning, value)
+
+    def _counters(self) -> Iterator[tuple[str, str, int]]:
+        service = self._service
+        yield "prompt_tokens", "Ids in all prompts.", self.prompt_tokens
+        if service.engine:
+            yield "generated_tokens", "Ids in all replies.", service.counts.generated_tokens
+            yield (
+                "engine_failures",
+                "Replies that the engine failed.",
+                service.counts.engine_failures,
+            )
+        if service.tokenizer:
+            store = store_of(service.renderer)
+            yield "segment_cache_hits", "Segments found in the cache.", store.hits
+            yield "segment_cache_misses", "Segments that had to be encoded.", store.misses
+
+    def _gauges(self) -> Iterator[tuple[str, str, int]]:
+        service = self._service
+        yield "requests_in_flight", "Requests being served, this one aside.", self.in_flight - 1
+        if service.engine:
+            yield "generations_in_flight", "Replies being generated.", service.counts.generating
+        if service.tokenizer:
+            cache = store_of(service.renderer).cache
+            yield "pool_pending", "Jobs running or waiting.", pending_jobs(service.pool)
+            yield "segment_cache_bytes", "Size of the cache.", cache.bytes if cache else 0
+            yield "segment_cache_max_bytes", "Its bound; 0 if off.", cache.max_bytes if cache else 0
 
     def _of_requests(self) -> Iterator[Metric]:
         totals: Counter[tuple[str, str]] = Counter()

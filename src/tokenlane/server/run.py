@@ -39,7 +39,7 @@ def serve(service: Service, http: HttpSettings, announce: Callable[[str], None])
     )
 
     async def run(listener: socket.socket) -> None:
-        async with service.pool:
+        async with service:
             listener.listen(config.backlog)
             host = f"[{http.host}]" if ":" in http.host else http.host
             server = _Server(config)

@@ -66,7 +66,7 @@ async def tokenizer_info(call: Call, _: None) -> Object:
 
 
 async def health(call: Call, _: None) -> Response:
-    """200 while the server can take requests."""
+    """200 while the server can take requests, even if its engine is down."""
     return Response()
 
 

@@ -1,14 +1,19 @@
-"""One served model: its renderer, its pool and the operator's settings."""
+"""One served model: its renderer, its pool, its engine and the operator's settings."""
 
-from typing import Any
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
 
 from tokenlane.chat.renderer import Renderer
+from tokenlane.engines.engine import Engine
 from tokenlane.errors import InvalidInput
 from tokenlane.pool.pool import HEAVY, TokenizerPool, run
 from tokenlane.service import prompts
 from tokenlane.service.fetch import inline_remote_images
 from tokenlane.service.prompts import Extras, Rendered, Room
 from tokenlane.service.settings import Settings
+from tokenlane.service.startup import info_without_tokenizer, make_engine
 from tokenlane.tokenizer.tokenizer import core_of
 
 MAX_PROMPTS = 4096
@@ -18,14 +23,64 @@ class UnknownModel(InvalidInput):
     """A request names a model that is not the one served."""
 
 
-class Service:
-    """In each call, `chars` is the size of the request, by which the pool places it."""
+@dataclass
+class Counts:
+    """For metrics."""
 
-    def __init__(self, renderer: Renderer, pool: TokenizerPool, settings: Settings) -> None:
-        self.renderer, self.pool, self.settings = renderer, pool, settings
-        self.info = core_of(renderer.tokenizer).info
+    # Replies that the engine is working on.
+    generating: int = 0
+    generated_tokens: int = 0
+    engine_failures: int = 0
+
+
+class Service:
+    """Use it as `async with service`. With no renderer and no pool, it takes and gives only ids.
+
+    In each call, `chars` is the size of the request, by which the pool places it.
+    """
+
+    def __init__(
+        self, renderer: Renderer | None, pool: TokenizerPool | None, settings: Settings
+    ) -> None:
+        self._renderer, self._pool, self.settings = renderer, pool, settings
+        self.tokenizer = renderer.tokenizer if renderer else None
         self.model_name = settings.model_names[0]
+        files = settings.source or self.model_name, settings.revision
+        self.info = (
+            core_of(self.tokenizer).info if self.tokenizer else info_without_tokenizer(*files)
+        )
         self.max_model_len = settings.max_model_len or self.info.context_length
+        self.engine: Engine | None = (
+            make_engine(settings.engine, *files) if settings.engine else None
+        )
+        self.counts = Counts()
+        self._open = AsyncExitStack()
+
+    async def __aenter__(self) -> Self:
+        async with AsyncExitStack() as stack:
+            if self._pool:
+                await stack.enter_async_context(self._pool)
+            if self.engine:
+                stack.push_async_callback(self.engine.close)
+                if context := await self.engine.start(self.tokenizer):
+                    self.max_model_len = min(context, self.max_model_len or context)
+            self._open = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._open.aclose()
+
+    @cached_property
+    def renderer(self) -> Renderer:
+        if self._renderer is None:
+            raise needs_tokenizer("This request")
+        return self._renderer
+
+    @cached_property
+    def pool(self) -> TokenizerPool:
+        if self._pool is None:
+            raise needs_tokenizer("This request")
+        return self._pool
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self.settings.model_names:
@@ -73,3 +128,11 @@ class Service:
         return await run(
             self.pool, prompts.detokenize, ids, skip_special_tokens, chars=4 * len(ids)
         )
+
+
+def needs_tokenizer(what: str, param: str | None = None) -> InvalidInput:
+    return InvalidInput(
+        f"{what} needs a tokenizer, and the server runs with --skip-tokenizer-init. Send only ids, "
+        "to /v1/completions, or start the server without that flag.",
+        param=param,
+    )

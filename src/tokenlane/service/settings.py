@@ -1,13 +1,28 @@
 """What an operator decides for a server."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+DEFAULT_REQUEST_SECONDS = 600.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings:
+    # "local", "vllm", "llama.cpp", or "module:name" for a class of the user's.
+    kind: str
+    url: str | None = None
+    api_key: str | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     # The first is the one that replies carry.
     model_names: tuple[str, ...]
+    # Where the model's files are, if that is not its first name.
+    source: str | None = None
+    revision: str | None = None
     max_model_len: int | None = None
     trust_control_tokens: bool = False
     trust_request_chat_template: bool = False
     allowed_media_domains: tuple[str, ...] = ()
+    engine: EngineSettings | None = None
+    request_seconds: float = DEFAULT_REQUEST_SECONDS

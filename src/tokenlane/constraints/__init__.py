@@ -1,0 +1,1 @@
+"""Bad words and grammars, as token masks."""

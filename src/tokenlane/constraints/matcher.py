@@ -1,0 +1,5 @@
+"""`Matcher`: where one reply stands in a grammar."""
+
+
+class Matcher:
+    """Get one from `GrammarCompiler.compile`."""

@@ -1,0 +1,1 @@
+"""A `Prompt` to an inference engine, and ids back."""

@@ -1,0 +1,66 @@
+"""`Engine`, and the two values that pass through it."""
+
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Protocol
+
+from tokenlane.chat.prompt import Prompt
+from tokenlane.constraints.matcher import Matcher
+from tokenlane.tokenizer.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How to sample one reply. Stop strings are not here: tokenlane matches those itself."""
+
+    # None only if no context length is known.
+    max_tokens: int | None = None
+    # The ids that end the reply, the model's own among them, and how many ids must precede one.
+    stop_ids: frozenset[int] = frozenset()
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    temperature: float = 1.0
+    top_p: float = 1.0
+    # 0 keeps every token.
+    top_k: int = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    allowed_token_ids: Sequence[int] | None = None
+    # Each bad word, with the sequences of ids that spell it.
+    bad_words: Mapping[str, Sequence[Sequence[int]]] = field(default_factory=dict)
+    # This reply's own matcher.
+    grammar: Matcher | None = None
+    # How many alternatives to score beside each sampled id. None asks for no scores at all.
+    logprobs: int | None = None
+    cache_salt: str | None = None
+    priority: int = 0
+
+
+class Step(NamedTuple):
+    """The ids that are new since the last step."""
+
+    ids: list[int]
+    # If asked for, one list of (id, logprob) for each id: its own, then the best, in order.
+    logprobs: Sequence[Sequence[tuple[int, float]]] = ()
+    finish_reason: Literal["stop", "length"] | None = None
+
+
+class Engine(Protocol):
+    """What generates. All three methods are called on one event loop."""
+
+    async def start(self, tokenizer: Tokenizer | None) -> int | None:
+        """Get ready, and give the context length if it is known. A server may lack a tokenizer."""
+
+    def generate(self, prompt: Prompt, sampling: Sampling) -> AsyncGenerator[Step, None]:
+        """One reply, whose last step has a `finish_reason`. Closing it must cancel the work.
+
+        Raise `InvalidInput` before the first step for what cannot be honoured, and `EngineError`
+        for a failure.
+        """
+
+    async def close(self) -> None:
+        """Free everything. It is also called after a `start` that failed."""
