@@ -55,20 +55,24 @@ def add_tokens(pipeline: Pipeline, contents: Iterable[str], *, special: bool) ->
     return _with_tokens(pipeline, tokens.values())
 
 
+def listed_tokens(config: Mapping[str, Any]) -> list[AddedToken]:
+    try:
+        entries = (config.get("added_tokens_decoder") or {}).items()
+        return [msgspec.convert({**entry, "id": int(key)}, AddedToken) for key, entry in entries]
+    except (ValueError, TypeError, AttributeError) as error:
+        raise LoadError(
+            "added_tokens_decoder in tokenizer_config.json, or added_tokens.json, is malformed "
+            f"({error}). Download the file again."
+        ) from error
+
+
 def _with_listed_tokens(pipeline: Pipeline, config: Mapping[str, Any]) -> Pipeline:
     """Fine-tunes often add or rename tokens in `added_tokens_decoder` alone."""
     tokens = {token.id: token for token in pipeline.added_tokens}
     ids = {token.content: token.id for token in pipeline.added_tokens}
-    try:
-        for key, entry in (config.get("added_tokens_decoder") or {}).items():
-            token = msgspec.convert({**entry, "id": int(key)}, AddedToken)
-            if ids.setdefault(token.content, token.id) == token.id:
-                tokens[token.id] = token
-    except (ValueError, TypeError, AttributeError) as error:
-        raise LoadError(
-            f"added_tokens_decoder in tokenizer_config.json is malformed ({error}). "
-            "Download the file again."
-        ) from error
+    for token in listed_tokens(config):
+        if ids.setdefault(token.content, token.id) == token.id:
+            tokens[token.id] = token
     return _with_tokens(pipeline, tokens.values())
 
 

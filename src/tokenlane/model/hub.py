@@ -72,8 +72,9 @@ def _cached(cache: Path, revision: str, file: str | None, inspecting: bool) -> P
     folder = Folder(cache / "snapshots" / revision)
     if file:
         return folder.header_of(file)
-    usable = layout.vocabulary_files(folder.names()) or (inspecting and folder.has("config.json"))
-    return folder.path if usable else None
+    names = folder.names()
+    usable = layout.gguf_models(names) or layout.vocabulary_files(names)
+    return folder.path if usable or (inspecting and "config.json" in names) else None
 
 
 def _wanted(names: set[str], file: str | None, inspecting: bool) -> list[str]:
@@ -81,7 +82,8 @@ def _wanted(names: set[str], file: str | None, inspecting: bool) -> list[str]:
     names = set(filter(_SAFE_PATH.fullmatch, names))
     vocabulary = [file] if file else list(layout.vocabulary_files(names))
     if any(map(layout.is_gguf, vocabulary)):
-        return (layout.projector_files(names)[:1] if inspecting else []) + vocabulary
+        projector = layout.projector_of(vocabulary[0], names) if inspecting else None
+        return [projector, *vocabulary] if projector else vocabulary
     wanted = [*layout.CONFIGS, *filter(layout.NAMED_TEMPLATE.fullmatch, names)]
     if "tokenizer.json" not in names:
         wanted.append("added_tokens.json")

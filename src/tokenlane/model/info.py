@@ -17,7 +17,7 @@ _CONTEXT_KEYS = (
     "max_sequence_length",
     "max_target_positions",
 )
-_TEXT_CONFIG_KEYS = ("thinker_config", "text_config", "llm_config", "language_config")
+_TEXT_CONFIG_KEYS = ("thinker_config", "text_config", "llm_config", "llm_cfg", "language_config")
 # transformers writes 1e30 for "no limit".
 _NO_LIMIT = 10**9
 
@@ -85,7 +85,21 @@ def context_length(config: Mapping[str, Any], tokenizer_config: Mapping[str, Any
     stated = positive_size(tokenizer_config.get("model_max_length"))
     length = next(filter(None, (positive_size(settings.get(key)) for key in _CONTEXT_KEYS)), None)
     # RoBERTa and its kin spend two positions on padding.
-    return stated if length is None or stated == length - 2 else length
+    if length is None or stated == length - 2:
+        return stated
+    return max(length, _yarn_length(settings) or 0)
+
+
+def _yarn_length(settings: Mapping[str, Any]) -> int | None:
+    """Users lengthen a context by adding YaRN to the config, and leave the stated length."""
+    rope = settings.get("rope_scaling") or settings.get("rope_parameters")
+    if not isinstance(rope, dict) or rope.get("rope_type", rope.get("type")) != "yarn":
+        return None
+    original = positive_size(rope.get("original_max_position_embeddings"))
+    factor = rope.get("factor")
+    if original and isinstance(factor, int | float) and 0 < factor < _NO_LIMIT:
+        return positive_size(int(original * factor))
+    return None
 
 
 def end_ids(config: Mapping[str, Any], generation_config: Mapping[str, Any]) -> list[int]:

@@ -41,27 +41,34 @@ def vocabulary_files(names: Collection[str]) -> tuple[str, ...]:
     for files in _VOCABULARIES:
         if all(name in names for name in files):
             return files
-    # Quantizations of one model share a tokenizer, so any of them will do.
+    models = gguf_models(names)
+    if len(models) > 1:
+        raise LoadError(
+            f"There are GGUF files of several models ({', '.join(models[:3])}). "
+            "Add the name of one to the path or the hub id, after a slash."
+        )
+    return tuple(models)
+
+
+def gguf_models(names: Collection[str]) -> list[str]:
+    """One file for each model. Its quantizations share a tokenizer, so any of them will do."""
     by_model: dict[str, str] = {}
     for name in _ggufs(names):
         if not _NOT_A_MODEL.search(PurePosixPath(name).name):
-            by_model.setdefault(model_stem(name), name)
-    if len(by_model) > 1:
-        raise LoadError(
-            f"There are GGUF files of several models ({', '.join([*by_model.values()][:3])}). "
-            "Add the name of one to the path or the hub id, after a slash."
-        )
-    return tuple(by_model.values())
+            by_model.setdefault(_stem(name), name)
+    return list(by_model.values())
 
 
-def projector_files(names: Collection[str]) -> list[str]:
-    """A GGUF model keeps its image and audio encoders in a second file."""
-    return [name for name in _ggufs(names) if "mmproj" in name.lower()]
+def projector_of(model: str, names: Collection[str]) -> str | None:
+    """The file with a GGUF model's encoders: named for it, or unnamed beside it alone."""
+    stems = {_stem(model), ""} if len(gguf_models(names)) == 1 else {_stem(model)}
+    return next((n for n in _ggufs(names) if "mmproj" in n.lower() and _stem(n) in stems), None)
 
 
-def model_stem(name: str) -> str:
-    """A GGUF file's name without its quantization and part number."""
-    return _FROM_QUANTIZATION_ON.sub("", PurePosixPath(name).name).lower()
+def _stem(name: str) -> str:
+    """A GGUF file's name without its quantization, its part number and the mark of a projector."""
+    unmarked = re.sub(r"^mmproj(-model)?[-._]|[-._]mmproj", "", PurePosixPath(name).name.lower())
+    return _FROM_QUANTIZATION_ON.sub("", unmarked)
 
 
 def is_gguf(name: str) -> bool:

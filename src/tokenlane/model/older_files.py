@@ -12,7 +12,7 @@ from tokenlane.model import components
 from tokenlane.model.added_tokens import named_tokens
 from tokenlane.model.files import Folder, read_text
 from tokenlane.model.gguf.splits import SPLITS
-from tokenlane.model.pipeline import Pipeline
+from tokenlane.model.pipeline import AddedToken, Pipeline
 from tokenlane.model.sentencepiece import read_sentencepiece
 
 Config = dict[str, Any]
@@ -127,7 +127,11 @@ def _byte_level(folder: Folder, config: Config, family: str) -> tuple[Pipeline, 
         del names["bos_token"]
     elif family in _ROBERTA:
         names = {"bos_token": "<s>", "eos_token": "</s>"}
-        names |= {f"{name}_token": f"<{name}>" for name in ("unk", "pad", "mask")}
+        names |= {f"{name}_token": f"<{name}>" for name in ("unk", "pad")}
+        if "<mask>" in vocab:
+            mask = AddedToken(vocab["<mask>"], "<mask>", special=True, lstrip=True)
+            pipeline = replace(pipeline, added_tokens=(mask,))
+            names["mask_token"] = mask.content
     known = {name: text for name, text in names.items() if text in vocab}
     return pipeline, known | (_BOTH_ENDS if family in _ROBERTA else {})
 

@@ -1,7 +1,7 @@
 """One tokenizer pipeline, in the terms of `tokenizer.json`, whatever file it came from."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -9,6 +9,7 @@ from tokenlane.errors import LoadError
 
 Component = dict[str, Any]
 MAX_TOKEN_ID = 2**24
+_Id = Annotated[int, msgspec.Meta(ge=0, lt=MAX_TOKEN_ID)]
 
 
 class AddedToken(msgspec.Struct, frozen=True):
@@ -30,6 +31,7 @@ class ModelSettings(msgspec.Struct, frozen=True):
     dropout: float | None = None
     unk_token: str | None = None
     unk_id: int | None = None
+    byte_fallback: bool = False
     ignore_merges: bool = False
     continuing_subword_prefix: str | None = None
     end_of_word_suffix: str | None = None
@@ -55,7 +57,12 @@ class Pipeline(msgspec.Struct, frozen=True, kw_only=True):
 
     def vocab(self) -> dict[str, int]:
         """Spelling to id, without added tokens. Parsed anew by each call."""
-        vocab = msgspec.json.decode(self.model, type=_Vocab).vocab
+        try:
+            vocab = msgspec.json.decode(self.model, type=_Vocab).vocab
+        except ValueError as error:
+            raise LoadError(
+                f"The tokenizer's vocabulary is malformed ({error}). Download its files again."
+            ) from error
         if isinstance(vocab, dict):
             return vocab
         return {spelling: token_id for token_id, (spelling, _) in enumerate(vocab)}
@@ -93,6 +100,10 @@ def parse_pipeline(data: bytes | str, origin: str) -> Pipeline:
         pipeline = msgspec.json.decode(data, type=Pipeline)
         prefix, suffix = _added_around(pipeline.post_processor)
         dropout = pipeline.settings().dropout
+        for stage in (pipeline.normalizer, pipeline.pre_tokenizer, pipeline.decoder):
+            if not all(isinstance(step.get("type"), str) for step in steps(stage)):
+                raise ValueError("one of its steps has no type")
+        _check_unknown_token(pipeline)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise LoadError(
             f"{origin} is not a valid tokenizer.json ({error}). Download it again."
@@ -102,6 +113,17 @@ def parse_pipeline(data: bytes | str, origin: str) -> Pipeline:
     return msgspec.structs.replace(
         pipeline, model=pipeline.model.copy(), prefix_ids=prefix, suffix_ids=suffix
     )
+
+
+def _check_unknown_token(pipeline: Pipeline) -> None:
+    """tokenizers would load the file, and fail at the first character that needs the token."""
+    settings = pipeline.settings()
+    byte_level = any(step["type"] == "ByteLevel" for step in steps(pipeline.pre_tokenizer))
+    if settings.type == "Unigram" and settings.unk_id is None and not byte_level:
+        raise ValueError("it has no unk_id")
+    needed = settings.unk_token is not None and not (byte_level or settings.byte_fallback)
+    if needed and settings.unk_token not in pipeline.vocab():
+        raise ValueError(f"its unk_token {settings.unk_token!r:.40} is not in its vocabulary")
 
 
 class _Version(msgspec.Struct):
@@ -123,5 +145,5 @@ def _added_around(post_processor: Component | None) -> tuple[tuple[int, ...], tu
             raise ValueError(f"unknown post-processor {step['type']!r}")
     text_at = ids.index(None)
     return msgspec.convert(
-        (ids[:text_at], ids[text_at + 1 :]), tuple[tuple[int, ...], tuple[int, ...]]
+        (ids[:text_at], ids[text_at + 1 :]), tuple[tuple[_Id, ...], tuple[_Id, ...]]
     )

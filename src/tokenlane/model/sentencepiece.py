@@ -60,11 +60,13 @@ def read_sentencepiece(path: Path) -> tuple[Pipeline, dict[str, Any]]:
     # Llama and its kin, which use BPE, open with BOS. T5 and its kin close with EOS.
     settings: dict[str, Any] = {name: text for name, text in names.items() if text in listed.ids}
     settings |= {"add_bos_token": algorithm == _BPE, "add_eos_token": algorithm == _UNIGRAM}
-    return _without_text_symbols(pipeline) if rules.add_prefix else pipeline, settings
+    if rules.add_prefix or rules.collapse_spaces:
+        pipeline = _without_text_symbols(pipeline)
+    return pipeline, settings
 
 
 def _without_text_symbols(pipeline: Pipeline) -> Pipeline:
-    """The text after an added token gets a prefix, which is wrong after a digit or a newline."""
+    """Text beside an added token is trimmed and prefixed, which is wrong beside a digit."""
     kept = [t for t in pipeline.added_tokens if t.special or pieces.MARKER.fullmatch(t.content)]
     return replace(pipeline, added_tokens=tuple(kept))
 

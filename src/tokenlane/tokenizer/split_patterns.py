@@ -13,6 +13,13 @@ _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _CASED_WORDS = (f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*")
+# The same as GGUF files mean them, with case known only in ASCII.
+_ASCII_UPPER, _ASCII_LOWER = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
+_ASCII_CONTRACTION = "(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])"
+_ASCII_CASED_WORDS = (
+    f"{_LEAD}{_ASCII_UPPER}*{_ASCII_LOWER}+",
+    f"{_LEAD}{_ASCII_UPPER}+{_ASCII_LOWER}*",
+)
 
 # A pattern with one of these ends a piece wherever a word ends.
 _WORDS = {
@@ -22,10 +29,12 @@ _WORDS = {
     r"[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+",
     *_CASED_WORDS,
     *(f"{word}{_CONTRACTION}?" for word in _CASED_WORDS),
+    *_ASCII_CASED_WORDS,
+    *(f"{word}{_ASCII_CONTRACTION}?" for word in _ASCII_CASED_WORDS),
 }
 _OTHERS = {
     _CONTRACTION,
-    "(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])",
+    _ASCII_CONTRACTION,
     *("'s", "'t", "'re", "'ve", "'m", "'ll", "'d"),
     *(r"\p{N}", r"\p{N}+", r"\p{N}{1,3}", r" ?\p{N}+"),
     r" ?[^\s\p{L}\p{N}]+",

@@ -19,15 +19,11 @@ def _any(*branches: str) -> str:
     return "|".join(branches)
 
 
-def _thousands(digit: str) -> tuple[str, str]:
-    """Groups of three, counted from the right, in time linear in the length of the number."""
-    return f"(?<!{digit}){digit}{{1,2}}(?=(?:{digit}{{3}})+(?!{digit}))", f"{digit}{{3}}"
-
-
 _DIGIT, _DIGITS, _THREE_DIGITS = r"\p{N}", r"\p{N}+", r"\p{N}{1,3}"
 _CONTRACTION = "(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _WORD, _MARKED_WORD = _LEAD + r"\p{L}+", _LEAD + r"[\p{L}\p{M}]+"
+_JOINED_WORD = _LEAD + "[\\p{L}\\p{M}\u200c\u200d]+"
 _UPPER, _LOWER = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
 _CASED = (f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*")
 _CASED_CONTRACTED = tuple(f"{word}{_CONTRACTION}?" for word in _CASED)
@@ -38,6 +34,20 @@ _SYMBOLS = r" ?[\p{P}\p{S}]+[\r\n]*"
 _BLANKS = r"\s+(?!\S)|\s+"
 _SPACES = r"\s*[\r\n]+|" + _BLANKS
 _LINES = r"[^\n]+|\n+"
+
+# Digits in threes from the right. One pattern could say it, but in quadratic time.
+_THOUSANDS = (r"\A\p{N}{1,2}(?=(?:\p{N}{3})+\z)", r"\p{N}{3}")
+# The same, with a cut only before each full group of ASCII digits.
+_BEFORE_THOUSANDS = (
+    "(?:[0-9]{3})+(?![0-9])(?:[^0-9]|[0-9]{1,2}(?=(?:[0-9]{3})*(?![0-9])))*",
+    "[0-9]{3}(?=[0-9]{3})",
+)
+# The same, with a cut only after each group.
+_AFTER_THOUSANDS = (
+    r"\P{N}+\p{N}*|\p{N}+",
+    r"\A\P{N}*\p{N}{1,3}(?=(?:\p{N}{3})*\z)",
+    r"\P{N}+\p{N}*|\p{N}{3}",
+)
 
 _HAN_AND_KANA = "[一-龥぀-ゟ゠-ヿ]+"
 _HAN = "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002a6df\U0002a700-\U0002ebef"
@@ -92,7 +102,7 @@ _PATTERNS = {
     ),
     "gpt-4o llama4 kanana2 talkie minimax-m2 inkling2 granite-embed-multi-97m": (_GPT4O,),
     "tekken pixtral nemotron-3.5-embed": (_any(*_CASED, _DIGIT, _SIGNS_AND_SLASHES, _SPACES),),
-    "tekken-num3": (_any(*_CASED, _DIGITS, _SIGNS_AND_SLASHES, _SPACES), *_thousands(_DIGIT)),
+    "tekken-num3": (_any(*_CASED, _DIGITS, _SIGNS_AND_SLASHES, _SPACES), *_THOUSANDS),
     "deepseek-v3 hunyuan-dense joyai-llm hy_v4": (_THREE_DIGITS, _HAN_AND_KANA, _DEEPSEEK3),
     "deepseek-coder": (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_SCRIPTS, _DIGIT),
     "deepseek-llm": (
@@ -119,9 +129,7 @@ _PATTERNS = {
     "jais-2": (
         _any(_CONTRACTION, _WORD, _THREE_DIGITS, _SIGNS, r"\s*[\r\n]+", *_JAIS_SPACES, r"\s"),
     ),
-    "k2-horizon": (
-        _any(_CONTRACTION, _LEAD + "[\\p{L}\\p{M}\u200c\u200d]+", _THREE_DIGITS, _SIGNS, _SPACES),
-    ),
+    "k2-horizon": (_any(_CONTRACTION, "'ſ", _JOINED_WORD, _THREE_DIGITS, _SIGNS, _SPACES),),
     "exaone-moe": (
         _any(
             _CONTRACTION,
@@ -140,11 +148,11 @@ _PATTERNS = {
         _any(_CONTRACTED, _DIGIT, _SIGNS_AND_SLASHES, _SPACES),
     ),
     "tiny_aya cohere2moe": (
-        *_thousands(_DIGIT),
+        *_AFTER_THOUSANDS,
         _any(_CONTRACTED, _THREE_DIGITS, _SIGNS_AND_SLASHES, _SPACES),
     ),
-    "afmoe": (*_thousands(_DIGIT), f"[{_AFMOE_SCRIPTS}]+", _DEEPSEEK3),
-    "superbpe": (_DIGITS, *_thousands("[0-9]")),
+    "afmoe": (*_AFTER_THOUSANDS, f"[{_AFMOE_SCRIPTS}]+", _DEEPSEEK3),
+    "superbpe": (_DIGITS, *_BEFORE_THOUSANDS),
     "zonos3": (_any(_THREE_DIGITS, r" ?[^\s\p{L}\p{N}]{2,}[\r\n/]*", r" +(?!\S)"),),
     "chameleon": (
         *("<sentinel:[0-9]+>", "IMGIMG[A-I]{1,4}Z", r"[\t\n]|    |  ", _DIGIT),

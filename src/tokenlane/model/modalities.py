@@ -1,0 +1,96 @@
+"""What a model takes besides text, and what shows it.
+
+Only an encoder counts. Placeholder ids, processor files and class names all survive when a
+conversion drops the encoder.
+"""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tokenlane.model import layout
+from tokenlane.model.files import Folder
+from tokenlane.model.gguf.header import Metadata, read_metadata
+from tokenlane.model.weights import tensor_names
+
+# Each modality found, and why. What speaks against the others stands under "text".
+Evidence = dict[str, list[str]]
+
+_PART = "(config|cfg|tower|encoder|backbone|processor)"
+_ENCODER_KEYS = {
+    "image": re.compile(rf"(mm_)?(vision|visual|vit|image|img)(_{_PART})+|visual"),
+    "audio": re.compile(rf"(mm_)?(audio|speech|sound)(_{_PART})+"),
+}
+_TENSORS = {
+    "image": re.compile(r"vision|visual|image|img|patch_emb|mm_proj|siglip|\b(vit|vpm)(\b|_)"),
+    "audio": re.compile(r"audio|speech|sound|whisper|\bapm\b"),
+}
+_VIDEO_KEYS = re.compile(r"video_(token|placeholder)\w*")
+# These describe the input of the whole model, so no tensor is named for them.
+_INPUT_KEYS = {"num_channels": "image", "num_mel_bins": "audio"}
+# Their configs hold no sign at all.
+_MODEL_TYPES = {
+    **dict.fromkeys(("molmo", "moondream1", "chameleon", "vision-encoder-decoder"), "image"),
+    **dict.fromkeys(("wav2vec2", "hubert", "moonshine"), "audio"),
+}
+_GGUF_NAMES = {"image": "vision", "audio": "audio"}
+
+
+def folder_modalities(folder: Folder) -> Evidence:
+    config = folder.json("config.json")
+    if isinstance(thinker := config.get("thinker_config"), dict):
+        config |= thinker
+    if config.get("language_model_only") is True:
+        return {"text": ["config.json sets language_model_only"]}
+    found: Evidence = {"text": []}
+    for modality in _ENCODER_KEYS:
+        present, reasons = _encoder(modality, config, folder)
+        found.setdefault(modality if present else "text", []).extend(reasons)
+    for key, modality in _INPUT_KEYS.items():
+        if config.get(key):
+            found.setdefault(modality, [f"config.json has {key}"])
+    if (model_type := str(config.get("model_type"))) in _MODEL_TYPES:
+        found.setdefault(_MODEL_TYPES[model_type], [f"the model type is {model_type}"])
+    if "image" in found and (signs := _video_signs(config, folder)):
+        found["video"] = signs
+    return found
+
+
+def _encoder(modality: str, config: Mapping[str, Any], folder: Folder) -> tuple[bool, list[str]]:
+    """Whether the model has that encoder, and the reasons for or against."""
+    keys = list(filter(_ENCODER_KEYS[modality].fullmatch, config))
+    reasons = [f"config.json has {key}" for key in keys if config[key]]
+    if not reasons:
+        return False, [f"{key} is empty in config.json" for key in keys]
+    if (listed := tensor_names(folder)) is None:
+        return True, reasons
+    file, names = listed
+    if tensor := next(filter(_TENSORS[modality].search, names), None):
+        return True, [*reasons, f"{file} lists {tensor}"]
+    return False, [f"{reasons[0]}, but {file} lists no {modality} tensors"]
+
+
+def _video_signs(config: Mapping[str, Any], folder: Folder) -> list[str]:
+    keys = [key for key in filter(_VIDEO_KEYS.fullmatch, config) if config[key] is not None]
+    signs = [f"config.json has {key}" for key in keys]
+    if folder.has("video_preprocessor_config.json"):
+        signs.append("there is a video_preprocessor_config.json")
+    if folder.json("processor_config.json").get("video_processor"):
+        signs.append("processor_config.json has video_processor")
+    return signs
+
+
+def gguf_modalities(file: Path, metadata: Metadata, folder: Folder) -> Evidence:
+    """The encoders are in the file itself, or in a projector file in its folder."""
+    sources = {file.name: metadata}
+    if projector := layout.projector_of(file.name, folder.names()):
+        sources[projector] = read_metadata(folder.path / projector)
+    found: Evidence = {"text": []}
+    for name, source in sources.items():
+        architecture = source.get("general.architecture", str)
+        for modality, word in _GGUF_NAMES.items():
+            keys = (f"clip.has_{word}_encoder", f"{architecture}.{word}.block_count")
+            if key := next(filter(source.values.get, keys), None):
+                found.setdefault(modality, [f"{name.removesuffix(layout.HEADER)} has {key}"])
+    return found

@@ -1,0 +1,100 @@
+"""A hub on loopback, and a cache of its own."""
+
+import json
+import re
+import threading
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from huggingface_hub import constants
+
+from tests.model.writers import as_bytes
+
+
+class Hub(ThreadingHTTPServer):
+    """Serves `files` as the repository `owner/name`."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.files, self.commit = {}, "a" * 40
+        self.gated = self.ignores_ranges = False
+        # Replies for the next requests: a status, "hang", "drip" or "garbage". None is a true one.
+        self.faults = []
+        self.fetched, self.bytes_sent = [], 0
+        self.closing = threading.Event()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub = self.server
+        fault = hub.faults.pop(0) if hub.faults else None
+        if fault is not None:
+            self._fail(fault)
+        elif "/owner/name/" not in self.path:
+            self._send(401)
+        elif self.path.startswith("/api/"):
+            if self.path.rpartition("/")[2] in ("main", "v1", hub.commit):
+                files = [{"rfilename": name} for name in hub.files]
+                self._send(200, json.dumps({"sha": hub.commit, "siblings": files}).encode())
+            else:
+                self._send(404, code="RevisionNotFound")
+        elif hub.gated and self.headers["Authorization"] != "Bearer made-up":
+            self._send(401, code="GatedRepo")
+        else:
+            self._file(self.path.partition(f"/resolve/{hub.commit}/")[2])
+
+    def _file(self, name):
+        hub = self.server
+        hub.fetched.append(name)
+        body = as_bytes(hub.files[name])
+        span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
+        if not span or hub.ignores_ranges:
+            self._send(200, body)
+        else:
+            part = body[int(span[1]) : int(span[2]) + 1]
+            self._send(206 if part else 416, part)
+
+    def _fail(self, fault):
+        if fault == "hang":
+            self.server.closing.wait(60)
+        elif fault == "garbage":
+            self._send(200, b"<html>Please sign in to this network</html>")
+        elif fault == "drip":
+            self._send(200, length=10**6)
+            with suppress(OSError):
+                for _ in range(6000):
+                    self.wfile.write(b" ")
+                    if self.server.closing.wait(0.01):
+                        break
+        else:
+            self._send(fault)
+
+    def _send(self, status, body=b"", code="", length=None):
+        self.server.bytes_sent += len(body)
+        self.send_response(status)
+        self.send_header("Content-Length", str(length or len(body)))
+        self.send_header("X-Error-Code", code)
+        self.end_headers()
+        with suppress(OSError):
+            self.wfile.write(body)
+
+    def log_message(self, *args):
+        pass
+
+
+@contextmanager
+def serving(monkeypatch, cache):
+    with Hub() as hub:
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setenv("HF_TOKEN", "not-accepted")
+        thread = threading.Thread(target=hub.serve_forever, args=(0.01,))
+        thread.start()
+        try:
+            yield hub
+        finally:
+            hub.closing.set()
+            hub.shutdown()
+            thread.join()
