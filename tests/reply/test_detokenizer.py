@@ -106,3 +106,27 @@ def test_any_chunking_gives_the_decoded_text_up_to_the_first_stop(name):
             assert "".join(deltas(name, feed, stop=stop, skip_special_tokens=skip)) == text
 
     check()
+
+
+def test_an_included_stop_is_sent_and_nothing_is_held_back():
+    stream = Detokenizer(load("gpt2"), stop="to b", include_stop_str_in_output=True)
+    assert [*map(stream.push, load("gpt2").encode("go to bed now"))] == ["go", " to", " b", ""]
+    assert (stream.stop_reason, stream.token_count) == ("to b", 3)
+
+
+@pytest.mark.parametrize(("least", "text"), [(1, ""), (2, "a b "), (3, "a b "), (4, "a b a b c")])
+def test_a_stop_counts_only_if_it_ends_after_min_tokens(least, text):
+    ids = load("gpt2").encode("a b a b c")
+    assert "".join(deltas("gpt2", ids, stop="a b", min_tokens=least)) == text
+
+
+@pytest.mark.parametrize(("include", "text"), [(False, "the the"), (True, "the the.")])
+def test_a_stop_id_ends_the_stream(include, text):
+    stream = Detokenizer(load("gpt2"), stop_token_ids=[13], include_stop_str_in_output=include)
+    assert "".join(map(stream.push, [1169, 262, 13, 262])) == text
+    assert (stream.finish_reason, stream.stop_reason, stream.token_count) == ("stop", 13, 3)
+
+
+@pytest.mark.parametrize("options", [{"ignore_eos": True}, {"min_tokens": 2}])
+def test_an_end_id_can_be_passed_over(options):
+    assert deltas("gpt2", [1169, 50256, 13], **options) == ["the", "", ".", ""]

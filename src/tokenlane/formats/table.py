@@ -10,7 +10,13 @@ _LLAMA = ("<|end_header_id|>\n\n", "<|header_end|>\n\n")
 THINK = ReplyFormat(
     "think",
     reasoning="<think>\n{text}\n</think>\n\n",
-    turn_starts=(_CHATML, "<｜Assistant｜>", "<|assistant|>", "<|end_of_role|>", "<sep>assistant:"),
+    turn_starts=(
+        _CHATML,
+        "<｜Assistant｜>",
+        "<|assistant|>",
+        "<|end_of_role|>",
+        "<sep>assistant: ",
+    ),
 )
 HERMES = replace(THINK, name="hermes", calls="\n\n<tool_call> {call} </tool_call>")
 QWEN_XML = replace(
@@ -40,7 +46,12 @@ GLM = replace(
 DEEPSEEK_V3 = replace(
     THINK,
     name="deepseek_v3",
-    call_lists="<｜tool▁calls▁begin｜>{calls}<｜tool▁calls▁end｜>",
+    turn_starts=("<｜Assistant｜>", "<｜tool▁output▁end｜>", "<｜tool▁outputs▁end｜>"),
+    # The templates write the opener only in a conversation's first turn with calls.
+    call_lists=(
+        "<｜tool▁calls▁begin｜>{calls}<｜tool▁calls▁end｜>",
+        "^{calls}<｜tool▁calls▁end｜>",
+    ),
     calls="<｜tool▁call▁begin｜>{skip}<｜tool▁sep｜>{name} ```json{arguments}"
     "``` <｜tool▁call▁end｜>",
 )
@@ -52,6 +63,7 @@ DEEPSEEK_V31 = replace(
 DSML = replace(
     THINK,
     name="dsml",
+    turn_starts=("<｜Assistant｜>", "</function_results>\n\n"),
     call_lists=[
         f"\n\n<｜DSML｜ {tag}>{{calls}}</｜DSML｜ {tag}>"
         for tag in ("function_calls", "tool_calls", "calls")
@@ -153,6 +165,13 @@ PYTHON_LIST = replace(
 FUNCTIONARY = replace(
     LLAMA_3, name="functionary", calls="<function={name}>{arguments}</function>", separator=""
 )
+FUNCTIONARY_32 = replace(
+    FUNCTIONARY,
+    name="functionary_32",
+    calls=("^{name} {arguments}", ">>>{name} {arguments}"),
+    ignore=("^all\n", ">>>all\n"),
+    turn_starts="<|end_header_id|>\n\n>>>",
+)
 GIGACHAT = ReplyFormat(
     "gigachat",
     calls=(
@@ -249,6 +268,7 @@ SIGNS: tuple[tuple[ReplyFormat, tuple[str, ...]], ...] = (
     (GRANITE_3, ("<|tool_call|>", "<|start_of_role|>")),
     (HERMES, ("<tool_call>", "arguments")),
     (FUNCTIONARY, ("<function=", "<|start_header_id|>")),
+    (FUNCTIONARY_32, (">>>all", "<|start_header_id|>")),
     (LLAMA_3, ("<|start_header_id|>", '"parameters": ', "ipython")),
     (THINK, ("</think>",)),
     (THINK, ("<think>",)),

@@ -52,6 +52,19 @@ class Transcript:
         }
 
 
+def join_deltas(deltas: list[Delta]) -> Delta:
+    """One delta that says the same, with one entry for each call. It uses the deltas up."""
+    calls: dict[int, dict[str, Any]] = {}
+    for part in (part for delta in deltas for part in delta.get("tool_calls", ())):
+        if (call := calls.setdefault(part["index"], part)) is not part:
+            call["function"]["arguments"] += part["function"]["arguments"]
+    texts = {
+        kind: "".join([delta.get(kind, "") for delta in deltas]) or None
+        for kind in ("content", "reasoning")
+    }
+    return {**texts, "tool_calls": list(calls.values())}
+
+
 def arguments_delta(index: int, text: str) -> Delta:
     return {"tool_calls": [{"index": index, "function": {"arguments": text}}]}
 

@@ -16,7 +16,7 @@
 In a mode with brackets, a marker must come next. Anything else leads to the mode in brackets.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Literal
 from weakref import WeakKeyDictionary
@@ -103,12 +103,10 @@ def _rules(form: ReplyFormat, marks: Marks, parse_tools: bool) -> dict[Mode, lis
     answer = [Rule("answer", tail) for _, _, tail in thoughts]
     # Amid content, an opener that is only spelled is more likely talk about the marker.
     think_by_id = [rule for rule in think if marks.mark(rule.pattern) != rule.pattern]
-    drop = [Rule("drop", marker) for marker in form.ignore]
-    calls = list(_call_starts(form)) if parse_tools else []
-    anywhere = [rule for rule in calls if not rule.pattern.startswith(AT_START)]
-    at_start = [_spaced(rule) for rule in calls if rule not in anywhere]
+    drop_at_start, drop = _by_place(Rule("drop", marker) for marker in form.ignore)
+    at_start, anywhere = _by_place(_call_starts(form) if parse_tools else ())
     rules: dict[Mode, list[Rule]] = {
-        "opening": [*map(_spaced, think + answer), *at_start, *anywhere, *drop],
+        "opening": [*map(_spaced, think + answer), *drop_at_start, *at_start, *anywhere, *drop],
         "content": think_by_id + anywhere + drop,
         "thinking": think + answer,
         "reasoning": answer + anywhere,
@@ -156,6 +154,13 @@ def _call_starts(form: ReplyFormat) -> Iterator[Rule]:
     for opener in [split(pattern).head + " " for pattern in form.call_lists] or [""]:
         for rule in _call_heads(form):
             yield rule._replace(pattern=opener + rule.pattern)
+
+
+def _by_place(rules: Iterable[Rule]) -> tuple[list[Rule], list[Rule]]:
+    """The rules that count only before any content, and those that count anywhere."""
+    listed = list(rules)
+    anywhere = [rule for rule in listed if not rule.pattern.startswith(AT_START)]
+    return [_spaced(rule) for rule in listed if rule not in anywhere], anywhere
 
 
 def _spaced(rule: Rule) -> Rule:

@@ -10,12 +10,9 @@ from tokenlane.reply.deltas import Delta, Transcript, arguments_delta
 from tokenlane.reply.machine import Machine, machines_of
 from tokenlane.reply.parser import Kind, Parser
 from tokenlane.reply.stream import Reason, Stream, check_reason
-from tokenlane.reply.turn import last_ids, prime
+from tokenlane.reply.turn import last_text_ids, prime
 from tokenlane.tokenizer.core import Core
 from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
-
-# Enough to find the prompt's last character behind any special tokens.
-_PRIMING_IDS = 64
 
 
 class ReplyStream(Stream):
@@ -56,7 +53,7 @@ class ReplyStream(Stream):
         format_ends = {core.added_ids[end] for end in machine.format.ends if end in core.added_ids}
         super().__init__(
             core,
-            last_ids(prompt, _PRIMING_IDS),
+            last_text_ids(core, prompt),
             core.end_ids | format_ends,
             skip_special_tokens=skip_special_tokens,
             stop=stop,

@@ -1,7 +1,7 @@
 """What both streams share: whole characters, and every way in which a reply ends."""
 
 from collections.abc import Iterable, Sequence
-from typing import Literal
+from typing import Literal, get_args
 
 from tokenlane.errors import InvalidInput
 from tokenlane.reply.stops import StopMatcher, check_stops
@@ -10,6 +10,7 @@ from tokenlane.tokenizer.checks import check_count, check_id, check_ids
 from tokenlane.tokenizer.core import Core
 
 Reason = Literal["length", "abort", "error", "stop"]
+REASONS: tuple[Reason, ...] = get_args(Reason)
 
 
 class Stream:
@@ -97,7 +98,7 @@ class Stream:
 
 
 def check_reason(reason: object) -> None:
-    if reason not in ("length", "abort", "error", "stop"):
+    if reason not in REASONS:
         raise InvalidInput(
             f'reason must be "length", "abort", "error" or "stop", not {reason!r:.40}.',
             param="reason",

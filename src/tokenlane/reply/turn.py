@@ -6,6 +6,8 @@ from tokenlane.reply.parser import Event, Parser
 from tokenlane.tokenizer.checks import check_ids
 from tokenlane.tokenizer.core import Core
 
+_CHARACTER_BYTES = 4
+
 
 def prime(parser: Parser, core: Core, prompt: Prompt) -> None:
     """Bring a parser to where the prompt ends.
@@ -15,7 +17,8 @@ def prime(parser: Parser, core: Core, prompt: Prompt) -> None:
     """
     form = parser.machine.format
     if form.reasoning or parser.machine.parse_tools:
-        parser.feed(_turn_so_far(parser.machine, core, prompt))
+        parser.state.padding, text = _turn_so_far(parser.machine, core, prompt)
+        parser.feed(text)
     state, events = parser.state, parser.events
     if parser.in_call:
         del events[: _last_call(events)]
@@ -26,7 +29,16 @@ def prime(parser: Parser, core: Core, prompt: Prompt) -> None:
         )
 
 
-def last_ids(prompt: Prompt, count: int) -> list[int]:
+def last_text_ids(core: Core, prompt: Prompt) -> list[int]:
+    """The ids that the reply's first character may go on from.
+
+    After an added token there are none: a new text begins, and SentencePiece's space goes.
+    """
+    ids = _last_ids(prompt, _CHARACTER_BYTES)
+    return [] if ids and ids[-1] in core.added else ids
+
+
+def _last_ids(prompt: Prompt, count: int) -> list[int]:
     """The end of `prompt.ids`, without building the rest."""
     ids: list[int] = []
     for run in reversed(runs_of(prompt)):
@@ -40,18 +52,25 @@ def _last_call(events: list[Event]) -> int:
     return max(at for at, (kind, _) in enumerate(events) if kind == "id")
 
 
-def _turn_so_far(machine: Machine, core: Core, prompt: Prompt) -> str:
-    """Reads backwards in growing windows, so that a long prompt costs no more than a short one."""
-    starts = [machine.marks.mark(start) for start in machine.format.turn_starts]
+def _turn_so_far(machine: Machine, core: Core, prompt: Prompt) -> tuple[str, str]:
+    """The whitespace that may open the turn, and its marked text.
+
+    It reads backwards in growing windows, so a long prompt costs no more than a short one.
+    """
+    starts = {
+        machine.marks.mark(start.rstrip()): start[len(start.rstrip()) :]
+        for start in machine.format.turn_starts
+    }
     size = 8
     while True:
-        ids = check_ids(last_ids(prompt, size), core.sampled_limit, "prompt")
+        ids = check_ids(_last_ids(prompt, size), core.sampled_limit, "prompt")
         text, boundary = _marked_text(machine, core, ids)
-        end = max((at + len(s) for s in starts if (at := text.rfind(s)) >= 0), default=-1)
+        ends = {at + len(s): starts[s] for s in starts if (at := text.rfind(s)) >= 0}
+        end = max(ends, default=-1)
         if end >= boundary:
-            return text[end:]
+            return ends[end], text[end:]
         if boundary or len(ids) < size:
-            return _open_reasoning(machine, text[boundary:])
+            return "", _open_reasoning(machine, text[boundary:])
         size *= 8
 
 

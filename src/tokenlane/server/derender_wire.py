@@ -1,0 +1,105 @@
+"""The bodies of the derender routes, in vLLM's shapes."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import UNSET, Meta, Struct, UnsetType
+
+from tokenlane.server.wire import ChatRequest, CompletionRequest, Count, Object, Request, TokenId
+
+MAX_CHOICES = 128
+Index = Annotated[int, Meta(ge=0, lt=2**31)]
+
+
+class Score(Struct):
+    token_id: TokenId
+    logprob: float
+
+
+class Scores(Score):
+    top_logprobs: list[Score] | None = None
+
+
+class Logprobs(Struct):
+    content: list[Scores] | None = None
+
+
+class GenerateChoice(Struct):
+    index: Index = 0
+    token_ids: list[TokenId] | None = None
+    finish_reason: str | None = None
+    stop_reason: str | TokenId | None = None
+    logprobs: Logprobs | None = None
+
+    @property
+    def scores(self) -> list[Scores]:
+        return (self.logprobs and self.logprobs.content) or []
+
+
+class GenerateResponse(Struct):
+    """A whole response, or one chunk of a stream."""
+
+    choices: Annotated[list[GenerateChoice], Meta(max_length=MAX_CHOICES)]
+    request_id: str = ""
+    usage: Object | None = None
+    prompt_token_ids: list[TokenId] | None = None
+    kv_transfer_params: Object | None = None
+
+
+class ChoiceState(Struct, forbid_unknown_fields=True):
+    stream: str
+    text_offset: Count = 0
+
+
+class StreamState(Struct, forbid_unknown_fields=True):
+    """Opaque: send it back unchanged with the next chunk."""
+
+    version: Literal[1]
+    choices: Annotated[dict[Index, ChoiceState], Meta(max_length=MAX_CHOICES)]
+
+
+class Derender(Request, kw_only=True):
+    stream: bool = False
+    generate_chunk: GenerateResponse | None = None
+    stream_state: StreamState | None = None
+
+
+class DerenderChat(Derender, kw_only=True):
+    generate_response: GenerateResponse | None = None
+    prompt_tokens: Count | None = None
+    prompt_token_ids: list[TokenId] | None = None
+    chat_request: ChatRequest | None = None
+
+
+class DerenderCompletion(Derender, kw_only=True):
+    """The prompt's count and ids come as lists, one for each response, unless it streams."""
+
+    generate_responses: list[GenerateResponse] | None = None
+    prompt_tokens: Count | list[Count] | None = None
+    prompt_token_ids: list[TokenId | list[TokenId]] | None = None
+    completion_request: CompletionRequest | None = None
+
+
+class Choice(Struct, kw_only=True):
+    index: int
+    message: Object | UnsetType = UNSET
+    delta: Object | UnsetType = UNSET
+    text: str | UnsetType = UNSET
+    logprobs: Object | None
+    finish_reason: str | None
+    stop_reason: str | int | None
+    token_ids: list[int] | None
+
+
+class Completion(Struct, kw_only=True):
+    id: str
+    object: str
+    created: int
+    model: str
+    choices: list[Choice]
+    usage: dict[str, Any] | None
+    kv_transfer_params: Object | None
+
+
+class Streamed(Struct):
+    chunk: Completion
+    stream_state: StreamState

@@ -1,0 +1,65 @@
+"""The table in docs/replies.md is what these tests expect."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.reply.replies import with_marker_tokens
+from tests.reply.round_trip import renderer_for, round_trip, tokenizer_for, turns
+from tests.support import data_files
+from tokenlane.formats import detect_format
+from tokenlane.formats.table import FORMATS
+
+DOCS = Path(__file__).parents[2].joinpath("docs", "replies.md").read_text()
+each_template = pytest.mark.parametrize("template", data_files("templates/*.jinja"))
+
+
+def documented(template):
+    row = re.search(rf"^\| {re.escape(template.stem)} \| (.*) \| (.*) \|$", DOCS, re.MULTILINE)
+    return row[1].strip("`"), set(row[2].split(", ")) - {"nothing"}
+
+
+def check(template, tok, sample):
+    renderer = renderer_for(template, tok)
+    parts = {part for turn in sample for part in round_trip(renderer, *turn)}
+    found = detect_format(template.read_text(), {})
+    assert (found.name if found else "none", parts) == documented(template)
+
+
+def one_of_each_shape():
+    """With and without content, calls, several calls and earlier calls."""
+    shapes = {
+        (bool(turn["content"]), min(len(turn.get("tool_calls") or ()), 2), len(history) > 1): at
+        for at, (history, turn, _) in enumerate(turns())
+    }
+    return [turns()[at] for at in shapes.values()]
+
+
+@each_template
+def test_each_shape_of_turn_comes_back(template):
+    check(template, tokenizer_for(template), one_of_each_shape())
+
+
+@pytest.mark.full
+@each_template
+def test_many_turns_come_back(template):
+    check(
+        template, tokenizer_for(template), turns()[len(template.stem) :: 40] + one_of_each_shape()
+    )
+
+
+@pytest.mark.full
+@each_template
+def test_turns_come_back_when_markers_are_tokens(template):
+    check(template, with_marker_tokens(), one_of_each_shape())
+
+
+def test_every_format_is_documented():
+    assert [name for name in FORMATS if f"`{name}`" not in DOCS] == []
+
+
+def test_the_examples_in_the_docs_run(capsys):
+    for example in re.findall(r"```python\n(.*?)```", DOCS, re.DOTALL):
+        exec(example, {})
+    assert capsys.readouterr().out.startswith("{'content': 'An'}")
