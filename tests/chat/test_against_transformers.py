@@ -1,0 +1,107 @@
+import functools
+import json
+
+import pytest
+
+from tests.chat.helpers import TOOL, calls, renderer, result, says, with_template
+from tests.support import DATA_MODELS, conversations, data_files, folder, needs_transformers
+from tokenlane import InvalidInput
+from tokenlane.chat.messages import arrange
+from tokenlane.chat.prompt import request_of
+from tokenlane.chat.renderer import dialect_of
+
+pytestmark = needs_transformers
+CHATS = ("bfcl", "mt-bench", "swe-agent", "tau-bench-airline")
+
+
+@functools.cache
+def host(model):
+    from transformers import PreTrainedTokenizerFast
+
+    return PreTrainedTokenizerFast.from_pretrained(folder(model))
+
+
+def transformers_text(path, messages, tools, **options):
+    """None if it fails."""
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    variables = host("smollm2").special_tokens_map | {"documents": None} | options
+    try:
+        template = _compile_jinja_template(path.read_text())
+        return template.render(messages=messages, tools=tools, **variables)
+    except Exception:
+        return None
+
+
+@pytest.mark.parametrize("path", data_files("templates/*.jinja"))
+def test_text_equals_apply_chat_template(path):
+    """Messages that need no normalising go to both sides as they are."""
+    dialogue = [says("user", " Hi\n"), says("assistant", "Hello é"), says("user", "a<b")]
+    extra = {"functions": "[]", "datetime": "today"} if "firefunction" in path.name else {}
+    exchange = [dialogue[0], calls({"word": "owl"}, content=""), result() | {"name": "look_up"}]
+    cases = [
+        (dialogue, None, {}),
+        (dialogue[:2], None, {"add_generation_prompt": False}),
+        (dialogue[:2], None, {"continue_final_message": True, "add_generation_prompt": False}),
+        ([says("system", "Be brief."), *dialogue], None, {}),
+        ([says("system", "Be brief."), *dialogue], [TOOL], {}),
+        (exchange, [TOOL], {}),
+    ]
+    ours, compared = with_template(path.stem), 0
+    traits = dialect_of(ours, None, True).traits
+    for messages, tools, options in cases[: 6 if traits.object_arguments else 5]:
+        try:
+            expected = host("smollm2").apply_chat_template(
+                messages,
+                tools=tools,
+                chat_template=path.read_text(),
+                tokenize=False,
+                **{"add_generation_prompt": True, **options, **extra},
+            )
+        except Exception:
+            continue
+        if tools and not traits.tools:
+            assert "Looks a word up" not in expected
+            continue
+        assert ours.render(messages, tools=tools, template_kwargs=extra, **options).text == expected
+        compared += 1
+    assert compared
+
+
+@pytest.mark.parametrize("path", data_files("templates/*.jinja"))
+def test_real_conversations_render_as_in_transformers_or_say_what_is_lacking(path):
+    ours = with_template(path.stem)
+    for chat in (chat for name in CHATS for chat in conversations(name)[::5]):
+        messages, tools = chat["messages"], chat.get("tools")
+        try:
+            prompt = ours.render(messages, tools=tools)
+        except InvalidInput as error:
+            # Either the template would drop something, or it fails in transformers too.
+            assert "lacks" in str(error) or not transformers_text(  # noqa: PT017
+                path, with_objects(messages), tools, add_generation_prompt=True
+            )
+            continue
+        request = request_of(prompt)
+        shaped = arrange(request.messages, dialect_of(ours, None, True).traits, bool(tools))
+        expected = transformers_text(path, shaped, request.tools, add_generation_prompt=True)
+        assert prompt.text == expected
+
+
+def with_objects(messages):
+    messages = json.loads(json.dumps(messages))
+    for message in messages:
+        message["content"] = message["content"] or ""
+        for call in message.get("tool_calls", ()):
+            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+    return messages
+
+
+@pytest.mark.parametrize("model", [*DATA_MODELS, "smollm2"])
+def test_ids_equal_apply_chat_template(model):
+    takes_tools = dialect_of(renderer(model), None, True).traits.tools
+    for chat in conversations("mt-bench")[:5] + conversations("bfcl")[:5] * takes_tools:
+        tools = chat.get("tools")
+        expected = host(model).apply_chat_template(
+            with_objects(chat["messages"]), tools=tools, add_generation_prompt=True
+        )
+        assert renderer(model).render(chat["messages"], tools=tools).ids == expected["input_ids"]

@@ -1,0 +1,99 @@
+import tracemalloc
+
+import pytest
+
+from tests.chat.helpers import renderer, says
+from tokenlane import InvalidInput
+from tokenlane.chat.jinja import budget
+from tokenlane.chat.jinja.template import Template
+
+BIG = "{% set big = 'x' * 500000 %}"
+DOUBLE = "{% set n = namespace(v=START) %}{% for _ in range(99) %}{% set n.v = STEP %}{% endfor %}"
+
+
+def render(source):
+    return Template(source).render({"messages": [says("user", "Hi")]})
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+        "{% macro f(n) %}{% if n %}{{ f(n-1) }}{{ f(n-1) }}{% endif %}{% endmacro %}{{ f(60) }}",
+        "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}",
+        BIG + "{% for a in range(99999) if 'xy' in big %}{% endfor %}",
+        BIG + "{{ (['xy'] * 99999) | select('in', big) | list }}",
+        BIG + "{% for a in range(99999) %}{{ big }}{% endfor %}",
+        BIG + "{% set all %}{% for a in range(99999) %}{{ big.upper() }}{% endfor %}{% endset %}",
+        BIG + "{{ big.replace('x', big) }}",
+        BIG + "{{ big | replace('x', big) }}",
+        BIG + "{{ big.join(big) }}",
+        BIG + "{{ range(99999) | join(big) }}",
+        BIG + "{{ [big] * 9999 }}",
+        "{{ 'x' * 10**10 }}",
+        "{{ 9 ** (9 ** 9) }}",
+        "{{ 'x' | center(10000000000) }}",
+        "{{ range(99999) | map('center', 999999) | list }}",
+        "{{ 'x'.ljust(10000000000) }}",
+        "{{ '%9999999999d' % 1 }}",
+        "{{ '{:9999999999}'.format(1) }}",
+        "{{ [1] | tojson(indent=1000000000) }}",
+        DOUBLE.replace("START", "'x'").replace("STEP", "n.v + n.v"),
+        DOUBLE.replace("START", "'x'").replace("STEP", "n.v ~ n.v"),
+        DOUBLE.replace("START", "3").replace("STEP", "n.v * n.v"),
+        DOUBLE.replace("START", "[]").replace("STEP", "[n.v, n.v]") + "{{ n.v }}",
+        DOUBLE.replace("START", "'\"'").replace("STEP", "n.v | tojson"),
+    ],
+)
+def test_a_runaway_template_is_stopped_in_little_memory(source, monkeypatch):
+    monkeypatch.setattr(budget, "BASE_SECONDS", 0.1)
+    tracemalloc.start()
+    try:
+        with pytest.raises(InvalidInput, match="was stopped"):
+            render(source)
+        assert tracemalloc.get_traced_memory()[1] < 100 * 2**20
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{{ ''.__class__.__mro__ }}",
+        "{{ messages[0].__class__.__base__ }}",
+        "{{ raise_exception.__globals__.keys() }}",
+        "{{ namespace().__dict__.keys() }}",
+        "{{ '{0.__class__.__base__}'.format(messages) }}",
+        "{% set n = namespace() %}{% set n.__class__ = 1 %}",
+        "{{ namespace(__class__=1) }}",
+        "{{ messages.append(1) }}",
+        "{{ messages[0].update(role='x') }}",
+        "{{ messages[0].pop('role') }}",
+        "{% include 'other' %}",
+        "{% if %}",
+    ],
+)
+def test_a_template_reaches_no_internals_and_changes_nothing(source):
+    with pytest.raises(InvalidInput, match="The chat template"):
+        render(source)
+
+
+def test_the_bounds_grow_with_the_conversation():
+    source = (
+        "{% set n = namespace(v='') %}{% for m in messages %}{% set n.v = n.v + m.content %}"
+        "{% endfor %}{{ n.v }}"
+    )
+    assert len(Template(source).render({"messages": [says("user", "x" * 10_000)] * 300})) == 3e6
+
+
+def test_what_transformers_adds_to_jinja():
+    source = (
+        "{% for i in [1, 2, 3] %}{% if i == 3 %}{% break %}{% endif %}\n"
+        "  {% generation %}{{ i }}{% endgeneration %}{% endfor %}{{ strftime_now('%%') }}"
+    )
+    assert render(source) == "12%"
+
+
+def test_a_template_that_runs_away_on_any_input_is_refused_at_once():
+    with pytest.raises(InvalidInput, match="trivial conversation"):
+        renderer("gpt2").render([says("user", "Hi")], chat_template="{{ 'x' * 10**10 }}")
