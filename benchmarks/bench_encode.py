@@ -1,0 +1,91 @@
+"""Encoding 32 KB of unseen text, importing, and the memory that threads add."""
+
+import statistics
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+
+from benchmarks.harness import Row, in_env, real_text
+from tokenlane import Tokenizer
+
+SIZE = 32_000
+
+
+def by_turns(calls: dict[str, Callable[[str], list[int]]]) -> dict[str, float]:
+    """Median milliseconds. Every call sees every text once, and none is always first."""
+    text, times = real_text(), {name: [] for name in calls}
+    for number, at in enumerate(range(0, len(text) - SIZE, SIZE)):
+        order = list(calls)[:: 1 if number % 2 else -1]
+        for name in order:
+            piece = text[at : at + SIZE]
+            start = time.perf_counter()
+            calls[name](piece)
+            times[name].append(time.perf_counter() - start)
+    return {name: 1e3 * statistics.median(values[1:]) for name, values in times.items()}
+
+
+def against_bare_backend(model: str) -> dict[str, float]:
+    tok, file = Tokenizer.load(model), str(Path(model, "tokenizer.json"))
+    if tok.backend == "fastokens":
+        import fastokens
+
+        bare = fastokens.Tokenizer.from_file(file)
+    else:
+        import tokenizers
+
+        bare = tokenizers.Tokenizer.from_file(file)
+        bare = bare.compile() if tok.backend == "tokenizers-1" else bare
+    calls = {"ours": tok.encode, "bare": lambda text: bare.encode(text).ids}
+    return by_turns(calls) | {"backend": tok.backend}
+
+
+def with_transformers(model: str) -> float:
+    from transformers import AutoTokenizer
+
+    return by_turns({"theirs": AutoTokenizer.from_pretrained(model).encode})["theirs"]
+
+
+def import_ms(statement: str) -> float:
+    code = f"import time; t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"
+    runs = [subprocess.check_output([sys.executable, "-c", code]) for _ in range(3)]
+    return 1e3 * statistics.median(map(float, runs))
+
+
+def thread_memory(model: str) -> tuple[float, float]:
+    """MiB that eight threads add to a tokenizer in use, and MiB that loading it took."""
+    process, text, together = psutil.Process(), real_text()[:2000], threading.Barrier(8)
+    empty = process.memory_info().rss
+    tok = Tokenizer.load(model)
+    tok.encode(text)
+    loaded = process.memory_info().rss
+
+    def work(_: int) -> None:
+        together.wait()
+        for _ in range(200):
+            tok.encode(text)
+
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(work, range(8)))
+        return (process.memory_info().rss - loaded) / 2**20, (loaded - empty) / 2**20
+
+
+def run(model: Path) -> Iterator[Row]:
+    theirs = in_env("beside", with_transformers, model)
+    for env in ("light", "beside"):
+        times = in_env(env, against_bare_backend, model)
+        work = f"Encode 32 KB on {times['backend']}"
+        yield Row(work, times["ours"], "transformers", theirs, "ms", times_less=15)
+        yield Row(work, times["ours"], "the bare backend", times["bare"], "ms", at_most=1.2)
+        added, one = in_env(env, thread_memory, model)
+        work = f"Memory that 8 threads add on {times['backend']}"
+        yield Row(work, added, "one loaded tokenizer", one, "MiB", at_most=1)
+    theirs = in_env("beside", import_ms, "from transformers import AutoTokenizer")
+    for statement in ("import tokenlane", "from tokenlane import Tokenizer, Renderer"):
+        ours = in_env("beside", import_ms, statement)
+        yield Row(f"`{statement}`", ours, "importing `AutoTokenizer`", theirs, "ms", times_less=10)

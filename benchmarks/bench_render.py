@@ -1,0 +1,57 @@
+"""The next turn of a long conversation in the library, and how time and memory grow."""
+
+import tracemalloc
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from benchmarks.harness import Row, in_env, median_seconds
+from benchmarks.workloads import growing_chat, short_chats
+from tokenlane import Renderer, Tokenizer
+
+# About 1,200 tokens of English.
+TURN = 4800
+
+
+def next_turn(model: str, backend: str, turns: int) -> dict[str, float]:
+    renderer = Renderer(Tokenizer.load(model, backend=backend))
+    first, *chats, last = growing_chat(turns - 6, turns + 6, TURN)
+    renderer.render(**first)
+    seconds = median_seconds(lambda chat: renderer.render(**chat).ids, chats)
+    tracemalloc.start()
+    count = len(renderer.render(**last).ids)
+    peak = tracemalloc.get_traced_memory()[1] / 2**20
+    return {"ms": 1e3 * seconds, "MiB": peak, "ids": count, "on": renderer.tokenizer.backend}
+
+
+def with_transformers(model: str) -> float:
+    from transformers import AutoTokenizer
+
+    apply = AutoTokenizer.from_pretrained(model).apply_chat_template
+    chats = growing_chat(98, 102, TURN)
+    return 1e3 * median_seconds(lambda c: apply(c["messages"], add_generation_prompt=True), chats)
+
+
+def resident_mib(model: str) -> list[float]:
+    """After 100,000 distinct requests, which fill the cache, and after 100,000 more."""
+    renderer, chats, sizes = Renderer(Tokenizer.load(model)), short_chats(1000), []
+    for number in range(200_000):
+        system, user = chats[number % 1000]["messages"]
+        renderer.render([system, user | {"content": f"{number} {user['content']}"}])
+        if number % 100_000 == 99_999:
+            sizes.append(psutil.Process().memory_info().rss / 2**20)
+    return sizes
+
+
+def run(model: Path) -> Iterator[Row]:
+    theirs = in_env("beside", with_transformers, model)
+    for env, backend in (("beside", "tokenizers"), ("beside", "auto"), ("light", "auto")):
+        ours = in_env(env, next_turn, model, backend, 100)
+        work = f"Next turn of 100, {ours['ids']:,} ids, on {ours['on']}"
+        yield Row(work, ours["ms"], "`apply_chat_template`", theirs, "ms", times_less=40)
+    larger = in_env("light", next_turn, model, "auto", 1000)
+    for unit in ("ms", "MiB"):
+        yield Row("Next turn of 1,000", larger[unit], "of 100", ours[unit], unit)
+    early, late = in_env("light", resident_mib, model)
+    yield Row("Memory after 200,000 requests", late, "after 100,000", early, "MiB", at_most=1.05)
