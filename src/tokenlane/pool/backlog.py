@@ -1,0 +1,63 @@
+"""The jobs that wait, and which of them go to a worker together."""
+
+import asyncio
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Literal
+
+# A suspect was on a worker when that was lost. It runs alone, to show whether it was the cause.
+Lane = Literal["small", "large", "suspect"]
+LARGE_CHARS = 2**17
+_BATCH_JOBS = 64
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    payload: Any
+    chars: int
+    outcome: asyncio.Future[Any]
+    losses: int = 0
+
+    @property
+    def is_large(self) -> bool:
+        return self.chars > LARGE_CHARS
+
+    @property
+    def lane(self) -> Lane:
+        return "suspect" if self.losses else "large" if self.is_large else "small"
+
+
+class Backlog:
+    def __init__(self) -> None:
+        # Dicts keep the order of arrival, and a cancelled job leaves one at no cost.
+        self._lanes: dict[Lane, dict[Job, None]] = {"small": {}, "large": {}, "suspect": {}}
+
+    def add(self, job: Job) -> None:
+        self._lanes[job.lane][job] = None
+
+    def discard(self, job: Job) -> None:
+        self._lanes[job.lane].pop(job, None)
+
+    def has(self, lane: Lane) -> bool:
+        return bool(self._lanes[lane])
+
+    def take(self, lane: Lane, takers: int) -> list[Job]:
+        """One job, or one of `takers` fair shares of the small jobs, up to a large job's size."""
+        waiting = self._lanes[lane]
+        most = min(-(-len(waiting) // takers), _BATCH_JOBS) if lane == "small" else 1
+        batch: list[Job] = []
+        chars = 0
+        for job in islice(waiting, most):
+            if batch and chars + job.chars > LARGE_CHARS:
+                break
+            batch.append(job)
+            chars += job.chars
+        for job in batch:
+            del waiting[job]
+        return batch
+
+    def take_all(self) -> list[Job]:
+        jobs = [job for waiting in self._lanes.values() for job in waiting]
+        for waiting in self._lanes.values():
+            waiting.clear()
+        return jobs
