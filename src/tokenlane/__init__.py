@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from tokenlane.pool.pool import TokenizerPool
     from tokenlane.reply.detokenizer import Detokenizer
     from tokenlane.reply.reply_stream import ReplyStream
+    from tokenlane.service.inspection import ModelReport, inspect_model
     from tokenlane.tokenizer.tokenizer import Tokenizer
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "EngineError",
     "InvalidInput",
     "LoadError",
+    "ModelReport",
     "PoolError",
     "Prompt",
     "Renderer",
@@ -30,16 +32,19 @@ __all__ = [
     "Tokenizer",
     "TokenizerPool",
     "TokenlaneError",
+    "inspect_model",
 ]
 
 _HOMES = {
     "Detokenizer": "reply.detokenizer",
+    "ModelReport": "service.inspection",
     "Prompt": "chat.prompt",
     "Renderer": "chat.renderer",
-    "TokenizerPool": "pool.pool",
     "ReplyFormat": "formats",
     "ReplyStream": "reply.reply_stream",
     "Tokenizer": "tokenizer.tokenizer",
+    "TokenizerPool": "pool.pool",
+    "inspect_model": "service.inspection",
 }
 
 

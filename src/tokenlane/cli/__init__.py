@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from tokenlane.cli import serve, tokens
+from tokenlane.cli import inspect, serve, tokens
 from tokenlane.errors import TokenlaneError
 
 app = typer.Typer(
@@ -13,7 +13,14 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve.serve, tokens.encode, tokens.decode, tokens.count, tokens.render):
+for command in (
+    serve.serve,
+    tokens.encode,
+    tokens.decode,
+    tokens.count,
+    tokens.render,
+    inspect.inspect,
+):
     app.command()(command)
 
 
