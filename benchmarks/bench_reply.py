@@ -27,14 +27,14 @@ RESPONSE_TEMPLATE = {
         "content": {"close": "<|im_end|>"},
     },
 }
+SHORT_CALL = '<tool_call>\n{"name": "save", "arguments": {"text": "Paris"}}\n</tool_call>'
 ROUNDS = 7
 WINDOW = 2000
 
 
 def run(model: Path) -> Iterable[Row]:
-    ours, theirs = in_env("beside", parse_a_reply, model)
-    peer = "transformers ResponseParser"
-    yield Row("A token of reasoning, content and a call", ours, peer, theirs, "ns", at_most=0.25)
+    for work, (ours, theirs) in in_env("beside", parse_replies, model).items():
+        yield Row(work, ours, "transformers ResponseParser", theirs, "ns", at_most=0.25)
     for part in ("reasoning", "content", "arguments"):
         early, late = in_env("light", early_and_late, model, part)
         yield Row(f"Token 100,000 of {part}", late, "Token 100", early, "ns", at_most=1.1)
@@ -42,7 +42,7 @@ def run(model: Path) -> Iterable[Row]:
     yield Row("Detokenizer.push", ours, "tokenizers 1.0 DecodeStream", theirs, "ns", at_most=1)
 
 
-def parse_a_reply(model: str) -> list[float]:
+def parse_replies(model: str) -> dict[str, list[float]]:
     """Both are fed one id at a time. transformers has no stop strings to look for."""
     from transformers import AutoTokenizer
     from transformers.utils.chat_parsing import ResponseParser
@@ -50,12 +50,19 @@ def parse_a_reply(model: str) -> list[float]:
     tok, theirs, text = Tokenizer.load(model), AutoTokenizer.from_pretrained(model), _prose()
     call = json.dumps({"name": "save", "arguments": {"text": text[:1000]}}, ensure_ascii=False)
     reply = f"{text[1000:4000]}\n</think>\n\n{text[4000:6000]}\n<tool_call>\n{call}\n</tool_call>"
-    ids, prefix = _encode(tok, reply), _encode(tok, PROMPT)
-    return _fastest(
-        [[token_id] for token_id in ids],
-        lambda: _reply(tok).push,
-        lambda: ResponseParser(RESPONSE_TEMPLATE, prefix, tools=TOOLS, tokenizer=theirs).feed,
-    )
+    replies = {
+        "A token of reasoning, content and a call": reply,
+        "A token of a short call, nearly all markup": f"</think>\n\n{SHORT_CALL}",
+    }
+    prefix = _encode(tok, PROMPT)
+    return {
+        work: _fastest(
+            [[token_id] for token_id in _encode(tok, reply)],
+            lambda: _reply(tok).push,
+            lambda: ResponseParser(RESPONSE_TEMPLATE, prefix, tools=TOOLS, tokenizer=theirs).feed,
+        )
+        for work, reply in replies.items()
+    }
 
 
 def early_and_late(model: str, part: str) -> list[float]:

@@ -52,6 +52,8 @@ def round_trip(renderer, history, turn, tools):
         return set()
     calls = [call["function"] for call in turn.get("tool_calls") or ()]
     reasoning = turn.get("reasoning", "")
+    if calls and text.startswith(f"<|channel|>analysis<|message|>{turn['content']}<|end|>"):
+        reasoning = turn["content"]  # gpt-oss writes the content beside a call as reasoning.
     rest = text.replace(reasoning, "", 1)
     expected = (
         turn["content"] if turn["content"] in rest else "",
@@ -126,7 +128,7 @@ def without_ending(tok, text, ending, form):
     for tag in (
         {*re.findall("<.*?>", ending), *form.ends} - {*form.ignore, *form.markers} if form else ()
     ):
-        text = text.partition(tag)[0]
+        text = re.split(f"\n?{re.escape(tag)}", text)[0]
     return text
 
 

@@ -241,9 +241,10 @@ def test_any_output_reads_the_same_when_saved_and_resumed_at_each_id(name):
             resume(reply, state)
             deltas += reply.push(token_id)
         deltas += reply.finish(reason)
-        whole = start(tok, name, prompt, **options)
-        assert summary(*add_up(deltas)) == run(whole, [ids], reason)
-        assert (reply.finish_reason, reply.token_count) == (whole.finish_reason, whole.token_count)
+        expected = (summary(*add_up(deltas)), reply.finish_reason, reply.token_count)
+        for chunks in ([ids], ids):
+            other = start(tok, name, prompt, **options)
+            assert (run(other, chunks, reason), other.finish_reason, other.token_count) == expected
 
     check()
 

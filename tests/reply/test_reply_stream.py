@@ -5,10 +5,12 @@ import sys
 import weakref
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tests.reply.replies import TOOLS, encode, run, spelled, start, with_marker_tokens
 from tests.support import load
-from tokenlane import InvalidInput, Prompt, ReplyStream
+from tokenlane import Detokenizer, InvalidInput, Prompt, ReplyStream
 
 CALL = '<tool_call>\n{"name": "f", "arguments": {"s": "Next: x"}}\n</tool_call>'
 PARSED = ("f", '{"s": "Next: x"}')
@@ -267,3 +269,24 @@ def test_compiled_formats_do_not_keep_a_tokenizer_alive():
     del tok
     gc.collect()
     assert core() is None
+
+
+def test_with_no_format_it_stops_where_a_detokenizer_does():
+    tok = load("gpt2")
+    stops = st.lists(st.text("ab ", min_size=1, max_size=4), max_size=3)
+
+    @given(st.text("ab 🦉"), stops, st.integers(0, 4), st.booleans(), st.booleans())
+    def check(text, stop, least, include, anywhere):
+        options = {"stop": stop, "min_tokens": least, "include_stop_str_in_output": include}
+        plain, ids = Detokenizer(tok, **options), encode(tok, text)
+        reply = start(tok, None, tools=None, stop_anywhere=anywhere, **options)
+        assert run(reply, ids, "length")[0] == plain.push(ids) + plain.finish()
+        assert (reply.stop_reason, reply.token_count) == (plain.stop_reason, plain.token_count)
+
+    check()
+
+
+def test_the_space_that_a_template_puts_before_a_turn_is_no_content(tok):
+    assert read(tok, f" {CALL}", prompt="<sep>assistant:") == ("", "", [PARSED])
+    phi = load("phi-3")
+    assert run(start(phi, None, "Hi<|assistant|>", tools=None), encode(phi, "So on"))[0] == "So on"

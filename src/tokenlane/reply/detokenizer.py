@@ -48,7 +48,9 @@ class Detokenizer(Stream):
                 self.token_count += 1
                 return text
         text = "".join(map(self._step, self._checked(ids)))
-        self._quick = self._texts if self._is_idle() else ()
+        decoder = self._decoder
+        busy = self.finish_reason or self._stops.held or decoder.pending or decoder.at_start
+        self._quick = () if busy else self._texts
         return text
 
     def finish(self, reason: Reason = "length") -> str:

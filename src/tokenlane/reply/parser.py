@@ -6,55 +6,28 @@ is text. After that it is a call, and what cannot be read stays in its arguments
 
 import re
 import secrets
-import string
 from collections.abc import Sequence
 from functools import cached_property
 from json.encoder import encode_basestring
-from typing import Annotated, Any, Literal
-
-import msgspec
+from typing import Any, Literal
 
 from tokenlane.reply.arguments.envelope import Envelope
 from tokenlane.reply.arguments.json_value import JsonValue
 from tokenlane.reply.arguments.loose import Loose
 from tokenlane.reply.arguments.schema import allowed_types, parameters_by_name
 from tokenlane.reply.arguments.value import Value
-from tokenlane.reply.machine import FALLS_TO, Machine, Mode
+from tokenlane.reply.machine import FALLS_TO, Machine
+from tokenlane.reply.parser_state import ParserState, Unnamed
 from tokenlane.reply.scanner import SPACES, Marker
 
 # A call begins with an "id" event and a "name" event. The text of an event is marked.
 Kind = Literal["content", "reasoning", "id", "name", "arguments"]
 Event = tuple[Kind, str]
-Count = Annotated[int, msgspec.Meta(ge=0, le=2**32)]
 
-_ID_CHARS = string.ascii_letters + string.digits
 _TYPES = {"string": ["string"], "json": ["array", "boolean", "null", "number", "object"]}
 _IN_CALL = ("body", "pairs", "value", "last_value", "broken")
 _ESCAPED = frozenset('"\\' + "".join(map(chr, range(32))))
-
-
-class Unnamed(msgspec.Struct):
-    """A call whose name is still to come: all its text, and the arguments among that."""
-
-    is_weak: bool
-    text: list[str]
-    arguments: list[str] = []
-
-
-class ParserState(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
-    mode: Mode = "opening"
-    in_reasoning: bool = False
-    held: str = ""
-    # Whitespace to drop, if it comes next.
-    padding: str = ""
-    # How many characters of the held text are the prompt's, and so are never sent.
-    borrowed: Count = 0
-    # The open call.
-    name: str = ""
-    has_arguments: bool = False
-    unnamed: Unnamed | None = None
-    body: JsonValue | Envelope | Loose | None = None
-    value: Value | None = None
+_JSON_SYNTAX = frozenset('"{}[]<`')
 
 
 class Parser:
@@ -105,10 +78,12 @@ class Parser:
         if state.mode == "value" and state.value and state.value.is_string:
             return "arguments", self._wakes_in_value
         body = state.body
+        if isinstance(body, Loose) and body.open_quote and not body.held:
+            return "arguments", _ESCAPED | {body.open_quote[0]}
         if isinstance(body, Envelope):
             body = body.item if body.passing and not state.unnamed else None
-        if isinstance(body, JsonValue) and body.in_string and not body.escaped:
-            return "arguments", _ESCAPED
+        if isinstance(body, JsonValue) and (body.in_string or body.depth) and not body.escaped:
+            return "arguments", _ESCAPED if body.in_string else _JSON_SYNTAX
         return None
 
     @cached_property
@@ -197,7 +172,7 @@ class Parser:
     def _announce(self, unnamed: Unnamed, name: str, given_id: str | None = None) -> bool:
         if unnamed.is_weak and name not in self._parameters:
             return False
-        state, own_id = self.state, given_id or _random_id()
+        state, own_id = self.state, given_id or secrets.token_hex(5)[:9]
         call_id = self.machine.format.call_id.replace("{id}", own_id).replace("{name}", name)
         self.events += [("id", call_id), ("name", name)]
         state.name, state.unnamed, state.has_arguments = name, None, False
@@ -258,7 +233,3 @@ class Parser:
         if arguments:
             self.state.has_arguments = True
             self.events.append(("arguments", arguments))
-
-
-def _random_id() -> str:
-    return "".join(secrets.choice(_ID_CHARS) for _ in range(9))

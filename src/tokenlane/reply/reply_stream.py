@@ -1,6 +1,6 @@
 """`ReplyStream`: one request's sampled ids to an OpenAI message."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tokenlane.chat.prompt import Prompt
@@ -26,7 +26,10 @@ class ReplyStream(Stream):
         "_kind",
         "_marks",
         "_parser",
+        "_parser_wakes",
         "_parts",
+        "_passage",
+        "_plain",
         "_skip_special",
         "_stop_anywhere",
         "_transcript",
@@ -69,10 +72,13 @@ class ReplyStream(Stream):
         self._send_events()
         # With `stop_anywhere`: marked text that may begin a stop, and so is kept from the parser.
         self._unparsed = ""
-        # For the quick path: what plain text now is, where it goes, and what is not plain.
+        # Two short cuts. A token of `_plain` with none of `_parser_wakes` needs no parsing, and one
+        # of `_quick` with none of `_wakes` cannot touch a stop either. Both go to `_parts`.
+        self._plain: Sequence[str | None] = ()
+        self._passage: tuple[Kind, frozenset[str]] | None = None
         self._kind: Kind = "content"
         self._parts: list[str] = []
-        self._wakes: frozenset[str] = frozenset()
+        self._wakes = self._parser_wakes = frozenset[str]()
 
     @property
     def message(self) -> dict[str, Any]:
@@ -101,7 +107,7 @@ class ReplyStream(Stream):
                 if self._kind == "arguments":
                     return [arguments_delta(self._transcript.call_count - 1, text)]
                 return [{self._kind: text}]
-        for token_id in self._checked(ids):
+        for token_id in self._checked(one if type(one) is int else ids):
             if self.finish_reason:
                 break
             self._step(token_id)
@@ -115,20 +121,25 @@ class ReplyStream(Stream):
         return self._transcript.take_deltas()
 
     def _step(self, token_id: int) -> None:
-        text = self._quick[token_id] if token_id < len(self._quick) else None
-        if text and self._wakes.isdisjoint(text):
-            self.token_count += 1
-            self._transcript.add(self._kind, text)
-        elif self._take(token_id):
+        if self._take(token_id):
             self._end("stop", self._decode(token_id) if self._include_stop else "")
+            return
+        text = self._plain[token_id] if token_id < len(self._plain) else None
+        if text and self._parser_wakes.isdisjoint(text):
+            kind = self._kind
+            self._transcript.add(kind, self._until_stop(text) if kind == "content" else text)
         else:
             self._parse(text or self._decode(token_id))
-            if self.finish_reason:
-                self._end("stop", "")
             self._choose_path()
+        if self.finish_reason:
+            self._end("stop", "")
+        self._quick = () if self._stops.held or self.finish_reason else self._plain
 
     def _decode(self, token_id: int) -> str:
         decoder = self._decoder
+        text = self._texts[token_id] if token_id < len(self._texts) else None
+        if text and not (decoder.pending or decoder.at_start):
+            return text
         if mark := self._marks.by_id.get(token_id):
             decoder.at_start = False
             return decoder.flush() + mark
@@ -166,7 +177,8 @@ class ReplyStream(Stream):
             elif kind == "content":
                 add(kind, self._until_stop(text))
             else:
-                add("content", self._stops.flush())  # No stop spans reasoning or a call.
+                if self._stops.held:  # No stop spans reasoning or a call.
+                    add("content", self._stops.flush())
                 add(kind, text)
         events.clear()
 
@@ -185,14 +197,20 @@ class ReplyStream(Stream):
             self.finish_reason = "tool_calls"
 
     def _choose_path(self) -> None:
-        passage = self._parser.passage() if self._is_idle() else None
-        if passage is None:
-            self._quick = ()
+        """Note whether ordinary tokens can now pass the parser by."""
+        passage = self._parser.passage()
+        # Text that is held for a stop must go out before any text of another kind.
+        if passage and self._stops.held and (self._stop_anywhere or passage[0] != "content"):
+            passage = None
+        if passage is None or self._decoder.pending or self._decoder.at_start:
+            self._plain = ()
             return
-        self._quick, (self._kind, self._wakes) = self._texts, passage
-        self._parts = self._transcript.parts[self._kind]
-        if self._stops.stops and (self._stop_anywhere or self._kind == "content"):
-            self._wakes |= self._stops.first_chars
+        self._plain, self._parts = self._texts, self._transcript.parts[passage[0]]
+        if passage != self._passage:
+            self._passage = self._kind, wakes = passage
+            with_stops = wakes | self._stops.first_chars
+            self._parser_wakes = with_stops if self._stop_anywhere else wakes
+            self._wakes = with_stops if self._kind == "content" else self._parser_wakes
 
 
 def _machine_for(core: Core, prompt: Prompt, parse_tools: bool | None) -> Machine:

@@ -11,12 +11,11 @@ from typing import Annotated, Literal
 import msgspec
 
 from tokenlane.errors import InvalidInput
+from tokenlane.reply.arguments.loose import Short
 from tokenlane.reply.deltas import Transcript
 from tokenlane.reply.detokenizer import Detokenizer
-from tokenlane.reply.parser import Count, ParserState
+from tokenlane.reply.parser_state import Count, ParserState
 from tokenlane.reply.reply_stream import ReplyStream
-
-_HeldText = Annotated[str, msgspec.Meta(max_length=4096)]
 
 
 class _Saved(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -25,10 +24,10 @@ class _Saved(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     pending: Annotated[bytes, msgspec.Meta(max_length=3)] = b""
     borrowed: bool = False
     at_start: bool = False
-    held: _HeldText = ""
+    held: Short = ""
     finish_reason: Literal["stop", "tool_calls", "length", "abort", "error"] | None = None
     parser: ParserState | None = None
-    unparsed: _HeldText = ""
+    unparsed: Short = ""
     call_count: Count = 0
 
 

@@ -41,16 +41,18 @@ class StopMatcher:
         if not self.held and self.first_chars.isdisjoint(text):
             return text
         old, text = len(self.held), self.held + text
-        found = [
-            (at + len(stop), stop)
-            for stop in self.stops
-            if armed and (at := text.find(stop, max(old - len(stop) + 1, 0))) >= 0
-        ]
-        if found:
-            end, self.matched = min(found, key=lambda match: match[0])
+        cut, end = len(text), len(text) + 1
+        for stop in self.stops:
+            if stop[0] not in text:
+                continue
+            at = text.find(stop, max(old - len(stop) + 1, 0)) if armed and stop in text else -1
+            if at < 0:
+                cut = _partial_match(text, stop, cut)
+            elif at + len(stop) < end:
+                end, self.matched = at + len(stop), stop
+        if self.matched:
             self.held = ""
             return text[old:end] if self._include else text[: end - len(self.matched)]
-        cut = min(_partial_match(text, stop) for stop in self.stops)
         self.held = text[cut:]
         return text[old:] if self._include else text[:cut]
 
@@ -59,9 +61,10 @@ class StopMatcher:
         return "" if self._include else held
 
 
-def _partial_match(text: str, stop: str) -> int:
-    """Where the longest end of `text` that begins `stop` starts."""
-    at = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
+def _partial_match(text: str, stop: str, limit: int) -> int:
+    """Where the longest end of `text` that begins `stop` starts, if that is before `limit`."""
+    # A negative start counts from the end, and is clamped to the beginning.
+    at = text.find(stop[0], 1 - len(stop), limit) if len(stop) > 1 else -1
     while at >= 0 and not stop.startswith(text[at:]):
-        at = text.find(stop[0], at + 1)
-    return len(text) if at < 0 else at
+        at = text.find(stop[0], at + 1, limit)
+    return limit if at < 0 else at

@@ -70,7 +70,9 @@ class Stream:
 
     def _checked(self, ids: int | Iterable[int]) -> list[int]:
         limit = self._core.sampled_limit
-        if type(ids) is not int and isinstance(ids, Iterable) and getattr(ids, "ndim", None) != 0:
+        if type(ids) is int and 0 <= ids < limit:
+            return [ids]
+        if isinstance(ids, Iterable) and getattr(ids, "ndim", None) != 0:
             return check_ids(ids, limit, "ids")
         return [check_id(ids, limit, "ids")]
 
@@ -87,14 +89,10 @@ class Stream:
         return False
 
     def _until_stop(self, text: str) -> str:
-        text = self._stops.push(text, armed=self.token_count > self._min_tokens)
+        text = self._stops.push(text, self.token_count > self._min_tokens)
         if self._stops.matched:
             self.finish_reason, self.stop_reason = "stop", self._stops.matched
         return text
-
-    def _is_idle(self) -> bool:
-        decoder = self._decoder
-        return not (self.finish_reason or self._stops.held or decoder.pending or decoder.at_start)
 
 
 def check_reason(reason: object) -> None:

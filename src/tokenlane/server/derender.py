@@ -2,13 +2,13 @@
 
 import time
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any
 
 from tokenlane.chat.tools import callable_tools, check_tools
 from tokenlane.errors import InvalidInput
 from tokenlane.pool.pool import run
 from tokenlane.reply.deltas import Delta, join_deltas
+from tokenlane.server.derender_logprobs import chat_logprobs, text_logprobs
 from tokenlane.server.derender_wire import (
     Choice,
     ChoiceState,
@@ -18,7 +18,6 @@ from tokenlane.server.derender_wire import (
     DerenderCompletion,
     GenerateChoice,
     GenerateResponse,
-    Score,
     Streamed,
     StreamState,
 )
@@ -61,7 +60,7 @@ async def derender_chat(call: Call, body: DerenderChat) -> Completion | Streamed
     choices = []
     for choice, (deltas, progress) in zip(response.choices, results, strict=True):
         result = _choice(choice, progress, request)
-        result.logprobs = _chat_logprobs(choice, progress)
+        result.logprobs = chat_logprobs(choice, progress)
         message = _message(deltas, request, body.stream)
         if body.stream:
             result.delta = message | {"role": None if choice.index in states else "assistant"}
@@ -91,7 +90,7 @@ async def derender_completion(call: Call, body: DerenderCompletion) -> Completio
         result = _choice(choice, progress, request)
         state = states.get(choice.index) if body.stream else None
         offset = state.text_offset if state else 0
-        result.text, (result.logprobs, offset) = text, _text_logprobs(choice, progress, offset)
+        result.text, (result.logprobs, offset) = text, text_logprobs(choice, progress, offset)
         result.index = choice.index if body.stream else len(choices)
         states[choice.index] = ChoiceState(progress.state, offset)
         choices.append(result)
@@ -182,41 +181,6 @@ def _message(deltas: list[Delta], request: ChatRequest | None, is_chunk: bool) -
     if request and not request.include_reasoning:
         message["reasoning"] = None
     return message | {"tool_calls": calls} if calls else message
-
-
-def _token(score: Score, progress: Progress) -> str:
-    return progress.token_bytes[score.token_id].decode(errors="replace")
-
-
-def _chat_logprobs(choice: GenerateChoice, progress: Progress) -> Object | None:
-    def entry(score: Score) -> Object:
-        data = list(progress.token_bytes[score.token_id])
-        return {"token": _token(score, progress), "logprob": score.logprob, "bytes": data}
-
-    content = [
-        entry(scores) | {"top_logprobs": list(map(entry, scores.top_logprobs or ()))}
-        for scores in choice.scores[: progress.taken]
-    ]
-    return {"content": content} if choice.logprobs else None
-
-
-def _text_logprobs(
-    choice: GenerateChoice, progress: Progress, offset: int
-) -> tuple[Object | None, int]:
-    """The logprobs, and the offset at which the next token begins."""
-    taken = choice.scores[: progress.taken]
-    tokens = [_token(scores, progress) for scores in taken]
-    *offsets, offset = accumulate(map(len, tokens), initial=offset)
-    logprobs = {
-        "text_offset": offsets,
-        "token_logprobs": [scores.logprob for scores in taken],
-        "tokens": tokens,
-        "top_logprobs": [
-            {_token(top, progress): top.logprob for top in scores.top_logprobs or ()}
-            for scores in taken
-        ],
-    }
-    return logprobs if choice.logprobs else None, offset
 
 
 def _answer(

@@ -9,6 +9,7 @@ from tokenlane.reply.arguments.json_value import JsonValue
 
 _PUNCTUATION = " \t\r\n,:"
 _IDLE_KEYS = ("id", "type", "tool_call_id")
+_decode = json.JSONDecoder(strict=False).raw_decode
 
 
 class Envelope(msgspec.Struct, tag=True):
@@ -42,21 +43,21 @@ class Envelope(msgspec.Struct, tag=True):
                 self.kept.append(part)
             if rest is None:
                 break
-            whole, fits = "".join(self.kept), self._take(self.item, form)
-            if not fits:
+            whole = "".join(self.kept)
+            string = _string(whole)
+            if not self._take(self.item, string, form):
                 return arguments, whole + rest
-            if self.key in form.argument_keys and whole:
-                arguments += _string(whole) or ""  # The arguments came as a string of JSON.
-            self.key = _string(whole) if self.key is None else None
+            if self.key in form.argument_keys:
+                arguments += string or ""  # The arguments came as a string of JSON.
+            self.key = string if self.key is None else None
             self.item, self.kept, text = None, [], rest
         return arguments, None
 
     def flush(self, form: ReplyFormat) -> str:
         return "".join(self.kept) if self.key in form.argument_keys else ""
 
-    def _take(self, item: JsonValue, form: ReplyFormat) -> bool:
+    def _take(self, item: JsonValue, string: str | None, form: ReplyFormat) -> bool:
         """Note a finished key or value. False if it does not fit a call."""
-        string = _string("".join(self.kept))
         if self.key is None:
             return string in (*form.name_keys, *form.argument_keys, *_IDLE_KEYS)
         if self.key in form.argument_keys:
@@ -70,6 +71,6 @@ class Envelope(msgspec.Struct, tag=True):
 
 def _string(text: str) -> str | None:
     try:
-        return str(json.loads(text, strict=False)) if text.startswith('"') else None
+        return str(_decode(text)[0]) if text.startswith('"') else None
     except ValueError:
         return None

@@ -5,6 +5,7 @@ import math
 import re
 import sys
 from json.encoder import encode_basestring
+from typing import Annotated
 
 import msgspec
 
@@ -20,6 +21,8 @@ _UNFINISHED_ESCAPE = re.compile(r"\\(?:x\w?|u\w{0,3}|U\w{0,7})?\Z")
 _AFTER_STRING = re.compile(r"\s{0,32}(?:([,:)\]}])|\Z)")
 _QUOTES = ('"""', "'''", '"', "'")
 
+# A saved state comes from a client, which must not make each step costly.
+Short = Annotated[str, msgspec.Meta(max_length=8192)]
 # JSON text and how many characters it stands for, or None to wait for more.
 _Step = tuple[str, int] | None
 
@@ -33,14 +36,14 @@ class Loose(msgspec.Struct, tag=True):
     """Reads until its first bracket closes."""
 
     # A format's own string quote. Nothing is escaped inside it.
-    quote: str = ""
+    quote: Short = ""
     # The JSON brackets that are open.
-    brackets: str = ""
-    open_quote: str = ""
+    brackets: Short = ""
+    open_quote: Short = ""
     wants_key: bool = False
     # A comma waits for the next item, since JSON allows none before a closing bracket.
     owes_comma: bool = False
-    held: str = ""
+    held: Short = ""
     closed: bool = False
 
     def read(self, text: str) -> tuple[str, str | None]:

@@ -2,7 +2,7 @@
 
 import json
 from json.encoder import encode_basestring
-from typing import NoReturn
+from typing import Annotated, NoReturn
 
 import msgspec
 
@@ -15,11 +15,15 @@ PATIENCE = 256
 
 
 class Value(msgspec.Struct, tag=True):
-    types: list[str]
+    types: Annotated[list[str], msgspec.Meta(max_length=8)]
     kept: list[str] = []
     size: int = 0
     is_string: bool = False
     loose: Loose | None = None
+
+    def __post_init__(self) -> None:
+        if not self._may_be_text() and sum(map(len, self.kept)) > PATIENCE:
+            raise ValueError("a saved value keeps more than a stream would")
 
     def open(self) -> str:
         self.is_string = self.types == ["string"]

@@ -1,0 +1,37 @@
+"""All that a parser knows, as plain values that can be saved."""
+
+from typing import Annotated
+
+import msgspec
+
+from tokenlane.reply.arguments.envelope import Envelope
+from tokenlane.reply.arguments.json_value import JsonValue
+from tokenlane.reply.arguments.loose import Loose, Short
+from tokenlane.reply.arguments.value import Value
+from tokenlane.reply.machine import Mode
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**32)]
+
+
+class Unnamed(msgspec.Struct):
+    """A call whose name is still to come: all its text, and the arguments among that."""
+
+    is_weak: bool
+    text: list[str]
+    arguments: list[str] = []
+
+
+class ParserState(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
+    mode: Mode = "opening"
+    in_reasoning: bool = False
+    held: Short = ""
+    # Whitespace to drop, if it comes next.
+    padding: Short = ""
+    # How many characters of the held text are the prompt's, and so are never sent.
+    borrowed: Count = 0
+    # The open call.
+    name: str = ""
+    has_arguments: bool = False
+    unnamed: Unnamed | None = None
+    body: JsonValue | Envelope | Loose | None = None
+    value: Value | None = None
