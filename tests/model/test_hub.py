@@ -8,10 +8,9 @@ from huggingface_hub import constants
 from tests.model.mock_hub import serving
 from tests.model.writers import safetensors, tiny_gguf, tiny_tokenizer, write_folder
 from tests.support import HUB
-from tokenlane import LoadError, Tokenizer
+from tokenlane import LoadError, Tokenizer, inspect_model
 from tokenlane.model import hub_client
 from tokenlane.model.load import load_model
-from tokenlane.service.inspection import inspect_model
 
 NAME = "owner/name"
 
@@ -160,7 +159,21 @@ def test_inspection_fetches_only_the_header_of_the_weights(hub):
 def test_inspection_finds_the_projector_of_a_gguf(hub, gguf, tmp_path):
     projector = tiny_gguf(tmp_path / "p.gguf", {"clip.has_vision_encoder": True}).read_bytes()
     hub.files = {"Q4_0/tiny-Q4_0.gguf": gguf, "mmproj-F16.gguf": projector}
-    assert inspect_model(NAME).modalities == {"text", "image"}
+    for source in (NAME, f"{NAME}/Q4_0/tiny-Q4_0.gguf"):
+        assert inspect_model(source).modalities == {"text", "image"}
+
+
+def test_cache_does_not_choose_among_several_models(hub, gguf):
+    hub.files = {"small.gguf": gguf, "large.gguf": gguf}
+    load_model(f"{NAME}/small.gguf")
+    with pytest.raises(LoadError, match="several models"):
+        load_model(NAME)
+
+
+def test_repository_that_is_no_language_model_says_so(hub):
+    hub.files = {"README.md": ""}
+    with pytest.raises(LoadError, match="no tokenizer and no configs"):
+        load_model(NAME)
 
 
 def test_download_prints_nothing_and_leaves_nothing_behind(hub, tmp_path):

@@ -94,6 +94,7 @@ def test_template_is_found_in_each_place_and_the_newer_place_wins(tmp_path):
         ("tokenizer_config.json", {"chat_template": named}, {"default": "1", "rag": "R"}),
         ("processor_config.json", {"chat_template": "2"}, {"default": "2", "rag": "R"}),
         ("chat_template.json", {"chat_template": "3"}, {"default": "3", "rag": "R"}),
+        ("chat_template.jinja", "", {"default": "3", "rag": "R"}),
         ("chat_template.jinja", "4", {"default": "4", "rag": "R"}),
         ("additional_chat_templates/rag.jinja", "5", {"default": "4", "rag": "5"}),
     ]:

@@ -75,6 +75,11 @@ def test_bom_and_crlf_change_nothing(tmp_path):
     assert Tokenizer.load(bert).encode("tea ?") == [1, 3, 0, 2]
 
 
+def test_stray_blanks_in_vocab_txt_take_no_ids(tmp_path):
+    tok = Tokenizer.load(write_folder(tmp_path, {"vocab.txt": "[UNK] \r[CLS]\r[SEP]\rtea \r \r\r"}))
+    assert (tok.encode("tea"), tok.vocab_size) == ([1, 3, 2], 4)
+
+
 def test_cased_bert_keeps_case(tmp_path):
     files = {
         "vocab.txt": "[UNK]\n[CLS]\n[SEP]\ne\nÉ",

@@ -63,7 +63,7 @@ def read_bytes(path: Path) -> bytes:
 def read_text(path: Path) -> str:
     """A whole UTF-8 file, with Unix line ends."""
     try:
-        return read_bytes(path).decode().replace("\r\n", "\n")
+        return read_bytes(path).decode().replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         raise LoadError(f"{path} is not UTF-8 (byte {error.start}). Save it as UTF-8.") from error
 

@@ -22,6 +22,10 @@ _FILE_NAME = re.compile(r"[^/]*\.(gguf|json|model|txt)")
 _SAFE_PATH = re.compile(r"(?!.*\.\.)\w[^\\:\0]*")
 
 
+class _Unwritable(LoadError):
+    """The cache is full or read-only."""
+
+
 def fetch(repository: str, revision: str | None, *, inspecting: bool = False) -> Path:
     """The cached folder of a repository, or the file for `owner/name/file.gguf`.
 
@@ -38,29 +42,22 @@ def fetch(repository: str, revision: str | None, *, inspecting: bool = False) ->
         raise LoadError(f"The revision {revision!r} is no branch, tag or commit. Check it.")
     from huggingface_hub import constants
 
-    from tokenlane.model.hub_client import Repository
+    from tokenlane.model.hub_client import HubFailure, Repository
 
     name, file = match.groups()
     cache = Path(constants.HF_HUB_CACHE).expanduser() / f"models--{name.replace('/', '--')}"
     cached = _cached(cache, revision, file, inspecting)
     try:
-        if constants.HF_HUB_OFFLINE:
-            raise LoadError(
-                f"{repository!r} is no file or folder, its files are not in the cache, and "
-                "HF_HUB_OFFLINE is set. Unset it for one load, or pass a local folder."
-            )
         remote = Repository(name, revision, cached=cached is not None)
-        if file and file not in remote.names:
-            raise LoadError(f"{name} has no file {file}. Check the name.")
         snapshot = cache / "snapshots" / remote.commit
-        for wanted in _wanted(remote.names, file, inspecting):
+        for wanted in _wanted(name, remote.names, file, inspecting):
             _download(remote, wanted, snapshot)
-    except LoadError:
+    except (HubFailure, _Unwritable):
         if cached is None:
             raise
         return cached
-    if revision != remote.commit and snapshot.is_dir():
-        with contextlib.suppress(LoadError):  # A full cache may be read-only.
+    if revision != remote.commit:
+        with contextlib.suppress(_Unwritable):
             _store(cache / "refs" / revision, remote.commit.encode())
     return (Folder(snapshot).header_of(file) if file else None) or snapshot
 
@@ -77,10 +74,14 @@ def _cached(cache: Path, revision: str, file: str | None, inspecting: bool) -> P
     return folder.path if usable or (inspecting and "config.json" in names) else None
 
 
-def _wanted(names: set[str], file: str | None, inspecting: bool) -> list[str]:
+def _wanted(repository: str, names: set[str], file: str | None, inspecting: bool) -> list[str]:
     """The vocabulary is last, so that a download that broke off never looks complete."""
     names = set(filter(_SAFE_PATH.fullmatch, names))
+    if file and file not in names:
+        raise LoadError(f"{repository} has no file {file}. Check the name.")
     vocabulary = [file] if file else list(layout.vocabulary_files(names))
+    if not vocabulary and names.isdisjoint(layout.CONFIGS):
+        raise LoadError(f"{repository} has no tokenizer and no configs. Name a language model.")
     if any(map(layout.is_gguf, vocabulary)):
         projector = layout.projector_of(vocabulary[0], names) if inspecting else None
         return [projector, *vocabulary] if projector else vocabulary
@@ -115,6 +116,6 @@ def _store(path: Path, data: bytes) -> None:
     except OSError as error:
         with contextlib.suppress(OSError):
             draft.unlink()
-        raise LoadError(
+        raise _Unwritable(
             f"Cannot write {path}: {error.strerror}. Set HF_HOME to a folder with room."
         ) from error

@@ -21,6 +21,10 @@ DOWNLOAD_DEADLINE = 300.0
 _RETRY_PAUSE = 0.5
 
 
+class HubFailure(LoadError):
+    """The hub gave no answer, or refused. A cached copy may stand in."""
+
+
 class _File(msgspec.Struct):
     rfilename: str
 
@@ -35,6 +39,11 @@ class Repository:
 
     def __init__(self, name: str, revision: str, *, cached: bool) -> None:
         self._name, self._revision = name, revision
+        if constants.HF_HUB_OFFLINE:
+            raise HubFailure(
+                f"{name!r} is no file or folder, its files are not in the cache, and "
+                "HF_HUB_OFFLINE is set. Unset it for one load, or pass a local folder."
+            )
         path = f"api/models/{name}/revision/{quote(revision, safe='')}"
         body = self._get(path, LISTING_DEADLINE if cached else DOWNLOAD_DEADLINE)
         try:
@@ -70,31 +79,31 @@ class Repository:
                         raise self._refusal(reply.status_code, reply.headers.get("X-Error-Code"))
                 retries -= 1
                 time.sleep(_RETRY_PAUSE)
-        except LoadError:
+        except HubFailure:
             raise
         except Exception as error:  # Which HTTP library raises depends on the hub's version.
             raise self._unreachable(f"{type(error).__name__}: {error}") from error
 
-    def _refusal(self, status: int, code: str | None) -> LoadError:
+    def _refusal(self, status: int, code: str | None) -> HubFailure:
         if code == "GatedRepo":
-            return LoadError(
+            return HubFailure(
                 f"{self._name} is gated. Accept its terms at {constants.ENDPOINT}/{self._name}, "
                 "then set HF_TOKEN or run `hf auth login`."
             )
         if code == "RevisionNotFound":
-            return LoadError(
+            return HubFailure(
                 f"{self._name} has no revision {self._revision!r}. Name a branch, a tag or a "
                 "commit that it has."
             )
         if status in (401, 403, 404):
-            return LoadError(
+            return HubFailure(
                 f"{self._name!r} is no file or folder, and was not found on the hub (HTTP "
                 f"{status}). Check the name; for a private repository, set HF_TOKEN."
             )
         return self._unreachable(f"HTTP {status}")
 
-    def _unreachable(self, cause: str) -> LoadError:
-        return LoadError(
+    def _unreachable(self, cause: str) -> HubFailure:
+        return HubFailure(
             f"{self._name!r} is no file or folder, and cannot be fetched from the hub ({cause}). "
             "Check the network and HF_ENDPOINT, or pass a local folder."
         )

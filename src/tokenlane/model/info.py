@@ -119,7 +119,7 @@ def read_templates(folder: Folder, tokenizer_config: Mapping[str, Any]) -> dict[
     ):
         templates |= templates_by_name(config.get("chat_template"))
     if folder.has("chat_template.jinja"):
-        templates["default"] = read_text(folder.path / "chat_template.jinja")
+        templates |= templates_by_name(read_text(folder.path / "chat_template.jinja"))
     for path in sorted(folder.path.glob("additional_chat_templates/*.jinja")):
         templates[path.stem] = read_text(path)
     return templates

@@ -71,6 +71,11 @@ def _stem(name: str) -> str:
     return _FROM_QUANTIZATION_ON.sub("", unmarked)
 
 
+def is_quantization(folder_name: str) -> bool:
+    """Repositories keep a split file in a folder such as Q4_K_M."""
+    return any(map(str.isdigit, folder_name)) and not _stem(folder_name)
+
+
 def is_gguf(name: str) -> bool:
     return name.removesuffix(HEADER).lower().endswith(".gguf")
 

@@ -41,7 +41,8 @@ def locate(
         path = hub.fetch(source, revision, inspecting=inspecting)
     if not path.is_dir():
         file = path.with_name("vocab.json") if path.name == "merges.txt" else path
-        return Folder(path.parent), file
+        nested = layout.is_gguf(path.name) and layout.is_quantization(path.parent.name)
+        return Folder(path.parents[1] if nested else path.parent), file
     names = layout.vocabulary_files(Folder(path).names())
     return Folder(path), path / names[0] if names else None
 

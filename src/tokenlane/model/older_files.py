@@ -85,8 +85,8 @@ def _sentinels(pipeline: Pipeline, config: Config, family: str) -> Config:
 
 
 def _wordpiece(file: Path, config: Config) -> tuple[Pipeline, Config]:
-    lines = read_text(file).removesuffix("\n").split("\n")
-    vocab = {spelling: token_id for token_id, spelling in enumerate(lines)}
+    lines = read_text(file).rstrip("\n ").split("\n")
+    vocab = {spelling.rstrip(" "): token_id for token_id, spelling in enumerate(lines)}
     usual = {f"{name}_token": f"[{name.upper()}]" for name in ("unk", "cls", "sep", "pad", "mask")}
     named = {k: text for k, text in (usual | named_tokens(config)).items() if text in vocab}
     if not named.keys() >= {"unk_token", "cls_token", "sep_token"}:
