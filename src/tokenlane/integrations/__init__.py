@@ -1,0 +1,1 @@
+"""Adapters for other libraries. Each gives its host's ids, and patches nothing globally."""

@@ -1,0 +1,103 @@
+"""Our tokenizer and segment cache, over a transformers pipeline."""
+
+import re
+from functools import lru_cache
+from itertools import chain
+from typing import Any, NamedTuple
+
+from tokenlane.chat.dialect import Dialect
+from tokenlane.chat.renderer import DEFAULT_CACHE_BYTES
+from tokenlane.chat.segments import Segmenter, SegmentStore
+from tokenlane.errors import LoadError
+from tokenlane.once import Once
+from tokenlane.tokenizer.backends import Match
+from tokenlane.tokenizer.backends.accelerated import FIRST_NEED_CHARS
+from tokenlane.tokenizer.core import CHUNK_CHARS
+from tokenlane.tokenizer.literals import any_of
+from tokenlane.tokenizer.tokenizer import Side, Tokenizer, core_of
+
+# A text with more characters than this for each id that fits is mostly thrown away.
+_CHARS_PER_ID = 8
+
+
+class Frame(NamedTuple):
+    """What a post-processor does to a single text: the ids around it, and all the type ids."""
+
+    before: list[int]
+    after: list[int]
+    types_before: list[int]
+    text_type: int
+    types_after: list[int]
+
+    @classmethod
+    def of(cls, backend: Any, add_special_tokens: bool) -> "Frame | None":
+        """None unless a sample comes through once and whole."""
+        try:
+            bare = backend.encode("a", add_special_tokens=False)
+            framed = backend.encode("a", add_special_tokens=add_special_tokens)
+        except Exception:  # tokenizers raises a bare one if the vocabulary cannot spell it.
+            return None
+        inside = [at for at, added in enumerate(framed.special_tokens_mask) if not added]
+        ids, types = framed.ids, framed.type_ids
+        if not inside or ids[(start := inside[0]) : (end := inside[-1] + 1)] != bare.ids:
+            return None
+        return cls(ids[:start], ids[end:], types[:start], types[start], types[end:])
+
+
+class Encoder:
+    """Loading takes seconds, so it waits for the first text that is long enough to gain."""
+
+    def __init__(self, host: Any) -> None:
+        self._loaded: Once[Loaded | LoadError] = Once(lambda: _load(host))
+
+    def if_worthwhile(self, chars: int) -> "Loaded | None":
+        loaded = self._loaded.value if chars < FIRST_NEED_CHARS else self._loaded()
+        return loaded if isinstance(loaded, Loaded) else None
+
+    def required(self) -> "Loaded":
+        if isinstance(loaded := self._loaded(), LoadError):
+            raise LoadError(str(loaded))
+        return loaded
+
+
+class Loaded:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._core = core = core_of(tokenizer)
+        store = SegmentStore(core, DEFAULT_CACHE_BYTES)
+        self._segmenter = Segmenter(core, store, frozenset())
+        # Only a text with added tokens is a chat, whose pieces come again in its next turn.
+        self._added = re.compile(any_of(core.added_ids if store.cache else ()))
+        self.dialect = lru_cache(16)(lambda source: Dialect(core, store, source, None))
+
+    def encode(
+        self, texts: list[str], match: Match, room: int | None, side: Side
+    ) -> list[list[int]]:
+        """The ids of each text, or at least the `room` ids that truncation keeps."""
+        rows = [self._encode_apart(text, match, room, side) for text in texts]
+        rest = [text for text, row in zip(texts, rows, strict=True) if row is None]
+        together = iter(self._core.backend.encode_batch(rest, match) if rest else ())
+        return [next(together) if row is None else row for row in rows]
+
+    def _encode_apart(
+        self, text: str, match: Match, room: int | None, side: Side
+    ) -> list[int] | None:
+        """None for a text that is best encoded in a batch."""
+        core = self._core
+        if len(text) < FIRST_NEED_CHARS:
+            return None
+        if room is not None and len(text) > _CHARS_PER_ID * room:
+            return (core.encode_head if side == "right" else core.encode_tail)(text, match, room)
+        if match == "all" and self._added.search(text):
+            runs = self._segmenter.encode(text, (), False, None)
+            return list(chain.from_iterable(run.ids for run in runs))
+        return core.encode(text, match) if len(text) > CHUNK_CHARS else None
+
+
+def _load(host: Any) -> Loaded | LoadError:
+    """The error is kept, since transformers can still encode with a pipeline that we cannot."""
+    try:
+        return Loaded(Tokenizer.from_transformers(host))
+    except LoadError as error:
+        return error
+    except Exception as error:  # A stage that is written in Python cannot be serialized.
+        return LoadError(f"tokenlane cannot read this tokenizer's pipeline ({error}).")

@@ -1,0 +1,58 @@
+"""`protect_control_tokens`: transformers runs the template, between our guard's two halves."""
+
+import inspect
+from typing import Any
+
+from transformers import TokenizersBackend
+
+from tokenlane.chat.guard import Guard
+from tokenlane.chat.ids import join_ids
+from tokenlane.chat.plain import check_strings, plain_copy
+from tokenlane.errors import InvalidInput
+from tokenlane.integrations.transformers._batch import ENCODE_WITH
+from tokenlane.integrations.transformers._snapshot import snapshot_of
+
+_SIGNATURE = inspect.signature(TokenizersBackend.apply_chat_template)
+
+
+def protected_arguments(host: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of `apply_chat_template`, with marks in the caller's text."""
+    given = dict(_SIGNATURE.bind(host, *args, **kwargs).arguments)
+    del given["self"]
+    variables = given.pop("kwargs", {})
+    if not given.get("tokenize", True) or given.get("return_assistant_tokens_mask"):
+        raise InvalidInput(
+            "protect_control_tokens needs tokenize=True and no assistant mask, because text "
+            "cannot show who wrote a marker.",
+            param="protect_control_tokens",
+        )
+    source = host.get_chat_template(given.get("chat_template"), given.get("tools"))
+    dialect = snapshot_of(host).encoder.required().dialect(source)
+    guard = dialect.guard()
+
+    def encode(marked: str) -> list[int]:
+        text, forged = guard.unmark(marked)
+        return list(join_ids(dialect._segmenter.encode(text, forged, True, None)))
+
+    conversation = plain_copy(given["conversation"], "conversation")
+    check_strings(conversation, "conversation")
+    return {
+        **given,
+        **{name: guard.value(value) for name, value in variables.items()},
+        "conversation": _marked(conversation, guard),
+        "tools": guard.value(given.get("tools")),
+        "documents": guard.value(given.get("documents")),
+        "tokenizer_kwargs": {**(given.get("tokenizer_kwargs") or {}), ENCODE_WITH: encode},
+    }
+
+
+def _marked(conversation: Any, guard: Guard) -> list[Any]:
+    if isinstance(conversation, list | tuple):
+        if all(isinstance(item, list | tuple) for item in conversation):
+            return [_marked(item, guard) for item in conversation]
+        if all(isinstance(item, dict) and type(item.get("role")) is str for item in conversation):
+            return guard.messages(list(conversation))
+    raise InvalidInput(
+        "conversation must be a list of messages that each have a role, or a list of such lists.",
+        param="conversation",
+    )

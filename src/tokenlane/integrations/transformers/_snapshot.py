@@ -1,0 +1,129 @@
+"""A transformers backend as it was at one moment. Copies of a tokenizer share one."""
+
+from collections import deque
+from collections.abc import Hashable
+from contextlib import suppress
+from typing import Any
+from weakref import WeakValueDictionary
+
+import tokenizers
+from tokenizers import models, normalizers
+
+from tokenlane.integrations.transformers._encoder import Encoder, Frame
+from tokenlane.once import Once
+
+_STAGES = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
+_SPARE_BACKENDS = 64
+# A snapshot is kept on the backend that it describes, so the two are replaced together.
+_KEPT_AS = "tokenlane_snapshot"
+
+
+class Snapshot:
+    def __init__(self, host: Any, earlier: "Snapshot | None" = None) -> None:
+        frozen = stand_in(host, type(host))
+        frozen._tokenizer = self._backend = backend = _copy(host._tokenizer)
+        added = backend.get_added_tokens_decoder()
+        self._next_id = max(backend.get_vocab_size(False), 1 + max(added, default=-1))
+        self._fingerprint = self._fingerprint_of(backend)
+        self._spares: deque[Any] = deque(maxlen=_SPARE_BACKENDS)
+        self.frames = Once(lambda: {flag: Frame.of(backend, flag) for flag in (False, True)})
+
+        # An encoder is dear to build, and most edits change nothing that it depends on.
+        self._encoders: WeakValueDictionary[Hashable, Encoder]
+        self._encoders = earlier._encoders if earlier else WeakValueDictionary()
+        tokens = tuple((i, *sorted(added[i].__getstate__().items())) for i in sorted(added))
+        stages = (_serialized(backend.normalizer), _serialized(backend.pre_tokenizer))
+        self.encoder = self._encoders.setdefault((tokens, stages), Encoder(frozen))
+
+    def describes(self, backend: Any) -> bool:
+        return self._fingerprint_of(backend) == self._fingerprint
+
+    def new_backend(self) -> Any:
+        """For a tokenizer to own, and to change as it likes."""
+        backend = _copy(self._backend)
+        setattr(backend, _KEPT_AS, self)
+        return backend
+
+    def scratch_backend(self) -> Any:
+        """For a call, which may set options and replace stages."""
+        return _assemble(self._backend, stages=self._backend)
+
+    def run(self, host: Any, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Call a stand-in's method, on a backend that no other call is using."""
+        try:
+            backend = self._spares.pop()
+        except IndexError:
+            backend = self.scratch_backend()
+        vars(host)["_tokenizer"] = backend
+        try:
+            return getattr(host, method)(*args, **kwargs)
+        finally:
+            self._spares.append(backend)
+
+    def _fingerprint_of(self, backend: Any) -> tuple[object, ...]:
+        """Cheap enough to take in every call, since anyone may set a stage of a backend."""
+        return (
+            _outline(backend.normalizer),
+            _serialized(backend.pre_tokenizer),
+            _serialized(backend.post_processor),
+            _serialized(backend.decoder),
+            backend.id_to_token(self._next_id),
+        )
+
+
+def snapshot_of(host: Any, *, edited: bool = False) -> Snapshot:
+    backend = host._tokenizer
+    snapshot: Snapshot | None = getattr(backend, _KEPT_AS, None)
+    if edited or snapshot is None or not snapshot.describes(backend):
+        snapshot = Snapshot(host, snapshot)
+        setattr(backend, _KEPT_AS, snapshot)
+    return snapshot
+
+
+def stand_in(tokenizer: Any, kind: type) -> Any:
+    """An object with a tokenizer's attributes as they are now."""
+    other: Any = object.__new__(kind)
+    attributes = vars(other)
+    attributes.update(vars(tokenizer))
+    attributes["_special_tokens_map"] = attributes["_special_tokens_map"].copy()
+    return other
+
+
+def _copy(backend: Any) -> Any:
+    # Stages can be changed in place, and some can be copied only as part of a tokenizer.
+    carrier = _with_stages(models.BPE(), backend)
+    with suppress(Exception):  # tokenizers raises a bare one for a stage written in Python.
+        carrier = tokenizers.Tokenizer.from_str(carrier.to_str())
+    return _assemble(backend, stages=carrier)
+
+
+def _assemble(backend: Any, stages: Any) -> Any:
+    """It shares a backend's vocabulary, so it costs little. It has no truncation or padding."""
+    twin = _with_stages(backend.model, stages)
+    added = backend.get_added_tokens_decoder()
+    twin.add_tokens([added[token_id] for token_id in sorted(added)])
+    twin.encode_special_tokens = backend.encode_special_tokens
+    return twin
+
+
+def _with_stages(model: Any, source: Any) -> Any:
+    backend = tokenizers.Tokenizer(model)
+    for name in _STAGES:
+        if (stage := getattr(source, name)) is not None:
+            setattr(backend, name, stage)
+    return backend
+
+
+def _serialized(stage: Any) -> bytes | None:
+    """Empty for a stage that is written in Python."""
+    try:
+        return None if stage is None else stage.__getstate__()
+    except Exception:  # tokenizers raises a bare one.
+        return b""
+
+
+def _outline(normalizer: Any) -> object:
+    """SentencePiece's character map takes longer to serialize than a sentence to encode."""
+    if isinstance(normalizer, normalizers.Sequence):
+        return [_outline(normalizer[index]) for index in range(len(normalizer))]
+    return "map" if isinstance(normalizer, normalizers.Precompiled) else _serialized(normalizer)
