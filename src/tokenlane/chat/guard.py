@@ -40,6 +40,7 @@ class Suspects:
         control = markers.control
         self.teachable = markers.teachable
         self.first_chars = {marker[0] for marker in control}
+        self.first_bytes = {char.encode() for char in self.first_chars}
         starts = {marker[:end] for marker in control for end in range(1, len(marker))}
         joint = rf"(?=\s*+\Z|{any_of(template.separators)})"
         # What the template itself searches for stays whole, unless it is a marker.
@@ -76,9 +77,19 @@ class Guard:
 
     def messages(self, messages: list[Message]) -> list[Message]:
         """Copies of the messages that need marks, and the others as they are."""
-        if self._is_harmless(messages):
-            return messages
-        return [self._message(message) for message in messages]
+        suspects = self._suspects
+        if suspects.endings or len(suspects.first_chars) != 1:
+            return list(map(self._message, messages))
+        [char] = suspects.first_chars
+        return [
+            message
+            if len(message) == 2
+            and message["role"] in _ROLES
+            and type(content := message["content"]) is str
+            and char not in content
+            else self._message(message)
+            for message in messages
+        ]
 
     def value(self, value: Any) -> Any:
         return value if self._is_harmless(value) else self._walk(value)
@@ -97,11 +108,13 @@ class Guard:
             return False
         try:
             packed = msgspec.json.encode(value)
-        except (UnicodeEncodeError, TypeError, ValueError):
+        except (TypeError, ValueError):
             return False
-        return not any(char.encode() in packed for char in suspects.first_chars)
+        return not any(map(packed.__contains__, suspects.first_bytes))
 
     def _message(self, message: Message) -> Message:
+        if len(message) > 2 and self._is_harmless(message):
+            return message
         role, marked = message["role"], {}
         teaches = role in _TEACHING_ROLES
         for key, value in message.items():

@@ -3,8 +3,10 @@
 The bounds grow with the input, so a long conversation fits while a small one cannot be blown up.
 """
 
+import gc
 import re
 from collections.abc import Iterable, Iterator, Sized
+from operator import length_hint
 from time import monotonic, thread_time
 from typing import Any
 
@@ -48,7 +50,7 @@ def weigh(value: object, enough: int) -> int:
 class Budget:
     """Compiled templates call these methods in place of Python's own operators."""
 
-    __slots__ = ("_cpu_start", "_input_chars", "_left", "_next_look", "_raised", "_variables")
+    __slots__ = ("_cpu_start", "_input_chars", "_left", "_raised", "_variables", "next_look")
 
     def __init__(self, variables: dict[str, Any]) -> None:
         self._variables = variables
@@ -56,22 +58,22 @@ class Budget:
         # Most runs end within the base bounds, and never pay for weighing their input.
         self._raised = False
         self._input_chars: int | None = None
-        self._next_look = monotonic() + _LOOK_EVERY_SECONDS
+        self.next_look = monotonic() + _LOOK_EVERY_SECONDS
         self._cpu_start: float | None = None
 
     def tick(self) -> None:
-        if monotonic() < self._next_look:
+        if monotonic() < self.next_look:
             return
         # CPU time, so that waiting for the GIL fails nobody. Reading it is slow, so it starts late.
         self._cpu_start = self._cpu_start or thread_time()
         limit = BASE_SECONDS + SECONDS_PER_INPUT_CHAR * self._input()
         if thread_time() - self._cpu_start > limit:
             raise Overrun.because(f"it ran for over {limit:.1f} seconds")
-        self._next_look = monotonic() + _LOOK_EVERY_SECONDS
+        self.next_look = monotonic() + _LOOK_EVERY_SECONDS
 
     def each(self, items: Iterable[Any]) -> Iterator[Any]:
         for item in items:
-            if monotonic() > self._next_look:
+            if monotonic() > self.next_look:
                 self.tick()
             yield item
 
@@ -86,19 +88,14 @@ class Budget:
 
     def made(self, value: Any) -> Any:
         """Charge for a value that the template has built."""
+        if type(value) is int:
+            return value
         size = len(value) if type(value) is str else weigh(value, self._left)
         if size > self._left:
             self.require(size)
             self.require(size := weigh(value, self._left))
         self._left -= size
         return value
-
-    def add(self, left: Any, right: Any) -> Any:
-        value = left + right
-        if type(value) is str and len(value) <= self._left:
-            self._left -= len(value)
-            return value
-        return value if type(value) is int else self.made(value)
 
     def multiply(self, left: Any, right: Any) -> Any:
         for sequence, times in ((left, right), (right, left)):
@@ -160,7 +157,10 @@ class Budget:
 
     def _input(self) -> int:
         if self._input_chars is None:
-            self._input_chars = weigh(self._variables, 2**31)
+            # `weigh` at C speed, which is possible as the input is plain JSON.
+            level, self._input_chars = [self._variables], 0
+            while level := gc.get_referents(*level):
+                self._input_chars += sum(map(length_hint, level)) + 8 * len(level)
         return self._input_chars
 
 

@@ -4,7 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 from jinja2 import nodes
-from jinja2.compiler import CodeGenerator, Frame
+from jinja2.compiler import CodeGenerator, Frame, find_undeclared
+
+from tokenlane.chat.jinja.loop import LOOP_ATTRIBUTES
+
+_TERMS_A_CHARGE = 8
+_INLINE_TESTS = {
+    "string": "isinstance(..., str)",
+    "defined": "(not isinstance(..., Undefined))",
+    "undefined": "isinstance(..., Undefined)",
+}
 
 
 def _through_budget(method: str) -> Callable[[CodeGenerator, nodes.BinExpr, Frame], None]:
@@ -33,7 +42,6 @@ def _charged(
 
 
 class BoundedGenerator(CodeGenerator):
-    visit_Add = _through_budget("add")
     visit_Mul = _through_budget("multiply")
     visit_Pow = _through_budget("power")
     visit_Mod = _through_budget("modulo")
@@ -45,10 +53,44 @@ class BoundedGenerator(CodeGenerator):
         super().write_commons()
         self.writeline("budget = context.budget")
         self.writeline("concat = budget.output")
+        self.writeline("LoopContext = lambda *args: environment.start_loop(budget, *args)")
+
+    def pop_assign_tracking(self, frame: Frame) -> None:
+        if frame.toplevel:
+            super().pop_assign_tracking(frame)
+        else:  # Jinja would record the names for functions that take the context. We have none.
+            self._assign_stack.pop()
 
     def visit_For(self, node: nodes.For, frame: Frame) -> None:
-        node.iter = nodes.Call(nodes.ContextReference(), [node.iter], [], None, None)
+        # A loop whose body uses `loop` goes through `start_loop`, which meters it.
+        if node.test or not find_undeclared(node.body, ["loop"]):
+            node.iter = nodes.Call(nodes.ContextReference(), [node.iter], [], None, None)
         super().visit_For(node, frame)
+
+    def visit_Add(self, node: nodes.BinExpr, frame: Frame) -> None:
+        self.write("budget.made(")
+        self._write_sum(node, frame)
+        self.write(")")
+
+    def _write_sum(self, node: nodes.BinExpr, frame: Frame) -> None:
+        """A few terms are added before the result is charged: they cannot grow far."""
+        terms, rest = [node.right], node.left
+        while isinstance(rest, nodes.Add) and len(terms) < _TERMS_A_CHARGE:
+            terms.append(rest.right)
+            rest = rest.left
+        self.visit(rest, frame)
+        for term in reversed(terms):
+            self.write(" + ")
+            self.visit(term, frame)
+
+    def visit_Test(self, node: nodes.Test, frame: Frame) -> None:
+        if node.name not in _INLINE_TESTS or node.args or node.kwargs:
+            super().visit_Test(node, frame)
+            return
+        before, after = _INLINE_TESTS[node.name].split("...")
+        self.write(before)
+        self.visit(node.node, frame)
+        self.write(after)
 
     def visit_Call(self, node: nodes.Call, frame: Frame, forward_caller: bool = False) -> None:
         if isinstance(node.node, nodes.ContextReference):  # Only `visit_For` makes such a call.
@@ -73,7 +115,14 @@ class BoundedGenerator(CodeGenerator):
         super().visit_NSRef(node, frame)
 
     def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:
-        if hasattr(dict, node.attr):
+        if node.attr in LOOP_ATTRIBUTES and getattr(node.node, "name", None) == "loop":
+            name = self.temporary_identifier()
+            self.write(f"({name}.{node.attr} if type({name} := ")
+            self.visit(node.node, frame)
+            self.write(
+                f") is environment.ListLoop else environment.getattr({name}, {node.attr!r}))"
+            )
+        elif hasattr(dict, node.attr):
             super().visit_Getattr(node, frame)
         else:
             self._read_key(node.node, node.attr, "getattr", frame)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from datetime import datetime
+from functools import lru_cache
 from types import BuiltinMethodType
 from typing import Any, NoReturn
 
@@ -9,19 +10,19 @@ from jinja2 import TemplateError, nodes
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import LoopContext, Macro
+from jinja2.runtime import LoopContext, Macro, Undefined
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from tokenlane.chat.jinja.budget import Budget
 from tokenlane.chat.jinja.codegen import BoundedGenerator
 from tokenlane.chat.jinja.filters import bounded_filters
+from tokenlane.chat.jinja.loop import ListLoop, start_loop
 
 # Methods that change nothing, and whose result is no larger than their owner.
-_PLAIN_METHODS = {
+_PLAIN_METHODS: dict[type, set[str]] = {
     str: {"startswith", "endswith", "strip", "lstrip", "rstrip", "split", "lower", "upper", "find"},
     dict: {"get", "items", "keys", "values"},
-    LoopContext: {"index", "index0", "first", "last", "length", "revindex", "revindex0"},
 }
 _PLAIN_NAMES = _PLAIN_METHODS[str] | _PLAIN_METHODS[dict]
 _DICT_ATTRIBUTES = frozenset(dir(dict))
@@ -58,6 +59,9 @@ class _GenerationTag(Extension):
 
 class Sandbox(ImmutableSandboxedEnvironment):
     code_generator_class = BoundedGenerator
+    # Compiled templates reach these through their environment.
+    start_loop = staticmethod(start_loop)
+    ListLoop = ListLoop
     # Jinja computes constant expressions at compile time unless their operator is listed here.
     intercepted_binops = frozenset({"+", "*", "**", "%"})
 
@@ -82,8 +86,13 @@ class Sandbox(ImmutableSandboxedEnvironment):
         elif attribute in _PLAIN_METHODS.get(kind, ()):
             return getattr(obj, attribute)
         elif kind is dict and attribute not in _DICT_ATTRIBUTES and attribute not in obj:
-            return self.undefined(None, obj, attribute)
+            return _absent(attribute)
         return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        if type(obj) is dict and type(argument) is str and argument not in obj:
+            return self.getattr(obj, argument)
+        return super().getitem(obj, argument)
 
     def invoke(self, budget: Budget, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Every call that a template makes."""
@@ -92,10 +101,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
         if function is _namespace:
             return _namespace(*args, **kwargs)
         budget.tick()
-        if isinstance(function, Macro):
+        if isinstance(function, Macro | LoopContext):
             return function(*args, **kwargs)
-        if isinstance(function, LoopContext):
-            return function(*map(budget.each, args), **kwargs)
         args = tuple(
             [budget.made(item) for item in arg] if isinstance(arg, Iterator) else arg
             for arg in args
@@ -105,6 +112,12 @@ class Sandbox(ImmutableSandboxedEnvironment):
             name = "str.join" if method.__name__ == "join" else method.__name__
             budget.before_growth(name, method.__self__, [*args, *kwargs.values()])
         return budget.made(function(*args, **kwargs))
+
+
+@lru_cache(256)
+def _absent(key: str) -> Undefined:
+    """Templates test for missing keys all the time, so the answers are shared."""
+    return Undefined(obj={}, name=key)
 
 
 def _dict(*args: Any, **kwargs: Any) -> dict[Any, Any]:
