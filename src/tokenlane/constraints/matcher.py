@@ -1,5 +1,68 @@
 """`Matcher`: where one reply stands in a grammar."""
 
+from typing import TYPE_CHECKING, Any
+
+from tokenlane.constraints.grammar import Kind, Reasoning
+from tokenlane.errors import InvalidInput
+from tokenlane.tokenizer.checks import check_id
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
 
 class Matcher:
-    """Get one from `GrammarCompiler.compile`."""
+    """It belongs to one reply. Get one from `GrammarCompiler.compile`."""
+
+    def __init__(
+        self, state: "LLMatcher", width: int, kind: Kind, source: Any, reasoning: Reasoning | None
+    ) -> None:
+        self._state, self._width, self._reasoning = state, width, reasoning
+        # The grammar as it was given, for an engine that applies it by itself.
+        self.kind, self.source = kind, source
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the reply may end here."""
+        return self._state.is_accepting()
+
+    def fill_bitmask(self, bitmask: Any) -> None:
+        """Set bit `i % 32` of word `i // 32` if id `i` may come next, and clear all others.
+
+        `bitmask` is a writable buffer with a bit for each logit, such as an int32 array.
+        """
+        try:
+            target = memoryview(bitmask).cast("B")
+        except TypeError:
+            target = memoryview(b"")
+        if target.readonly or 8 * len(target) < self._width:
+            raise InvalidInput(
+                f"bitmask must be a writable, contiguous buffer of at least {self._width} bits, "
+                "such as a bytearray or a NumPy array.",
+                param="bitmask",
+            )
+        bits = self._state.compute_bitmask()
+        check_state(self._state, self.kind)
+        target[:] = bits[: len(target)].ljust(len(target), b"\0")
+
+    def accept(self, token_id: int) -> bool:
+        """Move past a sampled id. If the grammar forbids it, stay and give False."""
+        token_id = check_id(token_id, 2**32, "token_id")
+        accepted = token_id < self._width and self._state.try_consume_tokens([token_id]) == 1
+        check_state(self._state, self.kind)
+        return accepted
+
+    def copy(self) -> "Matcher":
+        """Another matcher at the same place."""
+        state = self._state.deep_copy()
+        return Matcher(state, self._width, self.kind, self.source, self._reasoning)
+
+
+def reasoning_of(matcher: Matcher) -> Reasoning | None:
+    return matcher._reasoning
+
+
+def check_state(state: "LLMatcher", kind: Kind) -> None:
+    """llguidance never raises: a refusal is a state."""
+    if state.is_error():
+        cause = " ".join(state.get_error().split())
+        raise InvalidInput(f"This {kind} cannot be used: {cause:.300}. Change it.", param=kind)

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
 from tokenlane.chat.prompt import Prompt
+from tokenlane.constraints.bad_words import BadWords
 from tokenlane.constraints.matcher import Matcher
+from tokenlane.errors import InvalidInput
 from tokenlane.tokenizer.tokenizer import Tokenizer
 
 
@@ -13,7 +15,7 @@ from tokenlane.tokenizer.tokenizer import Tokenizer
 class Sampling:
     """How to sample one reply. Stop strings are not here: tokenlane matches those itself."""
 
-    # None only if no context length is known.
+    # None only if neither the request nor a context length sets it.
     max_tokens: int | None = None
     # The ids that end the reply, the model's own among them, and how many ids must precede one.
     stop_ids: frozenset[int] = frozenset()
@@ -30,8 +32,7 @@ class Sampling:
     seed: int | None = None
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     allowed_token_ids: Sequence[int] | None = None
-    # Each bad word, with the sequences of ids that spell it.
-    bad_words: Mapping[str, Sequence[Sequence[int]]] = field(default_factory=dict)
+    bad_words: BadWords | None = None
     # This reply's own matcher.
     grammar: Matcher | None = None
     # How many alternatives to score beside each sampled id. None asks for no scores at all.
@@ -64,3 +65,10 @@ class Engine(Protocol):
 
     async def close(self) -> None:
         """Free everything. It is also called after a `start` that failed."""
+
+
+def refuse(engine: str, param: str, what: str | None = None) -> InvalidInput:
+    return InvalidInput(
+        f"The engine {engine} cannot honour {what or param}. Leave it out, or change engines.",
+        param=param,
+    )

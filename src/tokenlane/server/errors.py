@@ -5,6 +5,7 @@ import re
 import msgspec
 
 from tokenlane.errors import EngineError, InvalidInput, PoolError, TokenlaneError
+from tokenlane.service.completion import DeadlinePassed
 from tokenlane.service.service import UnknownModel
 
 _TYPES = {
@@ -17,8 +18,9 @@ _TYPES = {
     500: "InternalServerError",
     502: "BadGatewayError",
     503: "ServiceUnavailableError",
+    504: "GatewayTimeoutError",
 }
-_STATUSES = {UnknownModel: 404, PoolError: 503, EngineError: 502}
+_STATUSES = {UnknownModel: 404, PoolError: 503, DeadlinePassed: 504, EngineError: 502}
 _FIELD = re.compile(r"(?:at `\$\.|required field `)([^`]+)`$")
 
 

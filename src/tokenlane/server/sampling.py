@@ -17,7 +17,7 @@ _DEFAULTS = {
     "top_p": 1.0,
     "min_p": 0.0,
 }
-_FROM_MODEL = ("repetition_penalty", "temperature", "top_p", "top_k", "min_p")
+FROM_MODEL = ("repetition_penalty", "temperature", "top_p", "top_k", "min_p")
 # Sent as they are, where a request has them.
 _COPIED = (
     *_DEFAULTS,
@@ -42,7 +42,7 @@ def sampling_params(
         "skip_clone": True,
         "skip_reading_prefix_cache": request.prompt_logprobs is not None,
     }
-    for name in _FROM_MODEL:
+    for name in FROM_MODEL:
         if (value := generation_config.get(name)) is not None:
             params[name] = value
     for name, value in zip(_COPIED, _copied(request), strict=True):

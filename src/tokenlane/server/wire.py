@@ -14,6 +14,11 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Object = dict[str, Any]
 # A list of ids that is already JSON.
 Ids = Annotated[Raw, Meta(extra_json_schema={"type": "array"})]
+# The fields of a request that are options of `Detokenizer` and `ReplyStream`.
+STOP_OPTIONS = (
+    *("stop", "stop_token_ids", "min_tokens"),
+    *("include_stop_str_in_output", "ignore_eos", "skip_special_tokens"),
+)
 
 
 class Request(Struct, kw_only=True):

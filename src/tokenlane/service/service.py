@@ -6,8 +6,10 @@ from functools import cached_property
 from typing import Any, Self
 
 from tokenlane.chat.renderer import Renderer
+from tokenlane.constraints.compiler import GrammarCompiler
+from tokenlane.constraints.matcher import Matcher
 from tokenlane.engines.engine import Engine
-from tokenlane.errors import InvalidInput
+from tokenlane.errors import InvalidInput, PoolError
 from tokenlane.pool.pool import HEAVY, TokenizerPool, run
 from tokenlane.service import prompts
 from tokenlane.service.fetch import inline_remote_images
@@ -17,6 +19,7 @@ from tokenlane.service.startup import info_without_tokenizer, make_engine
 from tokenlane.tokenizer.tokenizer import core_of
 
 MAX_PROMPTS = 4096
+MAX_WAITING_GRAMMARS = 256
 
 
 class UnknownModel(InvalidInput):
@@ -54,6 +57,7 @@ class Service:
             make_engine(settings.engine, *files) if settings.engine else None
         )
         self.counts = Counts()
+        self._grammars, self._waiting_grammars = GrammarCompiler(self.tokenizer), 0
         self._open = AsyncExitStack()
 
     async def __aenter__(self) -> Self:
@@ -123,6 +127,15 @@ class Service:
             )
         chars += 256 * len(given)
         return await run(self.pool, prompts.text_prompts, given, room, extras, chars=chars)
+
+    async def compile_grammar(self, options: dict[str, Any]) -> Matcher:
+        if self._waiting_grammars >= MAX_WAITING_GRAMMARS:
+            raise PoolError(f"{MAX_WAITING_GRAMMARS} grammars are being compiled. Try again later.")
+        self._waiting_grammars += 1
+        try:
+            return await self._grammars.compile_async(**options)
+        finally:
+            self._waiting_grammars -= 1
 
     async def detokenize(self, ids: list[int], skip_special_tokens: bool) -> str:
         return await run(

@@ -1,0 +1,118 @@
+"""Constraints that an engine lacks, met by asking it for one reply in several legs.
+
+A later leg's prompt is the first one's plus the ids so far, which the engine has in its cache.
+"""
+
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing
+from dataclasses import replace
+
+from tokenlane.constraints.bad_words import BadWords
+from tokenlane.constraints.grammar import Reasoning
+from tokenlane.engines.engine import Sampling, Step
+from tokenlane.errors import EngineError
+
+Steps = AsyncGenerator[Step, None]
+Leg = Callable[[list[int], Sampling], Steps]
+BANNED = float("-inf")
+
+
+def banning(sampling: Sampling, ids: Sequence[int]) -> Sampling:
+    return replace(sampling, logit_bias={**sampling.logit_bias, **dict.fromkeys(ids, BANNED)})
+
+
+async def without_words(
+    leg: Leg, prompt: list[int], sampling: Sampling, words: BadWords, *, whole_steps: bool
+) -> Steps:
+    """When an id completes a bad word, drop it and have that place sampled again without it.
+
+    With `whole_steps`, a step is one character, and all of it goes: the engine could not go on
+    from inside one.
+    """
+    sampled: list[int] = []
+    banned: list[int] = []
+    while len(sampled) != sampling.max_tokens:
+        rest = banning(_after(sampling, len(sampled)), banned)
+        async with aclosing(leg(prompt + sampled, rest)) as steps:
+            async for step in steps:
+                kept = _extend_until_banned(sampled, step.ids, words)
+                if kept == len(step.ids):
+                    yield step
+                    if step.finish_reason:
+                        return
+                    if banned and kept:
+                        banned = []  # They were for that one place.
+                        break
+                    continue
+                if whole_steps:
+                    del sampled[len(sampled) - kept :]
+                elif kept:
+                    yield _head(step, kept)
+                    step, banned = Step(step.ids[kept:]), []
+                if step.ids[0] in banned:
+                    raise EngineError("The engine sampled a banned token. Check its logit_bias.")
+                banned += [step.ids[0], *words.banned_after(sampled)]
+                break
+            else:
+                return
+    yield Step([], (), "length")
+
+
+async def after_reasoning(
+    leg: Leg, prompt: list[int], sampling: Sampling, reasoning: Reasoning, table: Sequence[bytes]
+) -> Steps:
+    """A free leg for the reasoning, if the model begins any, and then one under the grammar."""
+    opener = b"" if reasoning.is_open else reasoning.opener.encode()
+    closer, text = reasoning.closer.encode(), bytearray()
+    sampled: list[int] = []
+    held: list[Step] = []
+    async with aclosing(leg(prompt, replace(sampling, grammar=None))) as steps:
+        async for step in steps:
+            for count, token_id in enumerate(step.ids, 1):
+                text += table[token_id] if token_id < len(table) else b""
+                if is_closed := text.endswith(closer):
+                    step = _head(step, count)
+                    break
+            else:
+                is_closed = False
+            held.append(step)
+            if text.startswith(opener):
+                for part in held:
+                    sampled += part.ids
+                    yield part
+                held.clear()
+                if step.finish_reason:
+                    return
+            if is_closed or step.finish_reason or not opener.startswith(text[: len(opener)]):
+                break
+        else:
+            return
+    if len(sampled) == sampling.max_tokens:
+        yield Step([], (), "length")
+        return
+    async with aclosing(leg(prompt + sampled, _after(sampling, len(sampled)))) as steps:
+        async for step in steps:
+            yield step
+
+
+def _extend_until_banned(sampled: list[int], ids: list[int], words: BadWords) -> int:
+    """How many of the ids were added."""
+    for count, token_id in enumerate(ids):
+        if token_id in words.banned_after(sampled):
+            return count
+        sampled.append(token_id)
+    return len(ids)
+
+
+def _head(step: Step, count: int) -> Step:
+    return Step(step.ids[:count], step.logprobs[:count])
+
+
+def _after(sampling: Sampling, count: int) -> Sampling:
+    return replace(
+        sampling,
+        max_tokens=sampling.max_tokens and sampling.max_tokens - count,
+        min_tokens=max(sampling.min_tokens - count, 0),
+        # With one seed, every leg would make the same draws.
+        seed=None if sampling.seed is None else sampling.seed ^ count,
+    )

@@ -1,0 +1,137 @@
+"""What the engines behind a URL share: the checks at start-up, and the choice of legs."""
+
+import asyncio
+import logging
+from abc import ABC, abstractmethod
+from contextlib import aclosing
+from typing import ClassVar
+
+from tokenlane.chat.prompt import Prompt
+from tokenlane.constraints.bad_words import BadWords
+from tokenlane.constraints.matcher import reasoning_of
+from tokenlane.engines import legs
+from tokenlane.engines.engine import Sampling, refuse
+from tokenlane.engines.http import Http, Refused, Unreachable
+from tokenlane.engines.legs import Steps
+from tokenlane.errors import EngineError, InvalidInput
+from tokenlane.tokenizer.core import Core
+from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
+
+START_SECONDS = 120
+_PROBED_IDS = 256
+_log = logging.getLogger("tokenlane")
+
+
+class RemoteEngine(ABC):
+    name: ClassVar[str]
+    # Whether its steps are whole characters, and it cannot go on from inside one.
+    whole_steps: ClassVar[bool] = False
+
+    def __init__(self, url: str, api_key: str | None = None) -> None:
+        self._http = Http(self.name, url, api_key)
+        self._core: Core | None = None
+        self._was_lost = False
+
+    async def start(self, tokenizer: Tokenizer | None) -> int | None:
+        self._core = core_of(tokenizer) if tokenizer else None
+        try:
+            async with asyncio.timeout(START_SECONDS):
+                context = await self._once_loaded()
+                await self._check_vocabulary()
+        except TimeoutError:
+            raise EngineError(
+                f"{self._http.name} was not ready in {START_SECONDS} seconds. Start it first."
+            ) from None
+        return context
+
+    async def generate(self, prompt: Prompt, sampling: Sampling) -> Steps:
+        if prompt.media:
+            raise refuse(self.name, "messages", "images")
+        self._check(sampling)
+        try:
+            if self._was_lost:
+                await self._check_vocabulary()
+                self._was_lost = False
+            async with aclosing(self._legs(prompt.ids, sampling)) as steps:
+                async for step in steps:
+                    yield step
+        except Unreachable:
+            self._was_lost = True
+            raise
+        except Refused as error:
+            if error.status == 400:
+                raise InvalidInput(str(error)) from None
+            raise
+
+    async def close(self) -> None:  # noqa: B027 - no connection outlives its request
+        pass
+
+    @abstractmethod
+    async def _context_length(self) -> int | None: ...
+
+    @abstractmethod
+    async def _detokenize(self, ids: list[int]) -> str: ...
+
+    @abstractmethod
+    def _check(self, sampling: Sampling) -> None:
+        """Refuse what the engine cannot honour."""
+
+    @abstractmethod
+    def _leg(self, prompt: list[int], sampling: Sampling) -> Steps:
+        """One request to the engine."""
+
+    def _needs_watching(self, words: BadWords) -> bool:
+        """Whether the engine could say one of the words, for all that a request can tell it."""
+        return any(len(ids) > 1 for ids in words.sequences)
+
+    def _legs(self, prompt: list[int], sampling: Sampling) -> Steps:
+        words, grammar = sampling.bad_words, sampling.grammar
+        if words:
+            sampling = legs.banning(sampling, words.banned_after([]))
+        if words and self._needs_watching(words):
+            if grammar:  # A second leg would begin the grammar again.
+                raise refuse(self.name, "bad_words", "these bad_words beside structured output")
+            return legs.without_words(
+                self._leg, prompt, sampling, words, whole_steps=self.whole_steps
+            )
+        if grammar and self._core and (reasoning := reasoning_of(grammar)):
+            table = self._core.vocabulary().bytes
+            return legs.after_reasoning(self._leg, prompt, sampling, reasoning, table)
+        return self._leg(prompt, sampling)
+
+    async def _once_loaded(self) -> int | None:
+        while True:
+            try:
+                return await self._context_length()
+            except Refused as error:
+                if error.status != 503:
+                    raise EngineError(
+                        f"{error} Check --engine, --engine-url and --engine-api-key."
+                    ) from None
+            await asyncio.sleep(0.2)
+
+    async def _check_vocabulary(self) -> None:
+        if self._core is None:
+            return
+        vocabulary = self._core.vocabulary()
+        plain = [token_id for token_id, text in enumerate(vocabulary.texts()) if text]
+        ids = [
+            *plain[:: len(plain) // _PROBED_IDS + 1],
+            *plain[-1:],
+            *sorted(self._core.added)[:32],
+        ]
+        try:
+            await self._detokenize(ids[:1])
+        except Refused as error:
+            _log.warning("The engine's vocabulary cannot be checked: %s", error)
+            return
+        try:
+            theirs = await self._detokenize(ids)
+        except Refused:  # An id is beyond its vocabulary.
+            theirs = ""
+        # Decoders differ in the spaces that they put around tokens.
+        if "".join(theirs.split()) != "".join(vocabulary.decode(ids, False).split()):
+            raise EngineError(
+                f"{self._http.name} has another vocabulary than {self._core.info.name}. Serve the "
+                "same model in both."
+            )

@@ -1,0 +1,81 @@
+"""A real llama-server on loopback, with SmolLM2's weights."""
+
+import json
+import shutil
+import subprocess
+import time
+from contextlib import contextmanager, suppress
+
+import httpx
+import pytest
+
+from tests.support import HUB, folder
+
+
+def write_gguf(path):
+    import gguf
+    from huggingface_hub import hf_hub_download
+    from safetensors.torch import load_file
+
+    config = json.loads((folder("smollm2") / "config.json").read_text())
+    heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(heads)
+    writer.add_head_count_kv(kv_heads)
+    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    _add_vocabulary(writer, gguf.TokenType)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    for name, tensor in load_file(hf_hub_download(HUB["smollm2"], "model.safetensors")).items():
+        if count := {"q_proj": heads, "k_proj": kv_heads}.get(name.split(".")[-2]):
+            # llama.cpp rotates neighbouring rows, where transformers pairs the two halves.
+            tensor = tensor.reshape(count, 2, -1, tensor.shape[1]).swapaxes(1, 2).flatten(0, 2)
+        tensor = tensor.half() if tensor.ndim == 2 else tensor.float()
+        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), tensor.numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _add_vocabulary(writer, kinds):
+    files = json.loads((folder("smollm2") / "tokenizer.json").read_text())
+    ids, added = files["model"]["vocab"], {token["content"] for token in files["added_tokens"]}
+    tokens = sorted(ids, key=ids.get)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(tokens)
+    writer.add_token_types([kinds.CONTROL if token in added else kinds.NORMAL for token in tokens])
+    writer.add_token_merges(files["model"]["merges"])
+    writer.add_eos_token_id(ids["<|im_end|>"])
+    writer.add_add_bos_token(False)
+
+
+@contextmanager
+def llama_server(model, port):
+    if not (program := shutil.which("llama-server")):
+        pytest.skip("needs llama-server")
+    url = f"http://127.0.0.1:{port}"
+    command = [program, "-m", model, "--host", "127.0.0.1", "--port", port, "-c", 2048, "-t", 1]
+    process = subprocess.Popen(
+        list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    )
+    try:
+        deadline = time.monotonic() + 120
+        while not _is_up(url):
+            assert process.poll() is None, "llama-server ended"
+            assert time.monotonic() < deadline, "llama-server did not start"
+            time.sleep(0.1)
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
+def _is_up(url):
+    with suppress(httpx.TransportError):
+        return httpx.get(f"{url}/health").is_success
