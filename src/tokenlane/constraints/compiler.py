@@ -68,7 +68,7 @@ class GrammarCompiler:
         source = checked_source(kind, value)
         reasoning = _reasoning(core, resolve_format(reply_format), in_reasoning)
         start = self._cached_start(kind, for_llguidance(kind, source, reasoning, core.added_ids))
-        return Matcher(start.deep_copy(), core.vocab_size, kind, source, reasoning)
+        return Matcher(start.deep_copy(), core, kind, source, reasoning)
 
     async def compile_async(self, **options: Any) -> Matcher:
         """`compile`, on a thread of the compiler's own."""

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from tokenlane.constraints.grammar import Kind, Reasoning
 from tokenlane.errors import InvalidInput
 from tokenlane.tokenizer.checks import check_id
+from tokenlane.tokenizer.core import Core
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -14,9 +15,9 @@ class Matcher:
     """It belongs to one reply. Get one from `GrammarCompiler.compile`."""
 
     def __init__(
-        self, state: "LLMatcher", width: int, kind: Kind, source: Any, reasoning: Reasoning | None
+        self, state: "LLMatcher", core: Core, kind: Kind, source: Any, reasoning: Reasoning | None
     ) -> None:
-        self._state, self._width, self._reasoning = state, width, reasoning
+        self._state, self._core, self._reasoning = state, core, reasoning
         # The grammar as it was given, for an engine that applies it by itself.
         self.kind, self.source = kind, source
 
@@ -34,10 +35,10 @@ class Matcher:
             target = memoryview(bitmask).cast("B")
         except TypeError:
             target = memoryview(b"")
-        if target.readonly or 8 * len(target) < self._width:
+        if target.readonly or 8 * len(target) < self._core.vocab_size:
             raise InvalidInput(
-                f"bitmask must be a writable, contiguous buffer of at least {self._width} bits, "
-                "such as a bytearray or a NumPy array.",
+                f"bitmask must be a writable, contiguous buffer of {self._core.vocab_size} bits "
+                "or more, such as a bytearray or a NumPy array.",
                 param="bitmask",
             )
         bits = self._state.compute_bitmask()
@@ -47,14 +48,18 @@ class Matcher:
     def accept(self, token_id: int) -> bool:
         """Move past a sampled id. If the grammar forbids it, stay and give False."""
         token_id = check_id(token_id, 2**32, "token_id")
-        accepted = token_id < self._width and self._state.try_consume_tokens([token_id]) == 1
+        if token_id in self._core.end_ids:
+            return self.is_complete
+        accepted = (
+            token_id < self._core.vocab_size and self._state.try_consume_tokens([token_id]) == 1
+        )
         check_state(self._state, self.kind)
         return accepted
 
     def copy(self) -> "Matcher":
         """Another matcher at the same place."""
         state = self._state.deep_copy()
-        return Matcher(state, self._width, self.kind, self.source, self._reasoning)
+        return Matcher(state, self._core, self.kind, self.source, self._reasoning)
 
 
 def reasoning_of(matcher: Matcher) -> Reasoning | None:

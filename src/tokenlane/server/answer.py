@@ -22,6 +22,7 @@ from tokenlane.server.shapes import (
     usage_of,
 )
 from tokenlane.server.wire import ChatRequest, CompletionRequest, Object
+from tokenlane.server.wishes import in_request_terms
 from tokenlane.service.completion import Job, Update, complete
 from tokenlane.service.service import Service
 
@@ -77,7 +78,7 @@ class Answer(Response):
             try:
                 updates = await (_first if self._request.stream else _whole)(batches)
             except TokenlaneError as error:
-                failure = http_error(error)
+                failure = http_error(in_request_terms(error, self._request))
                 self.status_code, body = failure.status, _encode(failure.body)
             else:
                 if self._request.stream:

@@ -1,10 +1,16 @@
 """OpenAI's two routes that generate."""
 
+from tokenlane.errors import InvalidInput
 from tokenlane.server.answer import Answer
 from tokenlane.server.render import chat_prompt, completion_prompts, new_request_id
 from tokenlane.server.routing import Call, Route
 from tokenlane.server.shapes import Completion
-from tokenlane.server.wishes import ChatCompletionRequest, TextCompletionRequest, wishes_of
+from tokenlane.server.wishes import (
+    ChatCompletionRequest,
+    TextCompletionRequest,
+    in_request_terms,
+    wishes_of,
+)
 from tokenlane.service.completion import engine_of
 from tokenlane.service.ids_only import id_prompt
 from tokenlane.service.jobs import chat_jobs, id_limit, text_jobs
@@ -22,13 +28,14 @@ async def chat_completion(call: Call, request: ChatCompletionRequest) -> Answer:
     wishes = wishes_of(request, service.info.generation_config)
     prompt = (await chat_prompt(call, request)).prompt
     is_named = isinstance(request.tool_choice, dict)
-    jobs = await chat_jobs(
-        service,
-        prompt,
-        wishes,
-        must_call=is_named or request.tool_choice == "required",
-        single_call=is_named or request.parallel_tool_calls is False,
-    )
+    must_call = is_named or request.tool_choice == "required"
+    single_call = is_named or request.parallel_tool_calls is False
+    try:
+        jobs = await chat_jobs(
+            service, prompt, wishes, must_call=must_call, single_call=single_call
+        )
+    except InvalidInput as error:
+        raise in_request_terms(error, request) from None
     return _counted(call, Answer(service, request, new_request_id("chatcmpl", request), jobs))
 
 
@@ -43,7 +50,11 @@ async def text_completion(call: Call, request: TextCompletionRequest) -> Answer:
         service.check_model(request.model)
         room, limit = request.room(service.max_model_len), id_limit(service)
         prompts = [id_prompt(given, room, limit) for given in request.prompts()]
-    jobs, echoes = await text_jobs(service, prompts, wishes), []
+    try:
+        jobs = await text_jobs(service, prompts, wishes)
+    except InvalidInput as error:
+        raise in_request_terms(error, request) from None
+    echoes = []
     for prompt in prompts if request.echo else ():
         echoes += [
             await service.detokenize(list(prompt.ids), request.skip_special_tokens)

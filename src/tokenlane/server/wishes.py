@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from tokenlane.engines.engine import Sampling
-from tokenlane.errors import InvalidInput
+from tokenlane.errors import InvalidInput, TokenlaneError
 from tokenlane.server.sampling import FROM_MODEL, structured_outputs
-from tokenlane.server.wire import STOP_OPTIONS, ChatRequest, CompletionRequest, Object
+from tokenlane.server.wire import STOP_OPTIONS, ChatRequest, CompletionRequest, Generation, Object
 from tokenlane.service.jobs import Wishes
 
 _COPIED = (
@@ -79,6 +79,14 @@ def wishes_of(
         bad_words=request.bad_words or [],
         grammar=_grammar(request),
     )
+
+
+def in_request_terms(error: TokenlaneError, request: Generation) -> TokenlaneError:
+    """The compiler and the engines name a kind of grammar, where a client knows only its field."""
+    if not isinstance(error, InvalidInput) or error.param not in _GRAMMARS.values():
+        return error
+    fields = (name for name in ("structured_outputs", "response_format") if getattr(request, name))
+    return InvalidInput(str(error), param=next(fields, "tools"))
 
 
 def _check(request: ChatRequest | CompletionRequest) -> None:

@@ -1,0 +1,91 @@
+"""What must hold on every engine, with SmolLM2's real weights and the openai client.
+
+A subclass gives the fixtures `front`, and `own_reply`: the engine's greedy answer to QUESTION.
+"""
+
+import json
+import math
+
+import jsonschema
+import pytest
+
+from tests.support import load
+
+GREEDY = {"temperature": 0, "max_tokens": 12}
+SCHEMA = {
+    "type": "object",
+    "properties": {"city": {"type": "string", "maxLength": 12}, "is_big": {"type": "boolean"}},
+    "required": ["city", "is_big"],
+    "additionalProperties": False,
+}
+
+
+class Proofs:
+    def test_greedy_text_is_the_engines_own(self, front, own_reply):
+        assert "Paris" in own_reply
+        assert front.content(**GREEDY) == "".join(front.deltas(**GREEDY)) == own_reply
+
+    def test_cjk_and_emoji_stream_whole(self, front):
+        options = {"structured_outputs": {"choice": ["你好世界🦉"]}, "return_token_ids": True}
+        choices = [chunk.choices[0] for chunk in front.chat(stream=True, max_tokens=24, **options)]
+        assert "".join(choice.delta.content or "" for choice in choices) == "你好世界🦉"
+        ids = [token_id for choice in choices for token_id in choice.token_ids]
+        assert load("smollm2").decode(ids, skip_special_tokens=True) == "你好世界🦉"
+
+    def test_output_under_a_schema_validates(self, front):
+        wanted = {"type": "json_schema", "json_schema": {"name": "city", "schema": SCHEMA}}
+        text = front.content(response_format=wanted, temperature=0, max_tokens=48)
+        jsonschema.validate(json.loads(text), SCHEMA)
+
+    def test_a_forced_call_fits_its_tool(self, front):
+        tool = {"type": "function", "function": {"name": "find", "parameters": SCHEMA}}
+        template = "{{ tools | tojson }}\n{% for m in messages %}{{ m.content }}\n{% endfor %}"
+        options = {"tools": [tool], "tool_choice": tool, "chat_template": template}
+        [choice] = front.chat(temperature=0, max_tokens=80, **options).choices
+        assert choice.finish_reason == "tool_calls"
+        jsonschema.validate(json.loads(choice.message.tool_calls[0].function.arguments), SCHEMA)
+
+    @pytest.mark.parametrize("word", ["Paris", "capital of France", "France is Paris"])
+    def test_a_banned_word_that_it_would_say_is_absent(self, front, own_reply, word):
+        text = front.content(bad_words=[word], **GREEDY)
+        assert word in own_reply
+        assert word not in text
+        assert text.startswith(own_reply[: own_reply.index(word.split()[-1]) - 1])
+
+    def test_a_banned_word_may_end_inside_a_character(self, front):
+        prompt = "你好世界" * 8
+        assert front.complete(prompt, **GREEDY).choices[0].text.startswith("你好世界")
+        text = front.complete(prompt, bad_words=["好世"], **GREEDY).choices[0].text
+        assert text.startswith("你好")
+        assert "好世" not in text
+
+    def test_logprobs_rank_the_greedy_token_first(self, front):
+        [choice] = front.chat(logprobs=True, top_logprobs=2, temperature=0, max_tokens=3).choices
+        assert "".join(entry.token for entry in choice.logprobs.content) == choice.message.content
+        for entry in choice.logprobs.content:
+            first, second = entry.top_logprobs
+            assert (first.token, first.logprob) == (entry.token, entry.logprob)
+            assert 0.3 < math.exp(first.logprob) + math.exp(second.logprob) <= 1.001
+
+    def test_a_seed_repeats_a_sample_and_its_choices_differ(self, front):
+        def texts():
+            reply = front.complete("Once", n=2, seed=7, temperature=1.5, top_k=50, max_tokens=4)
+            return [choice.text for choice in reply.choices]
+
+        first = texts()
+        assert first == texts()
+        assert first[0] != first[1]
+
+    def test_bias_and_penalties_reach_the_sampler(self, front):
+        options = {"temperature": 0, "max_tokens": 3, "logit_bias": {"4461": 100}}
+        assert front.complete("Red", **options).choices[0].text == " blue" * 3
+        options = {"temperature": 0, "max_tokens": 2, "prompt": "red blue " * 6 + "red"}
+        assert front.complete(**options).choices[0].text == " blue red"
+        assert front.complete(**options, repetition_penalty=50).choices[0].text != " blue red"
+
+    def test_aborted_streams_free_the_engine(self, front):
+        for _ in range(4):
+            with front.chat(stream=True, ignore_eos=True, max_tokens=1500) as stream:
+                next(stream)
+        front.settles()
+        assert front.content(temperature=0, max_tokens=1) == "The"

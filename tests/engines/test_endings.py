@@ -1,0 +1,164 @@
+"""Every request ends, once, and leaves nothing behind."""
+
+import asyncio
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from tests.engines.replay import event, events
+from tests.engines.serving import QUESTION, eventually, replayed
+from tests.support import folder, load
+from tokenlane import Detokenizer, Prompt, Renderer, TokenizerPool
+from tokenlane.engines.engine import Sampling, Step
+from tokenlane.service.completion import MAX_WAITING_UPDATES, Job, complete
+from tokenlane.service.service import Service
+from tokenlane.service.settings import EngineSettings, Settings
+
+THE, BLUE = 504, 4461
+FOR_EVER = 300.0
+
+
+def open_request(front, **body):
+    data = json.dumps({"messages": QUESTION, **body}).encode()
+    connection = socket.create_connection(("127.0.0.1", front.server.base_url.port), timeout=30)
+    head = b"POST /v1/chat/completions HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n"
+    connection.sendall(head % len(data) + data)
+    return connection
+
+
+def test_200_requests_with_bad_words_succeed_50_at_a_time(smollm2):
+    smollm2.engine.says("It is a city.")
+    with ThreadPoolExecutor(50) as threads:
+        texts = list(threads.map(lambda n: smollm2.content(bad_words=[f"Paris{n}"]), range(200)))
+    assert texts == ["It is a city."] * 200
+    assert len({body["bad_words"][0] for body in smollm2.engine.bodies}) == 200
+
+
+def test_200_aborted_streams_leave_nothing_in_flight(smollm2):
+    smollm2.engine.script = lambda body: [event([THE]), FOR_EVER]
+    streams = [open_request(smollm2, stream=True) for _ in range(200)]
+    assert all(stream.recv(12) == b"HTTP/1.1 200" for stream in streams)
+    assert smollm2.server.metric("tokenlane_generations_in_flight") == 200
+    for stream in streams:
+        stream.close()
+    smollm2.settles()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_leaving_before_the_first_token_cancels_every_choice(smollm2, stream):
+    smollm2.engine.script = lambda body: [FOR_EVER]
+    with open_request(smollm2, stream=stream, n=3):
+        eventually(lambda: len(smollm2.engine.replies) == 3)
+    smollm2.settles()
+
+
+def test_a_matched_stop_cancels_the_engine(smollm2):
+    smollm2.engine.script = lambda body: [event([THE, BLUE, THE]), FOR_EVER]
+    [choice] = smollm2.chat(stop="lue", return_token_ids=True).choices
+    assert (choice.message.content, choice.token_ids) == ("The b", [THE, BLUE])
+    assert (choice.finish_reason, choice.stop_reason) == ("stop", "lue")
+    smollm2.settles()
+
+
+@pytest.mark.parametrize(
+    ("ending", "cause"),
+    [
+        ([None], "connection"),
+        ([], "broke off"),
+        ([b'data: {"error": {"message": "out of memory"}}\n\n'], "out of memory"),
+        ([b"data: <html>\n\n"], "<html>"),
+        ([event([], "abort")], "abort"),
+        ([event([10**9])], "this model lacks"),
+    ],
+)
+def test_a_failure_is_a_last_chunk_or_else_a_502(smollm2, ending, cause):
+    smollm2.engine.script = lambda body: [event([THE]), event([BLUE]), *ending]
+    choices = [chunk.choices[0] for chunk in smollm2.chat(stream=True, stop="blue sky")]
+    assert "".join(choice.delta.content or "" for choice in choices) == "The blue"
+    assert [choice.finish_reason for choice in choices] == [None, None, "error"]
+    assert cause in choices[-1].stop_reason
+    with pytest.raises(openai.APIStatusError, match=cause) as raised:
+        smollm2.chat()
+    assert raised.value.status_code == 502
+    smollm2.settles()
+
+
+def test_a_dead_engine_fails_only_its_requests_and_serving_resumes(smollm2):
+    engine = smollm2.engine
+    engine.says("Back.")
+    engine.die()
+    try:
+        with pytest.raises(openai.InternalServerError, match="Check that it is running"):
+            smollm2.chat(stream=True)
+        assert smollm2.server.post("/tokenize", json={"prompt": "The"}).json()["tokens"] == [THE]
+        assert smollm2.server.get("/health").is_success
+    finally:
+        engine.listen()
+    engine.tokenizer = load("gpt2")
+    try:
+        with pytest.raises(openai.InternalServerError, match="another vocabulary"):
+            smollm2.chat()
+    finally:
+        engine.tokenizer = load("smollm2")
+    assert smollm2.content() == "Back."
+    failures = r'tokenlane_requests_total(?={path="/v1/chat/completions",status="502")'
+    assert smollm2.server.metric(failures) >= 2
+
+
+def test_a_timeout_ends_the_request_and_cancels_the_engine():
+    with replayed("smollm2", "--request-timeout", 1.5) as front:
+        front.engine.script = lambda body: [*events([THE], None), FOR_EVER]
+        *_, last = front.chat(stream=True)
+        assert last.choices[0].finish_reason == "error"
+        assert "--request-timeout" in last.choices[0].stop_reason
+        with pytest.raises(openai.APIStatusError) as raised:
+            front.chat()
+        assert raised.value.status_code == 504
+        front.settles()
+
+
+class Endless:
+    """An engine of a user's own."""
+
+    steps, is_generating = 0, False
+
+    async def start(self, tokenizer):
+        return 4096
+
+    async def generate(self, prompt, sampling):
+        self.is_generating = True
+        try:
+            while self.steps < 100_000:
+                self.steps += 1
+                yield Step([THE])
+        finally:
+            self.is_generating = False
+
+    async def close(self):
+        pass
+
+
+def test_a_reader_that_stalls_holds_the_engine_back_and_loses_nothing():
+    async def stall():
+        renderer = Renderer(load("smollm2"))
+        settings = Settings(
+            model_names=(str(folder("smollm2")),),
+            engine=EngineSettings(kind="tests.engines.test_endings:Endless"),
+            request_seconds=0.2,
+        )
+        async with Service(renderer, TokenizerPool(renderer), settings) as service:
+            assert service.max_model_len == 4096
+            job = Job(Prompt.from_ids([1]), Sampling(), Detokenizer(renderer.tokenizer))
+            batches = complete(service, [job])
+            updates = await anext(batches)
+            while service.engine.is_generating:
+                await asyncio.sleep(0.01)
+            return service.engine.steps, updates + [u async for batch in batches for u in batch]
+
+    steps, updates = asyncio.run(stall())
+    assert steps <= 2 * MAX_WAITING_UPDATES + 1
+    assert "".join(update.output for update in updates) == "The" * steps
+    assert [update.finish_reason for update in updates if update.finish_reason] == ["error"]

@@ -1,0 +1,78 @@
+"""A real llama-server, with real weights."""
+
+import httpx
+import openai
+import pytest
+
+from tests.engines.llama import llama_server, write_gguf
+from tests.engines.proofs import GREEDY, Proofs
+from tests.engines.serving import QUESTION, Front, eventually, free_port
+from tests.serving import serve
+from tests.support import HUB
+
+pytestmark = pytest.mark.full
+
+
+@pytest.fixture(scope="module")
+def gguf(tmp_path_factory):
+    path = tmp_path_factory.mktemp("llama") / "smollm2.gguf"
+    write_gguf(path)
+    yield path
+    path.unlink()
+
+
+def in_front(model, port):
+    flags = ("--engine", "llama.cpp", "--engine-url", f"http://127.0.0.1:{port}")
+    return serve(model, *flags, "--trust-request-chat-template")
+
+
+class TestSmolLM2(Proofs):
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def llama(gguf):
+        with llama_server(gguf, port := free_port()), httpx.Client(timeout=120) as client:
+            client.base_url = f"http://127.0.0.1:{port}"
+            yield client
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def front(llama):
+        with in_front(HUB["smollm2"], llama.base_url.port) as server:
+            yield Front(server)
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def own_reply(llama):
+        reply = llama.post("/v1/chat/completions", json={"messages": QUESTION, **GREEDY})
+        return reply.json()["choices"][0]["message"]["content"]
+
+    def test_streamed_ids_are_those_that_it_gives_unstreamed(self, front, llama):
+        options = {"temperature": 0, "return_token_ids": True, "max_tokens": 9}
+        [choice] = front.complete("你好世界" * 8, **options).choices
+        body = {"prompt": choice.prompt_token_ids, "n_predict": 9, "return_tokens": True}
+        theirs = llama.post("/completion", json=body | {"temperature": 0}).json()
+        assert (choice.token_ids, choice.text) == (theirs["tokens"], theirs["content"])
+
+    def test_leaving_stops_its_work(self, front, llama):
+        def is_busy():
+            return any(slot["is_processing"] for slot in llama.get("/slots").json())
+
+        with front.chat(stream=True, ignore_eos=True) as stream:
+            next(stream)
+            assert is_busy()
+        eventually(lambda: not is_busy(), seconds=10)
+
+
+def test_a_killed_server_fails_its_stream_and_serving_resumes(gguf):
+    port = free_port()
+    with llama_server(gguf, port) as process, in_front(gguf, port) as server:
+        front = Front(server)
+        stream = front.complete("Once", stream=True, ignore_eos=True, max_tokens=1500)
+        next(stream)
+        process.kill()
+        assert list(stream)[-1].choices[0].finish_reason == "error"
+        process.wait()
+        with pytest.raises(openai.InternalServerError):
+            front.complete("New")
+        with llama_server(gguf, port):
+            assert front.complete("New", temperature=0, max_tokens=1).choices[0].text == " York"

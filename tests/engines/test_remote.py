@@ -1,0 +1,208 @@
+"""The two engines behind a URL, against what the real servers once answered."""
+
+import asyncio
+import json
+import math
+
+import pytest
+
+from tests.engines.replay import ReplayEngine, event, events
+from tests.engines.serving import free_port
+from tests.support import data, load
+from tokenlane import EngineError, InvalidInput, Prompt
+from tokenlane.chat.images.media import Media
+from tokenlane.chat.prompt import new_prompt, runs_of
+from tokenlane.constraints.bad_words import BadWords
+from tokenlane.constraints.compiler import GrammarCompiler
+from tokenlane.engines.engine import Sampling
+from tokenlane.engines.llama_cpp import LlamaCppEngine
+from tokenlane.engines.vllm import VllmEngine
+from tokenlane.service.settings import EngineSettings
+from tokenlane.service.startup import make_engine
+
+PROMPT = Prompt.from_ids([1])
+
+
+@pytest.fixture
+def replay():
+    with ReplayEngine(load("smollm2")) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def grammars():
+    return GrammarCompiler(load("smollm2"))
+
+
+def generate(kind, replay, prompt=PROMPT, tokenizer=True, **sampling):
+    async def run():
+        engine = kind(replay.url)
+        await engine.start(replay.tokenizer if tokenizer else None)
+        return [step async for step in engine.generate(prompt, Sampling(**sampling))]
+
+    return asyncio.run(run())
+
+
+def ids_of(steps):
+    return [token_id for step in steps for token_id in step.ids]
+
+
+def play(replay, name, piece=10**9):
+    capture = json.loads(data("wire", f"{name}.json").read_text())
+    response = capture["response"]
+    raw = (response if isinstance(response, str) else json.dumps(response)).encode()
+    pieces = [raw[at : at + piece] for at in range(0, len(raw), piece)]
+    replay.script = lambda body: [capture["status"], *pieces]
+    return capture
+
+
+@pytest.mark.parametrize("piece", [7, 10**9])
+def test_vllms_captured_stream_gives_its_ids(replay, piece):
+    asked = play(replay, "vllm-serve/completions_ids_stream", piece)["request"]
+    prompt = Prompt.from_ids(asked["prompt"])
+    steps = generate(VllmEngine, replay, prompt, max_tokens=4, temperature=0)
+    assert (ids_of(steps), steps[-1].finish_reason) == ([504, 3575, 282, 4649], "length")
+    assert {**replay.bodies[0], "model": asked["model"]}.items() >= asked.items()
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "error", "cause"),
+    [
+        (VllmEngine, "vllm-serve/err_completions_oov", InvalidInput, "out of vocabulary"),
+        (LlamaCppEngine, "llama.cpp/err_completion_oov", InvalidInput, "invalid tokens"),
+        (LlamaCppEngine, "llama.cpp/completion_prompt_midchar_stream", EngineError, "to parse"),
+    ],
+)
+def test_a_captured_error_keeps_its_cause(replay, kind, name, error, cause):
+    play(replay, name)
+    with pytest.raises(error, match=cause):
+        generate(kind, replay)
+
+
+@pytest.mark.parametrize("name", ["cjk", "cjk_cut", "cjk_free", "ids"])
+def test_the_ids_that_llama_cpps_stream_omits_are_restored(replay, name):
+    whole = play(replay, f"llama.cpp/completion_{name}")["response"]
+    assert ids_of(generate(LlamaCppEngine, replay, tokenizer=False)) == whole["tokens"]
+    play(replay, f"llama.cpp/completion_{name}_stream")
+    steps = generate(LlamaCppEngine, replay)
+    assert ids_of(steps) == whole["tokens"]
+    assert steps[-1].finish_reason == {"eos": "stop", "limit": "length"}[whole["stop_type"]]
+
+
+def test_an_id_that_llama_cpp_did_not_score_has_no_logprob(replay):
+    play(replay, "llama.cpp/completion_cjk_stream_n_probs")
+    [(omitted, unknown)], (own, best) = generate(LlamaCppEngine, replay, logprobs=1)[0].logprobs
+    assert (omitted, math.isnan(unknown)) == (18645, True)
+    assert own == best == (250, pytest.approx(-0.0281319))
+
+
+@pytest.mark.parametrize(
+    ("options", "param"),
+    [
+        ({"min_tokens": 1}, "min_tokens"),
+        ({"allowed_token_ids": [1]}, "allowed_token_ids"),
+        ({"grammar": {"regex": "a"}}, "regex"),
+        ({"grammar": {"json_schema": {"items": {"type": "number", "minimum": 1}}}}, "json_schema"),
+        ({"grammar": {"json_schema": {"type": "string", "pattern": "a"}}}, "json_schema"),
+        ({"grammar": {"json_object": True}, "bad_words": ["lantern fish"]}, "bad_words"),
+    ],
+)
+def test_llama_cpp_refuses_what_it_would_ignore(replay, grammars, options, param):
+    makers = {
+        "grammar": lambda given: grammars.compile(**given),
+        "bad_words": lambda given: BadWords(replay.tokenizer, given),
+    }
+    sampling = {key: makers[key](v) if key in makers else v for key, v in options.items()}
+    with pytest.raises(InvalidInput, match="cannot honour") as raised:
+        generate(LlamaCppEngine, replay, **sampling)
+    assert (raised.value.param, replay.bodies) == (param, [])
+
+
+@pytest.mark.parametrize("kind", [VllmEngine, LlamaCppEngine])
+def test_images_are_refused(replay, kind):
+    with pytest.raises(InvalidInput, match="images"):
+        generate(kind, replay, new_prompt(runs_of(PROMPT), media=(Media(0, 1, "", b""),)))
+
+
+@pytest.mark.parametrize("kind", [VllmEngine, LlamaCppEngine])
+@pytest.mark.parametrize(("ours", "theirs"), [("smollm2", "gpt2"), ("gpt2", "smollm2")])
+def test_another_vocabulary_fails_start_up(kind, ours, theirs):
+    with ReplayEngine(load(theirs)) as replay, pytest.raises(EngineError, match="vocabulary"):
+        asyncio.run(kind(replay.url).start(load(ours)))
+
+
+def test_an_engine_that_is_not_there_fails_start_up():
+    with pytest.raises(EngineError, match="Check that it is running"):
+        asyncio.run(VllmEngine(f"http://127.0.0.1:{free_port()}").start(None))
+
+
+@pytest.mark.parametrize(
+    ("kind", "url", "message"),
+    [
+        ("vllm", None, "needs --engine-url"),
+        ("vllm", "127.0.0.1:1", "must look like"),
+        ("local", "http://127.0.0.1:1", "takes no"),
+        ("sglang", None, "no engine"),
+        ("no_such_module:Engine", None, "Cannot make"),
+        ("builtins:object", None, "no start method"),
+    ],
+)
+def test_bad_engine_flags_say_how_to_mend_them(kind, url, message):
+    with pytest.raises((InvalidInput, EngineError), match=message):
+        make_engine(EngineSettings(kind=kind, url=url), "model", None)
+
+
+@pytest.mark.parametrize("in_one_step", [False, True])
+def test_a_form_that_vllm_would_let_through_is_sampled_again(replay, in_one_step):
+    tok = replay.tokenizer
+    words = BadWords(tok, ["lantern fish"])
+    wish, fish, pole = tok.encode("A lantern fish and a lantern fish."), *tok.encode(" fish pole")
+
+    def script(body):
+        rest = wish[len(body["prompt"]) - 1 :]
+        if str(fish) in (body["logit_bias"] or ()):
+            return events([pole] * len(rest))
+        return [event(rest, "stop")] if in_one_step else events(rest)
+
+    replay.script = script
+    steps = generate(VllmEngine, replay, bad_words=words, max_tokens=20)
+    assert tok.decode(ids_of(steps)) == "A lantern pole and a lantern pole."
+    assert [step.finish_reason for step in steps if step.finish_reason] == ["stop"]
+    assert {len(body["prompt"]) + body["max_tokens"] for body in replay.bodies} == {21}
+    replay.script = lambda body: events(wish[len(body["prompt"]) - 1 :])
+    with pytest.raises(EngineError, match="banned token"):
+        generate(VllmEngine, replay, bad_words=words)
+
+
+@pytest.mark.parametrize(
+    ("free", "in_reasoning", "max_tokens", "expected"),
+    [
+        ("<think>a</think>b c", False, 9, "<think>a</think>{}"),
+        ("b c", False, 9, "{}"),
+        ("<|im_end|>", False, 9, "{}"),
+        ("a</think>b c", True, 9, "a</think>{}"),
+        ("a</think>b", True, 2, "a</think>"),
+        ("a b<|im_end|>", True, 9, "a b<|im_end|>"),
+    ],
+)
+def test_a_grammar_is_passed_on_once_reasoning_has_ended(
+    qwen3_grammars, free, in_reasoning, max_tokens, expected
+):
+    tok = load("qwen3")
+    grammar = qwen3_grammars.compile(
+        json_object=True, reply_format="hermes", in_reasoning=in_reasoning
+    )
+    with ReplayEngine(tok) as replay:
+        replay.script = lambda body: events(
+            tok.encode("{}" if "structured_outputs" in body else free)
+        )
+        steps = generate(VllmEngine, replay, grammar=grammar, max_tokens=max_tokens)
+    assert tok.decode(ids_of(steps)) == expected
+    assert steps[-1].finish_reason
+    if expected.endswith("{}"):
+        assert replay.bodies[-1]["prompt"] == [1, *ids_of(steps)[:-1]]
+
+
+@pytest.fixture(scope="module")
+def qwen3_grammars():
+    return GrammarCompiler(load("qwen3"))
