@@ -14,8 +14,8 @@ test: $(ENVS)/light/.ready $(ENVS)/beside/.ready
 	$(ENVS)/light/bin/pytest -q $(ARGS)
 	$(ENVS)/beside/bin/pytest -q $(ARGS)
 
-test-all: $(ENVS)/full/.ready
-	$(ENVS)/full/bin/pytest -q -m full $(ARGS)
+test-all: $(ENVS)/full/.ready $(ENVS)/llama
+	PATH="$$PATH:$(abspath $(ENVS))/llama/bin" $(ENVS)/full/bin/pytest -q -m full $(ARGS)
 
 lint: $(ENVS)/light/.ready
 	$(ENVS)/light/bin/ruff check .
@@ -57,4 +57,8 @@ $(ENVS)/full/.ready: pyproject.toml | $(UV)
 	$(@D)/bin/python -m pip install -q --no-compile '$(TORCH)'
 	touch $@
 
--include benchmarks/bench.mk tests/peers/peers.mk
+# Without micromamba, tests use a llama.cpp on PATH, or skip.
+$(ENVS)/llama:
+	! command -v micromamba > /dev/null || micromamba create -qy -p $(abspath $@) -c conda-forge 'llama.cpp=*=cpu*'
+
+include benchmarks/bench.mk tests/peers/peers.mk

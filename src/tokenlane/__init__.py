@@ -11,6 +11,10 @@ from tokenlane.errors import EngineError, InvalidInput, LoadError, PoolError, To
 if TYPE_CHECKING:
     from tokenlane.chat.prompt import Prompt
     from tokenlane.chat.renderer import Renderer
+    from tokenlane.constraints.bad_words import BadWords, bad_word_ids
+    from tokenlane.constraints.compiler import GrammarCompiler
+    from tokenlane.constraints.matcher import Matcher
+    from tokenlane.engines.engine import Engine, Sampling, Step
     from tokenlane.formats import ReplyFormat
     from tokenlane.pool.pool import TokenizerPool
     from tokenlane.reply.detokenizer import Detokenizer
@@ -19,31 +23,45 @@ if TYPE_CHECKING:
     from tokenlane.tokenizer.tokenizer import Tokenizer
 
 __all__ = [
+    "BadWords",
     "Detokenizer",
+    "Engine",
     "EngineError",
+    "GrammarCompiler",
     "InvalidInput",
     "LoadError",
+    "Matcher",
     "ModelReport",
     "PoolError",
     "Prompt",
     "Renderer",
     "ReplyFormat",
     "ReplyStream",
+    "Sampling",
+    "Step",
     "Tokenizer",
     "TokenizerPool",
     "TokenlaneError",
+    "bad_word_ids",
     "inspect_model",
 ]
 
 _HOMES = {
+    "BadWords": "constraints.bad_words",
     "Detokenizer": "reply.detokenizer",
+    "Engine": "engines.engine",
+    "GrammarCompiler": "constraints.compiler",
+    "Matcher": "constraints.matcher",
     "ModelReport": "service.inspection",
     "Prompt": "chat.prompt",
     "Renderer": "chat.renderer",
     "ReplyFormat": "formats",
     "ReplyStream": "reply.reply_stream",
+    "Sampling": "engines.engine",
+    "Step": "engines.engine",
     "Tokenizer": "tokenizer.tokenizer",
     "TokenizerPool": "pool.pool",
+    "bad_word_ids": "constraints.bad_words",
     "inspect_model": "service.inspection",
 }
 

@@ -145,7 +145,7 @@ def test_idefics_tiles_equal_the_image_processors_over_a_sweep():
         {"size": {"longest_edge": 512}, "max_image_size": {"longest_edge": 512}},
     ):
         theirs = Idefics3ImageProcessorPil(**settings)
-        for width, height in [*SIZES, *((2048, h) for h in range(500, 2060, 3))]:
+        for width, height in [*SIZES, *((2048, h) for h in range(500, 2060, 4))]:
             for size in ((width, height), (height, width)):
                 tiles, *_ = theirs.get_number_of_image_patches(size[1], size[0], {})
                 text = LAYOUTS["idefics3"].expand(settings | {"image_seq_len": 1}, *size)

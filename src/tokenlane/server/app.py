@@ -57,8 +57,8 @@ class App:
             try:
                 result, status = await self._answer(route, scope, receive), 200
                 if isinstance(result, Response):
-                    status = result.status_code
                     await result(scope, receive, send)
+                    status = result.status_code  # A completion learns it only as it runs.
                     return
             except _Disconnected:
                 return

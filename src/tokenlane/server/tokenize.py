@@ -7,7 +7,7 @@ from msgspec import UNSET, Raw, Struct, UnsetType
 from tokenlane.chat.prompt import count_ids, ids_json
 from tokenlane.server.routing import Call, Route
 from tokenlane.server.wire import Ids, Object, Positive, Request, TokenId, render_options
-from tokenlane.service.prompts import Extras, Room
+from tokenlane.service.prompts import Extras, Rendered, Room
 
 
 class TokenizeRequest(Request, kw_only=True):
@@ -54,8 +54,7 @@ class DetokenizeResponse(Struct):
     prompt: str
 
 
-async def tokenize(call: Call, request: TokenizeRequest) -> TokenizeResponse:
-    """The ids of a text, of a list of texts, or of a chat. The context limit is not applied."""
+async def tokenized(call: Call, request: TokenizeRequest) -> list[Rendered]:
     service, special = call.service, request.add_special_tokens
     service.check_model(request.model)
     extras = Extras(
@@ -65,19 +64,24 @@ async def tokenize(call: Call, request: TokenizeRequest) -> TokenizeResponse:
     room = Room(max_prompt_tokens=request.max_prompt_tokens, overflow=request.overflow)
     if request.messages is not None:
         options = render_options(request)
-        results = [
-            await service.chat_prompt(request.messages, options, room, extras, call.body_bytes)
-        ]
-    else:
-        texts = request.prompt if isinstance(request.prompt, list) else [request.prompt or ""]
-        results = await service.text_prompts([*texts], room, extras, call.body_bytes)
+        return [await service.chat_prompt(request.messages, options, room, extras, call.body_bytes)]
+    texts = request.prompt if isinstance(request.prompt, list) else [request.prompt or ""]
+    return await service.text_prompts([*texts], room, extras, call.body_bytes)
+
+
+async def tokenize(call: Call, request: TokenizeRequest) -> TokenizeResponse:
+    """The ids of a text, of a list of texts, or of a chat. The context limit is not applied."""
+    service, results = call.service, await tokenized(call, request)
     counts = [count_ids(result.prompt) for result in results]
     call.metrics.prompt_tokens += sum(counts)
     if isinstance(request.prompt, list):
         tokens = b"[%b]" % b",".join(ids_json(result.prompt) for result in results)
         spellings = [result.spellings or [] for result in results]
         return TokenizeResponse(
-            counts, service.max_model_len, Raw(tokens), [*spellings] if extras.spellings else None
+            counts,
+            service.max_model_len,
+            Raw(tokens),
+            [*spellings] if request.return_token_strs else None,
         )
     [(prompt, _, spelt)] = results
     return TokenizeResponse(
