@@ -115,7 +115,7 @@ def turn_start(prompt, whole, probe, form):
     shared = re.sub(r"<[^<>]*\Z", "", commonprefix([prompt, whole]))  # noqa: RUF071
     header = next((start for start in form.turn_starts if prompt.endswith(start)), None)
     if header and len(shared) <= len(prompt) - len(header):
-        at = whole.find(header, len(shared))
+        at = commonprefix([whole, probe]).rfind(header, len(shared))  # noqa: RUF071
         return at + len(header) if at >= 0 else len(probe.rpartition(PROBE)[0])
     return max(map(shared.rfind, ">\n")) + 1
 

@@ -241,6 +241,7 @@ def test_any_output_reads_the_same_when_saved_and_resumed_at_each_id(name):
             resume(reply, state)
             deltas += reply.push(token_id)
         deltas += reply.finish(reason)
+        resume(start(tok, name, **options), save(reply))
         expected = (summary(*add_up(deltas)), reply.finish_reason, reply.token_count)
         for chunks in ([ids], ids):
             other = start(tok, name, prompt, **options)

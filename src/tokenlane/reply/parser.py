@@ -56,7 +56,6 @@ class Parser:
             self._write(reader.flush())
         if is_complete:
             self._end_call()
-        state.body = state.value = None
 
     @property
     def in_call(self) -> bool:

@@ -7,12 +7,8 @@ from typing import Any
 from tokenlane.chat.tools import callable_tools, check_tools
 from tokenlane.errors import InvalidInput
 from tokenlane.pool.pool import run
-from tokenlane.reply.deltas import Delta, join_deltas
-from tokenlane.server.derender_logprobs import chat_logprobs, text_logprobs
 from tokenlane.server.derender_wire import (
-    Choice,
     ChoiceState,
-    Completion,
     Derender,
     DerenderChat,
     DerenderCompletion,
@@ -23,17 +19,18 @@ from tokenlane.server.derender_wire import (
 )
 from tokenlane.server.render import chat_prompt, completion_prompts
 from tokenlane.server.routing import Call, Route
-from tokenlane.server.wire import ChatRequest, Generation, Object
+from tokenlane.server.shapes import (
+    Choice,
+    Completion,
+    Scored,
+    chat_logprobs,
+    message_of,
+    text_logprobs,
+    usage_of,
+)
+from tokenlane.server.wire import STOP_OPTIONS, Generation, Object
 from tokenlane.service.derender import Progress, Sampled, read_chats, read_texts
 
-_STOP_OPTIONS = (
-    "stop",
-    "stop_token_ids",
-    "min_tokens",
-    "include_stop_str_in_output",
-    "ignore_eos",
-    "skip_special_tokens",
-)
 # Reading ids costs this many times what encoding a text of the same size in bytes does.
 _WEIGHT = 8
 
@@ -60,8 +57,8 @@ async def derender_chat(call: Call, body: DerenderChat) -> Completion | Streamed
     choices = []
     for choice, (deltas, progress) in zip(response.choices, results, strict=True):
         result = _choice(choice, progress, request)
-        result.logprobs = chat_logprobs(choice, progress)
-        message = _message(deltas, request, body.stream)
+        result.logprobs = chat_logprobs(_scored(choice, progress)) if choice.logprobs else None
+        message = message_of(deltas, request, body.stream)
         if body.stream:
             result.delta = message | {"role": None if choice.index in states else "assistant"}
         else:
@@ -90,8 +87,9 @@ async def derender_completion(call: Call, body: DerenderCompletion) -> Completio
         result = _choice(choice, progress, request)
         state = states.get(choice.index) if body.stream else None
         offset = state.text_offset if state else 0
-        result.text, (result.logprobs, offset) = text, text_logprobs(choice, progress, offset)
-        result.index = choice.index if body.stream else len(choices)
+        if choice.logprobs:
+            result.logprobs, offset = text_logprobs(_scored(choice, progress), offset)
+        result.text, result.index = text, choice.index if body.stream else len(choices)
         states[choice.index] = ChoiceState(progress.state, offset)
         choices.append(result)
     counts = body.prompt_tokens
@@ -143,7 +141,7 @@ async def _completion_prompt_ids(
 
 
 def _options(request: Generation | None) -> dict[str, Any]:
-    return {name: getattr(request, name) for name in _STOP_OPTIONS} if request else {}
+    return {name: getattr(request, name) for name in STOP_OPTIONS} if request else {}
 
 
 def _sampled(body: Derender, choice: GenerateChoice, prompt_ids: list[int]) -> Sampled:
@@ -153,7 +151,7 @@ def _sampled(body: Derender, choice: GenerateChoice, prompt_ids: list[int]) -> S
         prompt_ids=prompt_ids,
         finish_reason=choice.finish_reason or (None if body.stream else "stop"),
         stop_reason=choice.stop_reason,
-        scored_ids=[s.token_id for top in choice.scores for s in (top, *(top.top_logprobs or ()))],
+        scored_ids=[score.token_id for scores in choice.scores for score in scores],
         state=state.stream if state else None,
     )
 
@@ -169,18 +167,11 @@ def _choice(choice: GenerateChoice, progress: Progress, request: Generation | No
     )
 
 
-def _message(deltas: list[Delta], request: ChatRequest | None, is_chunk: bool) -> Object:
-    message = join_deltas(deltas)
-    calls = message.pop("tool_calls")
-    if request and request.parallel_tool_calls is False:
-        calls = [call for call in calls if call["index"] == 0]
-    if not is_chunk:
-        calls = [{key: value for key, value in call.items() if key != "index"} for call in calls]
-        if not (calls or message["content"] or message["reasoning"]):
-            message["content"] = ""
-    if request and not request.include_reasoning:
-        message["reasoning"] = None
-    return message | {"tool_calls": calls} if calls else message
+def _scored(choice: GenerateChoice, progress: Progress) -> Scored:
+    return [
+        [(progress.token_bytes[score.token_id], score.logprob) for score in scores]
+        for scores in choice.scores[: progress.taken]
+    ]
 
 
 def _answer(
@@ -193,37 +184,21 @@ def _answer(
     states: dict[int, ChoiceState],
 ) -> Completion | Streamed:
     first = responses[0]
+    sampled = sum(len(c.token_ids or ()) for response in responses for c in response.choices)
     completion = Completion(
         id=first.request_id,
         object=kind,
         created=int(time.time()),
         model=call.service.model_name,
         choices=choices,
-        usage=first.usage if body.stream else _usage(responses, prompt_tokens or 0),
+        usage=first.usage if body.stream else usage_of(prompt_tokens or 0, sampled),
         kv_transfer_params=first.kv_transfer_params,
     )
     return Streamed(completion, StreamState(1, states)) if body.stream else completion
 
 
-def _usage(responses: Sequence[GenerateResponse], prompt_tokens: int) -> Object:
-    sampled = sum(len(c.token_ids or ()) for response in responses for c in response.choices)
-    return {
-        "prompt_tokens": prompt_tokens,
-        "total_tokens": prompt_tokens + sampled,
-        "completion_tokens": sampled,
-        "completion_tokens_details": None,
-    }
-
-
+# The answer is a `Completion` or a `Streamed`, and msgspec cannot describe such a union.
 ROUTES = [
-    Route(
-        "POST", "/v1/chat/completions/derender", derender_chat, DerenderChat, Completion | Streamed
-    ),
-    Route(
-        "POST",
-        "/v1/completions/derender",
-        derender_completion,
-        DerenderCompletion,
-        Completion | Streamed,
-    ),
+    Route("POST", "/v1/chat/completions/derender", derender_chat, DerenderChat, Object),
+    Route("POST", "/v1/completions/derender", derender_completion, DerenderCompletion, Object),
 ]

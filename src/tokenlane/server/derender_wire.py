@@ -1,9 +1,10 @@
 """The bodies of the derender routes, in vLLM's shapes."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec import Meta, Struct
 
+from tokenlane.server.shapes import Completion
 from tokenlane.server.wire import ChatRequest, CompletionRequest, Count, Object, Request, TokenId
 
 MAX_CHOICES = 128
@@ -31,8 +32,10 @@ class GenerateChoice(Struct):
     logprobs: Logprobs | None = None
 
     @property
-    def scores(self) -> list[Scores]:
-        return (self.logprobs and self.logprobs.content) or []
+    def scores(self) -> list[list[Score]]:
+        """For each id, its own score and then the best."""
+        content = (self.logprobs and self.logprobs.content) or []
+        return [[own, *(own.top_logprobs or ())] for own in content]
 
 
 class GenerateResponse(Struct):
@@ -77,27 +80,6 @@ class DerenderCompletion(Derender, kw_only=True):
     prompt_tokens: Count | list[Count] | None = None
     prompt_token_ids: list[TokenId | list[TokenId]] | None = None
     completion_request: CompletionRequest | None = None
-
-
-class Choice(Struct, kw_only=True):
-    index: int
-    message: Object | UnsetType = UNSET
-    delta: Object | UnsetType = UNSET
-    text: str | UnsetType = UNSET
-    logprobs: Object | None
-    finish_reason: str | None
-    stop_reason: str | int | None
-    token_ids: list[int] | None
-
-
-class Completion(Struct, kw_only=True):
-    id: str
-    object: str
-    created: int
-    model: str
-    choices: list[Choice]
-    usage: dict[str, Any] | None
-    kv_transfer_params: Object | None
 
 
 class Streamed(Struct):
