@@ -3,8 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import load
-from tokenlane import InvalidInput
-from tokenlane.constraints.bad_words import BadWords, bad_word_ids
+from tokenlane import BadWords, InvalidInput, bad_word_ids
 
 
 def test_both_forms_are_banned_whatever_their_lengths():

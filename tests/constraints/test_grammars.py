@@ -13,9 +13,8 @@ import numpy as np
 import pytest
 
 from tests.support import load
-from tokenlane import InvalidInput, ReplyFormat
+from tokenlane import GrammarCompiler, InvalidInput, ReplyFormat
 from tokenlane.constraints import compiler as compiler_module
-from tokenlane.constraints.compiler import GrammarCompiler
 
 SCHEMA = {
     "type": "object",
@@ -171,7 +170,7 @@ def test_creating_a_compiler_loads_nothing():
     program = """
 import sys, threading
 from tokenlane import Tokenizer
-from tokenlane.constraints.compiler import GrammarCompiler
+from tokenlane import GrammarCompiler
 GrammarCompiler(Tokenizer.load("/no/such/model", lazy=True))
 assert threading.active_count() == 1
 assert not {"llguidance", "tokenlane.reply.parser"} & set(sys.modules)

@@ -11,8 +11,7 @@ import pytest
 from tests.engines.replay import event, events
 from tests.engines.serving import QUESTION, eventually, replayed
 from tests.support import folder, load
-from tokenlane import Detokenizer, Prompt, Renderer, TokenizerPool
-from tokenlane.engines.engine import Sampling, Step
+from tokenlane import Detokenizer, Prompt, Renderer, Sampling, Step, TokenizerPool
 from tokenlane.service.completion import MAX_WAITING_UPDATES, Job, complete
 from tokenlane.service.service import Service
 from tokenlane.service.settings import EngineSettings, Settings

@@ -9,12 +9,9 @@ import pytest
 from tests.engines.replay import ReplayEngine, event, events
 from tests.engines.serving import free_port
 from tests.support import data, load
-from tokenlane import EngineError, InvalidInput, Prompt
+from tokenlane import BadWords, EngineError, GrammarCompiler, InvalidInput, Prompt, Sampling
 from tokenlane.chat.images.media import Media
 from tokenlane.chat.prompt import new_prompt, runs_of
-from tokenlane.constraints.bad_words import BadWords
-from tokenlane.constraints.compiler import GrammarCompiler
-from tokenlane.engines.engine import Sampling
 from tokenlane.engines.llama_cpp import LlamaCppEngine
 from tokenlane.engines.vllm import VllmEngine
 from tokenlane.service.settings import EngineSettings

@@ -1,0 +1,50 @@
+"""`--engine vllm`, in front of a vLLM that generates."""
+
+import pytest
+
+from tests.engines.proofs import GREEDY, Proofs
+from tests.engines.serving import QUESTION, Front, eventually
+from tests.peers.vllm_server import generating, with_weights
+from tests.serving import serve
+from tests.support import HUB
+
+pytestmark = [pytest.mark.peers, pytest.mark.timeout(1800)]
+
+
+class TestSmolLM2(Proofs):
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def vllm():
+        with generating(with_weights(HUB["smollm2"]), "--max-model-len", 2048) as server:
+            yield server
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def front(vllm):
+        flags = ("--engine", "vllm", "--engine-url", vllm.base_url, "--trust-request-chat-template")
+        with serve(HUB["smollm2"], *flags) as server:
+            assert "cannot be checked" not in server.log.read_text()
+            yield Front(server)
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def own_reply(vllm):
+        reply = vllm.post("/v1/chat/completions", json={"messages": QUESTION, **GREEDY})
+        return reply.json()["choices"][0]["message"]["content"]
+
+    def test_it_has_regexes_lark_minimums_and_allowed_ids(self, front):
+        assert front.content(structured_outputs={"regex": "[0-9]{3}"}).isdigit()
+        assert front.content(structured_outputs={"grammar": 'start: "a" | "b"'}) in ("a", "b")
+        assert front.chat(min_tokens=10, **GREEDY).usage.completion_tokens > 10
+        assert front.content(allowed_token_ids=[4461], max_tokens=2) == " blue blue"
+
+    def test_leaving_stops_its_work(self, front, vllm):
+        def is_busy():
+            lines = vllm.get("/metrics").text.splitlines()
+            [line] = [line for line in lines if line.startswith("vllm:num_requests_running")]
+            return float(line.split()[-1]) > 0
+
+        with front.chat(stream=True, ignore_eos=True) as stream:
+            next(stream)
+            eventually(is_busy)
+        eventually(lambda: not is_busy())
