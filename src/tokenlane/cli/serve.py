@@ -1,73 +1,60 @@
 """`serve`."""
 
 import sys
-from typing import Annotated
-
-from typer import Option
 
 from tokenlane.chat.renderer import DEFAULT_CACHE_BYTES, Renderer, dialect_of
+from tokenlane.cli import pool_flags
+from tokenlane.cli import serve_flags as flags
 from tokenlane.cli.options import ChatTemplate, Model, Revision, template_source
 from tokenlane.errors import InvalidInput
-from tokenlane.pool.pool import DEFAULT_MAX_QUEUE, TokenizerPool
-from tokenlane.service.service import Service
+from tokenlane.pool.pool import (
+    DEFAULT_CALL_TIMEOUT,
+    DEFAULT_MAX_QUEUE,
+    DEFAULT_START_TIMEOUT,
+    TokenizerPool,
+)
 from tokenlane.service.settings import DEFAULT_REQUEST_SECONDS, EngineSettings, Settings
 from tokenlane.tokenizer.tokenizer import Tokenizer
 
 
 def serve(
     model: Model,
-    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
-    served_model_name: Annotated[
-        list[str] | None, Option(help="The model's name in the API. Repeat it for aliases.")
-    ] = None,
-    max_model_len: Annotated[
-        int | None, Option(min=2, help="The context length, in place of the model's own.")
-    ] = None,
-    chat_template: ChatTemplate = None,
-    reply_format: Annotated[
-        str | None, Option(help="The format of reasoning and tool calls, if it is not detected.")
-    ] = None,
-    api_key: Annotated[
-        str | None, Option(envvar="TOKENLANE_API_KEY", help="Require this bearer token.")
-    ] = None,
+    *,
     revision: Revision = None,
-    trust_control_tokens: Annotated[
-        bool, Option("--trust-control-tokens", help="Let messages spell control tokens.")
-    ] = False,
-    trust_request_chat_template: Annotated[
-        bool, Option("--trust-request-chat-template", help="Run templates that requests bring.")
-    ] = False,
-    allowed_media_domains: Annotated[
-        list[str] | None, Option(help="A host to fetch images from. Repeat it for more.")
-    ] = None,
-    segment_cache_mib: Annotated[
-        int, Option(min=0, help="The size of the segment cache; 0 turns it off.")
-    ] = DEFAULT_CACHE_BYTES >> 20,
-    max_body_bytes: Annotated[int, Option(min=1, help="Larger requests get a 413.")] = 32 * 2**20,
-    max_queue: Annotated[
-        int, Option(min=1, help="With this many requests waiting, the next gets a 503.")
-    ] = DEFAULT_MAX_QUEUE,
-    engine: Annotated[
-        str | None, Option(help="What generates: local, vllm, llama.cpp, or your module:Class.")
-    ] = None,
-    engine_url: Annotated[str | None, Option(help="The address of vLLM or llama-server.")] = None,
-    engine_api_key: Annotated[
-        str | None, Option(envvar="TOKENLANE_ENGINE_API_KEY", help="The engine's bearer token.")
-    ] = None,
-    request_timeout: Annotated[
-        float, Option(min=0.001, help="The seconds after which a completion is cancelled.")
-    ] = DEFAULT_REQUEST_SECONDS,
-    skip_tokenizer_init: Annotated[
-        bool, Option("--skip-tokenizer-init", help="Load no tokenizer: take and give only ids.")
-    ] = False,
+    chat_template: ChatTemplate = None,
+    served_model_name: flags.ServedModelName = None,
+    max_model_len: flags.MaxModelLen = None,
+    reply_format: flags.ReplyFormat = None,
+    segment_cache_mib: flags.SegmentCacheMib = DEFAULT_CACHE_BYTES >> 20,
+    host: flags.Host = "127.0.0.1",
+    port: flags.Port = 8000,
+    api_server_count: flags.ApiServerCount = 1,
+    max_body_bytes: flags.MaxBodyBytes = 32 * 2**20,
+    api_key: flags.ApiKey = None,
+    trust_control_tokens: flags.TrustControlTokens = False,
+    trust_request_chat_template: flags.TrustRequestChatTemplate = False,
+    allowed_media_domains: flags.AllowedMediaDomains = None,
+    engine: flags.Engine = None,
+    engine_url: flags.EngineUrl = None,
+    engine_api_key: flags.EngineApiKey = None,
+    request_timeout: flags.RequestTimeout = DEFAULT_REQUEST_SECONDS,
+    skip_tokenizer_init: flags.SkipTokenizerInit = False,
+    pool_type: pool_flags.PoolType = None,
+    pool_size: pool_flags.PoolSize = None,
+    extra_config: pool_flags.ExtraConfig = None,
+    ray_address: pool_flags.RayAddress = None,
+    start_timeout: pool_flags.StartTimeout = DEFAULT_START_TIMEOUT,
+    call_timeout: pool_flags.CallTimeout = DEFAULT_CALL_TIMEOUT,
+    max_queue: pool_flags.MaxQueue = DEFAULT_MAX_QUEUE,
 ) -> None:
     """Serve a model's tokenizer and chat template over HTTP."""
-    from tokenlane.server import run
+    from tokenlane.server import fleet, run
 
     if engine is None and (engine_url or skip_tokenizer_init):
         flag = "--engine-url" if engine_url else "--skip-tokenizer-init"
         raise InvalidInput(f"{flag} needs --engine: local, vllm or llama.cpp.")
+    options = pool_flags.pool_options(pool_type, pool_size, extra_config, ray_address)
+    options.update(max_queue=max_queue, start_timeout=start_timeout, call_timeout=call_timeout)
     renderer = pool = None
     if not skip_tokenizer_init:
         renderer = Renderer(
@@ -78,7 +65,7 @@ def serve(
         )
         if chat_template is not None:
             dialect_of(renderer, None, has_tools=False)  # A bad template ends start-up.
-        pool = TokenizerPool(renderer, max_queue=max_queue)
+        pool = TokenizerPool(renderer, **options)
     backend = renderer.tokenizer.backend if renderer else "no tokenizer"
     settings = Settings(
         model_names=tuple(served_model_name or [model]),
@@ -93,9 +80,10 @@ def serve(
         trust_request_chat_template=trust_request_chat_template,
         allowed_media_domains=tuple(host.lower() for host in allowed_media_domains or ()),
     )
-    run.serve(
-        Service(renderer, pool, settings),
-        run.HttpSettings(host=host, port=port, api_key=api_key, max_body_bytes=max_body_bytes),
+    http = run.HttpSettings(host=host, port=port, api_key=api_key, max_body_bytes=max_body_bytes)
+    fleet.serve(
+        fleet.Plan(renderer, pool, settings, http),
+        api_server_count,
         lambda url: print(
             f"Serving {settings.model_names[0]} on {url} ({backend})", file=sys.stderr
         ),

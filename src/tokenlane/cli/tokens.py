@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from tokenlane.chat.renderer import Renderer
+from tokenlane.cli import bulk, pool_flags
 from tokenlane.cli.display import print_coloured, print_exactly, print_json
 from tokenlane.cli.options import (
     AsJson,
@@ -19,6 +20,8 @@ from tokenlane.cli.options import (
     template_source,
 )
 from tokenlane.errors import InvalidInput
+from tokenlane.pool.pool import TokenizerPool
+from tokenlane.service.bulk import Recipe, render_request
 from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
 
 Text = Annotated[str | None, Argument(help="The text. Without it, standard input is read.")]
@@ -32,10 +35,39 @@ def encode(
     add_special_tokens: Special = True,
     as_json: AsJson = False,
     revision: Revision = None,
+    source: bulk.Input = None,
+    output: bulk.Output = None,
+    form: bulk.Format = None,
+    field: bulk.Field = None,
+    chat_template: ChatTemplate = None,
+    add_generation_prompt: bulk.GenerationPrompt = True,
+    pool_type: pool_flags.PoolType = None,
+    pool_size: pool_flags.PoolSize = None,
+    extra_config: pool_flags.ExtraConfig = None,
+    ray_address: pool_flags.RayAddress = None,
 ) -> None:
-    """Print the token ids of a text."""
-    tokenizer = Tokenizer.load(model, revision=revision)
-    ids = tokenizer.encode(read_input(text, file), add_special_tokens=add_special_tokens)
+    """Print the token ids of a text, or with --input those of each line of a file."""
+    pool = pool_type, pool_size, extra_config, ray_address
+    if source is None:
+        if any(flag is not None for flag in (output, form, field, chat_template, *pool)):
+            raise InvalidInput("The flags for a whole file need --input FILE.", param="input")
+        tokenizer = Tokenizer.load(model, revision=revision)
+        _encode_one(tokenizer, read_input(text, file), add_special_tokens, as_json)
+        return
+    if text is not None or file is not None:
+        raise InvalidInput("Give --input, or else a text or --file, not both.", param="input")
+    if form == "text" and field is not None:
+        raise InvalidInput("--field is for JSON Lines. Leave out --format text.", param="field")
+    options = pool_flags.pool_options(*pool)
+    renderer = Renderer(
+        Tokenizer.load(model, revision=revision), chat_template=template_source(chat_template)
+    )
+    recipe = Recipe(form, field, add_special_tokens, add_generation_prompt)
+    bulk.encode_file(TokenizerPool(renderer, **options), source, output, recipe)
+
+
+def _encode_one(tokenizer: Tokenizer, text: str, add_special_tokens: bool, as_json: bool) -> None:
+    ids = tokenizer.encode(text, add_special_tokens=add_special_tokens)
     if as_json:
         spellings = list(map(core_of(tokenizer).spelling, ids))
         print_json({"count": len(ids), "tokens": ids, "token_strs": spellings})
@@ -96,19 +128,8 @@ def render(
     """Print the prompt that a chat becomes."""
     tokenizer = Tokenizer.load(model, revision=revision)
     request = _parse_chat(read_input(chat, file))
-    prompt = Renderer(
-        tokenizer, chat_template=template_source(chat_template), cache_bytes=0
-    ).render(
-        request.get("messages"),
-        tools=request.get("tools"),
-        tool_choice=request.get("tool_choice"),
-        add_generation_prompt=request.get("add_generation_prompt")
-        if add_generation_prompt
-        else False,
-        continue_final_message=bool(request.get("continue_final_message")),
-        reasoning_effort=request.get("reasoning_effort"),
-        template_kwargs=request.get("chat_template_kwargs"),
-    )
+    renderer = Renderer(tokenizer, chat_template=template_source(chat_template), cache_bytes=0)
+    prompt = render_request(renderer, request, add_generation_prompt)
     if as_json:
         print_json({"count": len(prompt.ids), "tokens": prompt.ids, "prompt": prompt.text})
     elif sys.stdout.isatty():

@@ -2,8 +2,8 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator
-from itertools import accumulate
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from itertools import accumulate, chain
 
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import (
@@ -14,14 +14,13 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from tokenlane.chat.renderer import store_of
-from tokenlane.pool.pool import pending_jobs
+from tokenlane.pool.pool import status_of
 from tokenlane.service.service import Service
 
 _BUCKETS = (0.00025, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 60.0)
 
 
-class Metrics(Collector):
+class Metrics:
     """Only the event loop's thread touches it."""
 
     def __init__(self, service: Service) -> None:
@@ -30,22 +29,27 @@ class Metrics(Collector):
         self.prompt_tokens = 0
         self._requests: Counter[tuple[str, int, int]] = Counter()
         self._seconds: dict[str, float] = {}
+        # With several server processes, this fetches the sum of them all.
+        self.of_all: Callable[[], Awaitable[list[Metric]]] | None = None
 
     def observe(self, path: str, status: int, seconds: float) -> None:
         self._requests[path, status, bisect_left(_BUCKETS, seconds)] += 1
         self._seconds[path] = self._seconds.get(path, 0.0) + seconds
 
-    def text(self) -> bytes:
+    async def text(self) -> bytes:
         registry = CollectorRegistry()
-        registry.register(self)
+        registry.register(_Fixed(await self.of_all() if self.of_all else self.own(is_scraped=True)))
         return generate_latest(registry)
 
-    def collect(self) -> Iterator[Metric]:
-        yield from self._of_requests()
-        for name, meaning, value in self._counters():
-            yield CounterMetricFamily(f"tokenlane_{name}", meaning, value)
-        for name, meaning, value in self._gauges():
-            yield GaugeMetricFamily(f"tokenlane_{name}", meaning, value)
+    def own(self, *, is_scraped: bool) -> list[Metric]:
+        """This process's. The request that scrapes them does not count as in flight."""
+        in_flight = self.in_flight - is_scraped
+        return [
+            *self._of_requests(),
+            *(_counter(*row) for row in self._counters()),
+            gauge("requests_in_flight", "Requests being served, this one aside.", in_flight),
+            *(gauge(*row) for row in self._gauges()),
+        ]
 
     def _counters(self) -> Iterator[tuple[str, str, int]]:
         service = self._service
@@ -58,20 +62,23 @@ class Metrics(Collector):
                 service.counts.engine_failures,
             )
         if service.tokenizer:
-            store = store_of(service.renderer)
-            yield "segment_cache_hits", "Segments found in the cache.", store.hits
-            yield "segment_cache_misses", "Segments that had to be encoded.", store.misses
+            pool = status_of(service.pool)
+            yield "pool_workers_lost", "Workers that died or hung.", pool.losses
+            yield "pool_retries", "Jobs that were run again after that.", pool.retries
+            yield "segment_cache_hits", "Segments found in the cache.", pool.cache["hits"]
+            yield "segment_cache_misses", "Segments that had to be encoded.", pool.cache["misses"]
 
     def _gauges(self) -> Iterator[tuple[str, str, int]]:
         service = self._service
-        yield "requests_in_flight", "Requests being served, this one aside.", self.in_flight - 1
         if service.engine:
             yield "generations_in_flight", "Replies being generated.", service.counts.generating
         if service.tokenizer:
-            cache = store_of(service.renderer).cache
-            yield "pool_pending", "Jobs running or waiting.", pending_jobs(service.pool)
-            yield "segment_cache_bytes", "Size of the cache.", cache.bytes if cache else 0
-            yield "segment_cache_max_bytes", "Its bound; 0 if off.", cache.max_bytes if cache else 0
+            pool = status_of(service.pool)
+            yield "pool_size", "Workers that the pool should have.", pool.size
+            yield "pool_workers", "Workers that are ready.", pool.workers
+            yield "pool_pending", "Jobs running or waiting.", pool.pending
+            yield "segment_cache_bytes", "Size of all caches.", pool.cache["bytes"]
+            yield "segment_cache_max_bytes", "Their bound; 0 if off.", pool.cache["max_bytes"]
 
     def _of_requests(self) -> Iterator[Metric]:
         totals: Counter[tuple[str, str]] = Counter()
@@ -90,3 +97,33 @@ class Metrics(Collector):
                 [path], list(zip(bounds, accumulate(counts), strict=True)), self._seconds[path]
             )
         yield times
+
+
+class _Fixed(Collector):
+    def __init__(self, metrics: list[Metric]) -> None:
+        self._metrics = metrics
+
+    def collect(self) -> list[Metric]:
+        return self._metrics
+
+
+def gauge(name: str, meaning: str, value: float) -> Metric:
+    return GaugeMetricFamily(f"tokenlane_{name}", meaning, value)
+
+
+def _counter(name: str, meaning: str, value: float) -> Metric:
+    return CounterMetricFamily(f"tokenlane_{name}", meaning, value)
+
+
+def summed(parts: Iterable[list[Metric]]) -> list[Metric]:
+    """Samples of the same name and labels become one."""
+    families: dict[str, Metric] = {}
+    totals: dict[tuple[str, str, tuple[tuple[str, str], ...]], float] = {}
+    for metric in chain.from_iterable(parts):
+        families.setdefault(metric.name, Metric(metric.name, metric.documentation, metric.type))
+        for sample in metric.samples:
+            key = metric.name, sample.name, tuple(sample.labels.items())
+            totals[key] = totals.get(key, 0) + sample.value
+    for (family, name, labels), value in totals.items():
+        families[family].add_sample(name, dict(labels), value)
+    return list(families.values())

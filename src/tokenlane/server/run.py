@@ -27,38 +27,41 @@ class HttpSettings:
 
 def serve(service: Service, http: HttpSettings, announce: Callable[[str], None]) -> None:
     """Returns after SIGTERM or SIGINT, once the requests in flight are answered."""
-    config = uvicorn.Config(
-        App(service, ROUTES, api_key=http.api_key, max_body_bytes=http.max_body_bytes),
-        lifespan="off",
-        ws="none",
-        log_level="warning",
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        timeout_graceful_shutdown=DRAIN_SECONDS,
-    )
-
-    async def run(listener: socket.socket) -> None:
-        async with service:
-            listener.listen(config.backlog)
-            host = f"[{http.host}]" if ":" in http.host else http.host
-            server = _Server(config)
-            with server.stopped_by_signals():
-                announce(f"http://{host}:{listener.getsockname()[1]}")
-                await server.serve([listener])
-
-    with _bind(http) as listener, asyncio.Runner(loop_factory=config.get_loop_factory()) as runner:
-        runner.run(run(listener))
+    server = Server(service, http)
+    with bind(http) as listener, asyncio.Runner(loop_factory=loop_factory()) as runner:
+        runner.run(server.run_on(listener, lambda: announce(url_of(http, listener))))
 
 
-class _Server(uvicorn.Server):
+class Server(uvicorn.Server):
+    def __init__(self, service: Service, http: HttpSettings) -> None:
+        app = App(service, ROUTES, api_key=http.api_key, max_body_bytes=http.max_body_bytes)
+        self._service, self.metrics = service, app._metrics
+        config = uvicorn.Config(
+            app,
+            lifespan="off",
+            ws="none",
+            log_level="warning",
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_graceful_shutdown=DRAIN_SECONDS,
+        )
+        super().__init__(config)
+
+    async def run_on(self, listener: socket.socket, on_ready: Callable[[], None]) -> None:
+        async with self._service:
+            listener.listen(self.config.backlog)
+            with self._stopped_by_signals():
+                on_ready()
+                await self.serve([listener])
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         """uvicorn's own raises the signal again at the end, before the pool can close."""
         yield
 
     @contextmanager
-    def stopped_by_signals(self) -> Iterator[None]:
+    def _stopped_by_signals(self) -> Iterator[None]:
         signals = (signal.SIGINT, signal.SIGTERM)
         before = [signal.signal(number, self.handle_exit) for number in signals]
         try:
@@ -68,7 +71,17 @@ class _Server(uvicorn.Server):
                 signal.signal(number, handler)
 
 
-def _bind(http: HttpSettings) -> socket.socket:
+def loop_factory() -> Callable[[], asyncio.AbstractEventLoop] | None:
+    """uvloop's, where that is installed."""
+    return uvicorn.Config("", log_config=None).get_loop_factory()
+
+
+def url_of(http: HttpSettings, listener: socket.socket) -> str:
+    host = f"[{http.host}]" if ":" in http.host else http.host
+    return f"http://{host}:{listener.getsockname()[1]}"
+
+
+def bind(http: HttpSettings) -> socket.socket:
     listener = socket.socket(socket.AF_INET6 if ":" in http.host else socket.AF_INET)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:

@@ -9,7 +9,8 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.responses import Response
 
 from tokenlane.chat.renderer import source_of
-from tokenlane.errors import InvalidInput
+from tokenlane.errors import InvalidInput, PoolError
+from tokenlane.pool.pool import problem_of
 from tokenlane.server.routing import Call, Route
 from tokenlane.server.wire import Object
 from tokenlane.tokenizer.tokenizer import core_of
@@ -66,13 +67,15 @@ async def tokenizer_info(call: Call, _: None) -> Object:
 
 
 async def health(call: Call, _: None) -> Response:
-    """200 while the server can take requests, even if its engine is down."""
+    """200 while the server can take requests, even if its engine is down. 503 with no worker."""
+    if call.service.tokenizer and (problem := problem_of(call.service.pool)):
+        raise PoolError(problem)
     return Response()
 
 
 async def metrics(call: Call, _: None) -> Response:
     """Counters and gauges in Prometheus's text format."""
-    return Response(call.metrics.text(), media_type=CONTENT_TYPE_LATEST)
+    return Response(await call.metrics.text(), media_type=CONTENT_TYPE_LATEST)
 
 
 ROUTES = [

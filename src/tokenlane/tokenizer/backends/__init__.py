@@ -2,10 +2,12 @@
 
 import importlib.util
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Literal, Protocol
 
 from tokenlane.errors import InvalidInput, LoadError
 from tokenlane.model.pipeline import Pipeline
+from tokenlane.tokenizer.backends import forks
 
 # Which added tokens are matched in a text. The rest are encoded as the characters they spell.
 Match = Literal["all", "non-special", "none"]
@@ -53,6 +55,7 @@ def choose_backend(pipeline: Pipeline) -> tuple[str, str]:
     return "fastokens", "it is exact on this pipeline, and faster than tokenizers 0.2x"
 
 
+@forks.held_off()
 def open_backend(pipeline: Pipeline, choice: str) -> Backend:
     import tokenizers
 
@@ -62,6 +65,8 @@ def open_backend(pipeline: Pipeline, choice: str) -> Backend:
 
     try:
         base = (Compiled if hasattr(tokenizers, "CompiledTokenizer") else Classic)(pipeline)
+        with suppress(Exception):  # The libraries build their tables on first use, under a lock.
+            base.encode("A é1.", "all")
     except (KeyboardInterrupt, SystemExit):
         raise
     except BaseException as error:  # tokenizers raises bare Exceptions, and Rust panics.

@@ -45,8 +45,9 @@ class Accelerated:
         self._fast = Once(lambda: _load(pipeline))
 
     def encode(self, text: str, match: Match) -> list[int]:
-        fast = self._fast.value if len(text) < FIRST_NEED_CHARS or forks.forked else self._fast()
-        if not fast or forks.forked or _LONG_S in text:
+        if "fastokens" in forks.inherited or _LONG_S in text:
+            return self._base.encode(text, match)
+        if not (fast := self._fast.value if len(text) < FIRST_NEED_CHARS else self._fast()):
             return self._base.encode(text, match)
         try:
             ids: list[int] = (
@@ -59,7 +60,7 @@ class Accelerated:
         return ids
 
     def encode_batch(self, texts: Sequence[str], match: Match) -> list[list[int]]:
-        if not forks.forked and sum(map(len, texts)) >= FIRST_NEED_CHARS:
+        if "fastokens" not in forks.inherited and sum(map(len, texts)) >= FIRST_NEED_CHARS:
             self._fast()
         return [self.encode(text, match) for text in texts]
 
@@ -73,6 +74,7 @@ class Accelerated:
         return self._base.id_of(spelling)
 
 
+@forks.held_off()
 def _load(pipeline: Pipeline) -> Any:
     """False if fastokens refuses the pipeline; the base backend then does all the work."""
     import fastokens

@@ -28,7 +28,7 @@ class Classic:
         return self._ids(encoding)
 
     def encode_batch(self, texts: Sequence[str], match: Match) -> list[list[int]]:
-        if forks.forked:
+        if "tokenizers" in forks.inherited:
             return [self.encode(text, match) for text in texts]
         encodings = self._by_match[match].encode_batch_fast(texts, add_special_tokens=False)
         return [self._ids(encoding) for encoding in encodings]

@@ -1,0 +1,45 @@
+"""`doctor`."""
+
+import os
+
+from rich.console import Console
+from rich.text import Text
+from typer import Exit
+
+from tokenlane.cli import pool_flags
+from tokenlane.cli.display import print_json
+from tokenlane.cli.options import AsJson, Model, Revision
+from tokenlane.pool.pool import DEFAULT_START_TIMEOUT
+
+_COLOURS = {"ok": "green", "warning": "yellow", "problem": "bold red"}
+
+
+def doctor(
+    model: Model,
+    *,
+    revision: Revision = None,
+    as_json: AsJson = False,
+    pool_type: pool_flags.PoolType = None,
+    pool_size: pool_flags.PoolSize = 1,
+    extra_config: pool_flags.ExtraConfig = None,
+    ray_address: pool_flags.RayAddress = None,
+    start_timeout: pool_flags.StartTimeout = DEFAULT_START_TIMEOUT,
+) -> None:
+    """Check versions, the backend, transformers' ids and the pools, and say how to mend them."""
+    from tokenlane.service.doctor import examine
+
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    pools = [pool_flags.pool_options(pool_type, pool_size, extra_config, ray_address)]
+    pools[0]["start_timeout"] = start_timeout
+    if pool_type is None and pools[0]["kind"] == "thread":
+        pools.append(pools[0] | {"kind": "process"})
+    findings, console = [], Console(soft_wrap=True)
+    for finding in examine(model, revision, pools):
+        findings.append(finding)
+        if not as_json:
+            level = (f"{finding.level:<9}", _COLOURS[finding.level])
+            mend = f"\n{'':<23}Mend: {finding.mend}" if finding.mend else ""
+            console.print(Text.assemble(level, f"{finding.topic:<14}{finding.text}{mend}"))
+    if as_json:
+        print_json([finding._asdict() for finding in findings])
+    raise Exit(int(any(finding.level == "problem" for finding in findings)))

@@ -1,0 +1,56 @@
+"""The flags of `serve`, in the panels of its help."""
+
+from functools import partial
+from typing import Annotated
+
+from typer import Option
+
+_model = partial(Option, rich_help_panel="Model")
+_http = partial(Option, rich_help_panel="HTTP")
+_trust = partial(Option, rich_help_panel="Trust")
+_engine = partial(Option, rich_help_panel="Engine")
+
+ServedModelName = Annotated[
+    list[str] | None, _model(help="The model's name in the API. Repeat it for aliases.")
+]
+MaxModelLen = Annotated[
+    int | None, _model(min=2, help="The context length, in place of the model's own.")
+]
+ReplyFormat = Annotated[
+    str | None, _model(help="The format of reasoning and tool calls, if it is not detected.")
+]
+SegmentCacheMib = Annotated[
+    int, _model(min=0, help="The size of the segment cache; 0 turns it off.")
+]
+
+Host = Annotated[str, _http(help="The address to listen on.")]
+Port = Annotated[int, _http(min=0, max=65535, help="0 picks a free one.")]
+ApiServerCount = Annotated[int, _http(min=1, help="Server processes that share the port.")]
+MaxBodyBytes = Annotated[int, _http(min=1, help="Larger requests get a 413.")]
+
+ApiKey = Annotated[
+    str | None, _trust(envvar="TOKENLANE_API_KEY", help="Require this bearer token.")
+]
+TrustControlTokens = Annotated[
+    bool, _trust("--trust-control-tokens", help="Let messages spell control tokens.")
+]
+TrustRequestChatTemplate = Annotated[
+    bool, _trust("--trust-request-chat-template", help="Run templates that requests bring.")
+]
+AllowedMediaDomains = Annotated[
+    list[str] | None, _trust(help="A host to fetch images from. Repeat it for more.")
+]
+
+Engine = Annotated[
+    str | None, _engine(help="What generates: local, vllm, llama.cpp, or your module:Class.")
+]
+EngineUrl = Annotated[str | None, _engine(help="The address of vLLM or llama-server.")]
+EngineApiKey = Annotated[
+    str | None, _engine(envvar="TOKENLANE_ENGINE_API_KEY", help="The engine's bearer token.")
+]
+RequestTimeout = Annotated[
+    float, _engine(min=0.001, help="The seconds after which a completion is cancelled.")
+]
+SkipTokenizerInit = Annotated[
+    bool, _engine("--skip-tokenizer-init", help="Load no tokenizer: take and give only ids.")
+]

@@ -1,0 +1,78 @@
+"""The two files of a bulk job."""
+
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import TextIO
+
+from tokenlane.errors import InvalidInput
+
+
+def open_input(path: Path | None) -> TextIO:
+    """Bytes that are not UTF-8 come through as surrogates, so that their line can be named."""
+    try:
+        return open(
+            path or sys.stdin.fileno(),
+            encoding="utf-8-sig",
+            errors="surrogateescape",
+            closefd=path is not None,
+        )
+    except OSError as error:
+        raise InvalidInput(f"Cannot read {path}: {error.strerror}.", param="input") from error
+
+
+def position(file: TextIO) -> int:
+    return file.buffer.tell() if file.seekable() else 0
+
+
+@contextmanager
+def open_output(path: Path | None, source: Path | None) -> Iterator[Callable[[bytes], None]]:
+    """A function that writes. A file gets its name only when the block ends without an error."""
+    with ExitStack() as cleanup:
+        with _writing(path):
+            final = path and _file_to_replace(path, source)
+            draft = final and final.with_name(f".{final.name:.50}.{os.urandom(4).hex()}.partial")
+            file = open(draft or path or sys.stdout.fileno(), "wb", closefd=bool(path))  # noqa: SIM115
+        if draft:
+            cleanup.callback(draft.unlink, missing_ok=True)
+        cleanup.callback(_close, file.close)
+
+        def write(data: bytes) -> None:
+            with _writing(path):
+                file.write(data)
+                file.flush()
+
+        yield write
+        if draft and final:
+            with _writing(path):
+                os.fsync(file.fileno())
+                file.close()
+                with suppress(FileNotFoundError):
+                    shutil.copymode(final, draft)
+                draft.replace(final)
+
+
+def _file_to_replace(path: Path, source: Path | None) -> Path | None:
+    """None for a device or a pipe, which is written to as it is."""
+    if path.exists() and not path.is_file():
+        return None
+    if source and path.exists() and path.samefile(source):
+        raise InvalidInput(f"{path} is the input too. Choose another --output.", param="output")
+    return Path(os.path.realpath(path))
+
+
+def _close(close: Callable[[], None]) -> None:
+    with suppress(OSError):  # It would only repeat the error of the last write.
+        close()
+
+
+@contextmanager
+def _writing(path: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        name = path or "standard output"
+        raise InvalidInput(f"Cannot write {name}: {error.strerror}.", param="output") from error

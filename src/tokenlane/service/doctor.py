@@ -1,0 +1,151 @@
+"""What is wrong, or could be better, with an installation and a model."""
+
+import asyncio
+import platform
+from collections.abc import Iterator, Mapping, Sequence
+from importlib import metadata
+from typing import Any, Literal, NamedTuple
+
+from packaging.requirements import Requirement
+
+from tokenlane.errors import TokenlaneError
+from tokenlane.model.load import locate
+from tokenlane.pool.jobs import encode
+from tokenlane.pool.pool import HEAVY, TokenizerPool, run
+from tokenlane.pool.remote import version_of
+from tokenlane.pool.worker import describe
+from tokenlane.tokenizer.backends import choose_backend
+from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
+
+_PACKAGES = ("tokenlane", "tokenizers", "fastokens", "transformers", "ray")
+# Texts on which pipelines are known to part.
+_PROBES = (
+    "Hello, world!",
+    "a  1",
+    " a",
+    "in 20480 ways, 3.14",
+    "It's, I'LL, don't",
+    "one\ntwo\r\n\n\tthree  ",
+    "def f(x):\n    return x_1 + CamelCase",
+    "é e\u0301 ﬁ Å\xa0ß",
+    "你好，世界。한글 ไทย Привет",
+    "🦉 👩‍👧",
+    "",
+)
+_POOL_MENDS = {
+    "thread": "Until that is mended, --tokenizer-pool-size 0 needs no workers.",
+    "process": "Until that is mended, use --tokenizer-pool-type thread.",
+    "ray": "On one machine, --tokenizer-pool-type process does the same without Ray.",
+}
+
+
+class Finding(NamedTuple):
+    level: Literal["ok", "warning", "problem"]
+    topic: str
+    text: str
+    mend: str | None = None
+
+
+def examine(
+    source: str, revision: str | None, pools: Sequence[Mapping[str, Any]]
+) -> Iterator[Finding]:
+    """`pools` holds the keywords of each pool to try."""
+    found = [f"{name} {version_of(name) or 'absent'}" for name in _PACKAGES]
+    yield Finding("ok", "versions", ", ".join([f"Python {platform.python_version()}", *found]))
+    yield from list(_conflicts()) or [Finding("ok", "conflicts", "These versions go together.")]
+    try:
+        tokenizer = Tokenizer.load(source, revision=revision)
+    except TokenlaneError as error:
+        yield Finding("problem", "model", "It cannot be loaded.", str(error))
+        return
+    except ImportError as error:
+        mend = "Reinstall it: pip install --force-reinstall tokenlane"
+        yield Finding("problem", "model", f"A library is broken ({describe(error)}).", mend)
+        return
+    yield Finding("ok", "model", f"{source} loads, with {tokenizer.vocab_size:,} ids.")
+    yield _backend(tokenizer)
+    yield _against_transformers(tokenizer, source, revision)
+    for options in pools:
+        yield asyncio.run(_trial(tokenizer, options))
+
+
+def _conflicts() -> Iterator[Finding]:
+    """What tokenlane, its extras and transformers ask for, against what is installed."""
+    for owner in filter(version_of, ("tokenlane", "transformers")):
+        for need in map(Requirement, dict.fromkeys(metadata.requires(owner) or ())):
+            is_required = need.marker is None or need.marker.evaluate({"extra": ""})
+            if (has := version_of(need.name)) is None:
+                is_met = not is_required
+            else:
+                matters = is_required or owner == "tokenlane"
+                is_met = not matters or need.specifier.contains(has, prereleases=True)
+            if not is_met:
+                wanted = f"{need.name}{need.specifier}"
+                yield Finding(
+                    "problem",
+                    "conflicts",
+                    f"{owner} needs {wanted}, but {has or 'none'} is installed.",
+                    'pip install -U "tokenlane[transformers]"'
+                    if "transformers" in (owner, need.name)
+                    else f'pip install "{wanted}"',
+                )
+
+
+def _backend(tokenizer: Tokenizer) -> Finding:
+    _, reason = choose_backend(core_of(tokenizer).pipeline)
+    text = f"{tokenizer.backend}, because {reason}."
+    if tokenizer.backend != "tokenizers-0":
+        return Finding("ok", "backend", text)
+    mend = 'Run tokenlane without transformers, and pip install "tokenizers>=1".'
+    if not version_of("fastokens"):
+        mend += ' Beside transformers, pip install "tokenlane[transformers]" adds fastokens.'
+    return Finding("warning", "backend", f"{text} It is exact, but the slowest.", mend)
+
+
+def _against_transformers(tokenizer: Tokenizer, source: str, revision: str | None) -> Finding:
+    topic = "transformers"
+    if not version_of("transformers"):
+        return Finding("ok", topic, "Not compared: transformers is not installed.")
+    folder, file = locate(source, revision)
+    if file is None or file.name != "tokenizer.json":
+        return Finding("ok", topic, "Not compared: the model has no tokenizer.json.")
+    added = list(core_of(tokenizer).added_ids)
+    probes = [*_PROBES, *(f"a {token} b{token}c" for token in added[:8])]
+    try:
+        theirs = _transformers_ids(str(folder.path), probes)
+    except Exception as error:  # Whatever a broken installation raises is the finding.
+        cause = " ".join(describe(error).split())
+        mend = 'tokenlane works without it. To mend it: pip install -U "tokenlane[transformers]"'
+        return Finding("warning", topic, f"It cannot load this model ({cause:.300}).", mend)
+    ours = tokenizer.encode_batch(probes)
+    differing = [trio for trio in zip(probes, theirs, ours, strict=True) if trio[1] != trio[2]]
+    if not differing:
+        return Finding("ok", topic, f"It gives the ids of the model's file on {len(probes)} texts.")
+    text, their_ids, our_ids = differing[0]
+    return Finding(
+        "warning",
+        topic,
+        f"Its ids differ from the model's file on {len(differing)} of {len(probes)} texts. "
+        f"For {text!r} it gives {their_ids}, and the file {our_ids}.",
+        "tokenlane follows the file. To follow transformers, use Tokenizer.from_transformers.",
+    )
+
+
+def _transformers_ids(folder: str, texts: list[str]) -> list[list[int]]:
+    from transformers import AutoTokenizer
+
+    host = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+    return [host.encode(text) for text in texts]
+
+
+async def _trial(tokenizer: Tokenizer, options: Mapping[str, Any]) -> Finding:
+    topic, text = f"{options['kind']} pool", " ".join(_PROBES)
+    try:
+        async with TokenizerPool(tokenizer, **options) as pool:
+            ids = await run(pool, encode, text, {}, chars=HEAVY)
+    except TokenlaneError as error:
+        return Finding("problem", topic, str(error), _POOL_MENDS[options["kind"]])
+    if ids != tokenizer.encode(text):
+        mend = "Install the same packages wherever workers run."
+        return Finding("problem", topic, "A worker gives other ids than this process.", mend)
+    return Finding("ok", topic, "It starts, and gives the right ids.")
