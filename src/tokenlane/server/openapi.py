@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from importlib.metadata import version
-from typing import Any
+from types import UnionType
+from typing import Any, get_args
 
 import msgspec
 
@@ -23,7 +24,10 @@ def with_openapi(routes: Sequence[Route]) -> list[Route]:
 
 
 def _document(routes: Sequence[Route]) -> Object:
-    types = [ErrorResponse, *(t for r in routes for t in (r.request, r.response) if t is not None)]
+    types = [
+        ErrorResponse,
+        *(t for r in routes for t in _choices(r.request) + _choices(r.response)),
+    ]
     found, components = msgspec.json.schema_components(
         types, ref_template="#/components/schemas/{name}"
     )
@@ -41,9 +45,17 @@ def _document(routes: Sequence[Route]) -> Object:
     }
 
 
+def _choices(kind: Any) -> tuple[Any, ...]:
+    """The members of a union. msgspec describes a union of structs only if they are tagged."""
+    if kind is None:
+        return ()
+    return get_args(kind) if isinstance(kind, UnionType) else (kind,)
+
+
 def _operation(route: Route, schemas: dict[Any, Object]) -> Object:
     def as_json(kind: Any) -> Object:
-        return {"application/json": {"schema": schemas[kind]}}
+        choices = [schemas[choice] for choice in _choices(kind)]
+        return {"application/json": {"schema": {"anyOf": choices} if choices[1:] else choices[0]}}
 
     content: Object = {media_type: {} for media_type in route.media_types}
     if route.response is not None:
