@@ -3,6 +3,7 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 from hypothesis import given, settings
@@ -84,6 +85,25 @@ def test_a_body_over_the_limit_is_refused_announced_or_not():
         assert server.post("/tokenize", content=body).status_code == 413
         assert server.post("/tokenize", content=iter([body[:600], body[600:]])).status_code == 413
         assert server.post("/tokenize", json={"prompt": "a"}).status_code == 200
+
+
+def test_many_unfinished_bodies_hold_up_only_large_requests():
+    head = b"POST /tokenize HTTP/1.1\r\nHost: x\r\nContent-Length: 100000\r\n\r\n"
+    large = {"prompt": " a" * 40_000}
+
+    def large_is_answered_with(status):
+        return any(server.post("/tokenize", json=large).status_code == status for _ in range(200))
+
+    with serve(folder("gpt2"), "--max-body-bytes", "100000") as server:
+        with ExitStack() as clients:
+            for _ in range(16):
+                address = (server.base_url.host, server.base_url.port)
+                clients.enter_context(socket.create_connection(address, 30)).sendall(
+                    head + bytes(99_999)
+                )
+            assert large_is_answered_with(503)
+            assert server.post("/tokenize", json={"prompt": "a"}).status_code == 200
+        assert large_is_answered_with(200)
 
 
 def test_short_requests_pass_a_huge_one_and_a_full_queue_says_so():

@@ -34,6 +34,7 @@ def find_markers(
     used = set(added.findall("\0".join([*template.literals, traits.written]))) | of_format
     control = {token.content for token in core.added.values() if token.special}
     control |= {marker for marker in used if _LOOKS_LIKE_MARKUP.fullmatch(marker)}
+    control |= {marker for marker in of_format if marker.startswith("<")}
 
     _, _, after_user = traits.dialogue.partition(USER)
     before_reply, _, after_reply = after_user.partition(REPLY)

@@ -19,6 +19,9 @@ from tokenlane.service.service import Service
 
 DEFAULT_MAX_BODY_BYTES = 32 * 2**20
 BODY_DEADLINE_SECONDS = 60.0
+# The bodies of all requests together may take this many times the limit for one.
+HELD_BODIES = 16
+_ALWAYS_ADMITTED_BYTES = 64 * 1024
 _JSON = (b"content-type", b"application/json")
 _encode = msgspec.json.Encoder().encode
 _log = logging.getLogger("tokenlane")
@@ -47,6 +50,7 @@ class App:
             if route.request
         }
         self._api_key, self._max_body_bytes = api_key and api_key.encode(), max_body_bytes
+        self._held_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started, metrics = perf_counter(), self._metrics
@@ -87,23 +91,28 @@ class App:
                 raise HttpError(401, 'Send the server\'s API key as "Authorization: Bearer KEY".')
         if route.request is None:
             return await route.handler(Call(self._service, self._metrics, 0), None)
-        body = await self._read(scope, receive)
+        chunks: list[bytes] = []
         try:
-            request = self._decoders[route.path](body)
-        except (ValueError, RecursionError) as error:
-            raise schema_error(error) from None
-        return await route.handler(Call(self._service, self._metrics, len(body)), request)
+            size = await self._read(scope, receive, chunks)
+            try:
+                request = self._decoders[route.path](b"".join(chunks))
+            except (ValueError, RecursionError) as error:
+                raise schema_error(error) from None
+            return await route.handler(Call(self._service, self._metrics, size), request)
+        finally:
+            self._held_bytes -= sum(map(len, chunks))
 
-    async def _read(self, scope: Scope, receive: Receive) -> bytes:
+    async def _read(self, scope: Scope, receive: Receive, chunks: list[bytes]) -> int:
         self._check_size(int(_header(scope, b"content-length") or 0))
-        chunks, size = [], 0
+        size = 0
         try:
             async with asyncio.timeout(BODY_DEADLINE_SECONDS):
                 while (message := await receive())["type"] == "http.request":
                     chunks.append(message["body"])
-                    self._check_size(size := size + len(message["body"]))
+                    self._held_bytes += len(chunks[-1])
+                    self._check_size(size := size + len(chunks[-1]))
                     if not message["more_body"]:
-                        return b"".join(chunks)
+                        return size
         except TimeoutError:
             raise HttpError(408, f"The body took over {BODY_DEADLINE_SECONDS:g} seconds.") from None
         raise _Disconnected
@@ -115,6 +124,8 @@ class App:
                 f"The body is over {self._max_body_bytes} bytes. Send less, or raise the server's "
                 "--max-body-bytes.",
             )
+        if size > _ALWAYS_ADMITTED_BYTES and self._held_bytes > HELD_BODIES * self._max_body_bytes:
+            raise HttpError(503, "The server holds too many large requests. Try again later.")
 
 
 def _header(scope: Scope, name: bytes) -> bytes:
