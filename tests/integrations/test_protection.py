@@ -64,6 +64,7 @@ def test_tokens_added_later_are_protected(tok):
         (chat("a"), {"return_assistant_tokens_mask": True}, "assistant mask"),
         (chat("a"), {"tokenizer_kwargs": {"return_offsets_mapping": True}}, "offsets"),
         (chat("cut \ud83e"), {}, "surrogate"),
+        (chat("a"), {"tools": [{"name": "\ud83e"}]}, "surrogate"),
         ([{"content": "a"}], {}, "each have a role"),
     ],
 )

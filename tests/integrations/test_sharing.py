@@ -217,6 +217,17 @@ def test_a_stage_written_in_python_runs_on_a_private_backend():
     assert wrap(host).encode("lamp-" * 300) == host.encode("lamp-" * 300)
 
 
+def test_bpe_dropout_takes_effect():
+    tok = wrap(new_stock("gpt2"))
+    tok.backend_tokenizer.model.dropout = 1.0
+    assert len(tok.encode(TEXT, verbose=False)) == len(TEXT)
+
+
+def test_training_gives_a_tokenizer_that_works(gpt2):
+    host, ours = (tok.train_new_from_iterator([TEXT], 260) for tok in gpt2)
+    assert ours.encode(TEXT) == host.encode(TEXT) != gpt2[0].encode(TEXT)
+
+
 def test_what_cannot_be_wrapped():
     from transformers import ByT5Tokenizer
 

@@ -51,7 +51,7 @@ def encode_quickly(host: Any, snapshot: Snapshot, text: Any, options: _Options) 
         if own_way:
             raise InvalidInput(
                 "protect_control_tokens works with padding, truncation and tensors, but not with "
-                "offsets, overflow or another way to sanitize. Leave those options out.",
+                "offsets or overflow. Leave those options out.",
                 param="protect_control_tokens",
             )
         return None

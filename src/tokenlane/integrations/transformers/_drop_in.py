@@ -5,7 +5,6 @@ object's own backend. It runs on our encoder, or on a stand-in of the host's cla
 backend to itself.
 """
 
-import copy
 import os
 import threading
 from collections.abc import Callable
@@ -23,7 +22,7 @@ from tokenlane.integrations.transformers._snapshot import Snapshot, snapshot_of,
 # The calls that encode, in classes that have their own ways to.
 _ENCODING_CALLS = ("__call__", "encode", "tokenize", "encode_plus", "batch_encode_plus")
 # Some classes keep their vocabulary and merges as attributes, which they only read.
-_VOCABULARY_SIZED = 4096
+_READ_ONLY = {"vocab", "_vocab", "_vocab_scores", "merges", "_merges"}
 # Edits queue, so that none is lost. One lock a process: a fork may inherit one that is held.
 _edit_locks: dict[int, threading.Lock] = {}
 
@@ -156,17 +155,21 @@ def _alone(host_class: type, name: str) -> Callable[..., Any]:
 
 
 def _detach(host: Any, snapshot: Snapshot) -> Any:
-    """A copy that shares nothing with a tokenizer but its vocabulary."""
-    attributes = vars(host)
-    shared = {
-        id(value): value
-        for value in (*attributes.values(), *attributes.get("init_kwargs", {}).values())
-        if isinstance(value, dict | list) and len(value) >= _VOCABULARY_SIZED
-    }
-    shared[id(host._tokenizer)] = snapshot.new_backend()
-    detached: Any = object.__new__(type(host))
-    vars(detached).update(copy.deepcopy(attributes, shared))
+    """A copy that shares a tokenizer's vocabulary, and nothing that an edit changes."""
+    detached = stand_in(host, type(host))
+    vars(detached).update(_with_new_containers(vars(detached)), _tokenizer=snapshot.new_backend())
     # CLIP's tokenizer replaces `decode` on its backend object.
     if "decode" in vars(host._tokenizer) and hasattr(host, "_wrap_decode_method_backend_tokenizer"):
         detached._wrap_decode_method_backend_tokenizer()
     return detached
+
+
+def _with_new_containers(value: Any) -> Any:
+    if type(value) is dict:
+        return {
+            name: item if name in _READ_ONLY else _with_new_containers(item)
+            for name, item in value.copy().items()
+        }
+    if type(value) is list:
+        return list(map(_with_new_containers, value))
+    return value.copy() if type(value) is set else value

@@ -1,7 +1,7 @@
 """Our tokenizer and segment cache, over a transformers pipeline."""
 
 import re
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -12,12 +12,13 @@ from tokenlane.errors import LoadError
 from tokenlane.once import Once
 from tokenlane.tokenizer.backends import Match
 from tokenlane.tokenizer.backends.accelerated import FIRST_NEED_CHARS
-from tokenlane.tokenizer.core import CHUNK_CHARS
+from tokenlane.tokenizer.core import CHUNK_CHARS, Core
 from tokenlane.tokenizer.literals import any_of
 from tokenlane.tokenizer.tokenizer import Side, Tokenizer, core_of
 
 # A text with more characters than this for each id that fits is mostly thrown away.
 _CHARS_PER_ID = 8
+_TEMPLATES = 16
 
 
 class Frame(NamedTuple):
@@ -67,7 +68,7 @@ class Loaded:
         self._segmenter = Segmenter(core, store, frozenset())
         # Only a text with added tokens is a chat, whose pieces come again in its next turn.
         self._added = re.compile(any_of(core.added_ids if store.cache else ()))
-        self.dialect = lru_cache(16)(lambda source: Dialect(core, store, source, None))
+        self.for_template = lru_cache(_TEMPLATES)(partial(_for_template, core, store))
 
     def encode(
         self, texts: list[str], match: Match, room: int | None, side: Side
@@ -91,6 +92,11 @@ class Loaded:
             runs = self._segmenter.encode(text, (), False, None)
             return list(chain.from_iterable(run.ids for run in runs))
         return core.encode(text, match) if len(text) > CHUNK_CHARS else None
+
+
+def _for_template(core: Core, store: SegmentStore, source: str) -> tuple[Dialect, Segmenter]:
+    dialect = Dialect(core, store, source, None)
+    return dialect, Segmenter(core, store, dialect.markers.control)
 
 
 def _load(host: Any) -> Loaded | LoadError:

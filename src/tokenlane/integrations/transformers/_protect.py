@@ -27,19 +27,22 @@ def protected_arguments(host: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
             param="protect_control_tokens",
         )
     source = host.get_chat_template(given.get("chat_template"), given.get("tools"))
-    dialect = snapshot_of(host).encoder.required().dialect(source)
+    dialect, segmenter = snapshot_of(host).encoder.required().for_template(source)
     guard = dialect.guard()
 
     def encode(marked: str) -> list[int]:
         text, forged = guard.unmark(marked)
-        return list(join_ids(dialect._segmenter.encode(text, forged, True, None)))
+        return list(join_ids(segmenter.encode(text, forged, True, None)))
 
-    conversation = plain_copy(given["conversation"], "conversation")
-    check_strings(conversation, "conversation")
+    given["conversation"] = plain_copy(given["conversation"], "conversation")
+    for name, value in (given | variables).items():
+        check_strings(value, name)
+    if "sanitize_control_tokens" in _SIGNATURE.parameters:
+        given["sanitize_control_tokens"] = False
     return {
         **given,
         **{name: guard.value(value) for name, value in variables.items()},
-        "conversation": _marked(conversation, guard),
+        "conversation": _marked(given["conversation"], guard),
         "tools": guard.value(given.get("tools")),
         "documents": guard.value(given.get("documents")),
         "tokenizer_kwargs": {**(given.get("tokenizer_kwargs") or {}), ENCODE_WITH: encode},

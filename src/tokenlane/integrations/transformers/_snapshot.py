@@ -33,7 +33,9 @@ class Snapshot:
         self._encoders = earlier._encoders if earlier else WeakValueDictionary()
         tokens = tuple((i, *sorted(added[i].__getstate__().items())) for i in sorted(added))
         stages = (_serialized(backend.normalizer), _serialized(backend.pre_tokenizer))
-        self.encoder = self._encoders.setdefault((tokens, stages), Encoder(frozen))
+        self.encoder = self._encoders.setdefault(
+            (tokens, stages, _model_outline(backend)), Encoder(frozen)
+        )
 
     def describes(self, backend: Any) -> bool:
         return self._fingerprint_of(backend) == self._fingerprint
@@ -68,6 +70,7 @@ class Snapshot:
             _serialized(backend.post_processor),
             _serialized(backend.decoder),
             backend.id_to_token(self._next_id),
+            _model_outline(backend),
         )
 
 
@@ -120,6 +123,10 @@ def _serialized(stage: Any) -> bytes | None:
         return None if stage is None else stage.__getstate__()
     except Exception:  # tokenizers raises a bare one.
         return b""
+
+
+def _model_outline(backend: Any) -> Hashable:
+    return backend.get_vocab_size(False), getattr(backend.model, "dropout", None)
 
 
 def _outline(normalizer: Any) -> object:
