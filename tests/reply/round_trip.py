@@ -13,6 +13,8 @@ from tokenlane.chat.renderer import source_of
 OWN_TOKENIZERS = {
     "GLM-4.6": "glm-4.6",
     "deepseek-ai-DeepSeek-V3.1": "deepseek-v3",
+    "meetkai-functionary-medium-v3.1": "llama-3.1",
+    "meetkai-functionary-medium-v3.2": "llama-3.1",
     "meta-llama-Llama-3.1-8B-Instruct": "llama-3.1",
     "meta-llama-Llama-3.2-3B-Instruct": "llama-3.1",
     "meta-llama-Llama-3.3-70B-Instruct": "llama-3.1",
