@@ -53,6 +53,8 @@ def _add_vocabulary(writer, kinds):
     writer.add_token_merges(files["model"]["merges"])
     writer.add_eos_token_id(ids["<|im_end|>"])
     writer.add_add_bos_token(False)
+    settings = json.loads((folder("smollm2") / "tokenizer_config.json").read_text())
+    writer.add_chat_template(settings["chat_template"])
 
 
 @contextmanager

@@ -79,9 +79,9 @@ class Proofs:
     def test_bias_and_penalties_reach_the_sampler(self, front):
         options = {"temperature": 0, "max_tokens": 3, "logit_bias": {"4461": 100}}
         assert front.complete("Red", **options).choices[0].text == " blue" * 3
-        options = {"temperature": 0, "max_tokens": 2, "prompt": "red blue " * 6 + "red"}
-        assert front.complete(**options).choices[0].text == " blue red"
-        assert front.complete(**options, repetition_penalty=50).choices[0].text != " blue red"
+        options = {"temperature": 0, "max_tokens": 2, "prompt": "one two " * 3 + "one"}
+        assert front.complete(**options).choices[0].text == " two one"
+        assert front.complete(**options, repetition_penalty=50).choices[0].text != " two one"
 
     def test_aborted_streams_free_the_engine(self, front):
         for _ in range(4):

@@ -2,6 +2,7 @@
 
 import socket
 import time
+import warnings
 from contextlib import contextmanager
 
 import openai
@@ -26,8 +27,9 @@ class Front:
         return create(model="", messages=messages, stream=stream, extra_body=options)
 
     def complete(self, prompt, stream=False, **options):
-        create = self.client.completions.create
-        return create(model="", prompt=prompt, stream=stream, extra_body=options)
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            create = self.client.completions.create
+            return create(model="", prompt=prompt, stream=stream, extra_body=options)
 
     def content(self, *args, **options):
         return self.chat(*args, **options).choices[0].message.content

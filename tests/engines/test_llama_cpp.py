@@ -73,6 +73,8 @@ def test_a_killed_server_fails_its_stream_and_serving_resumes(gguf):
         assert list(stream)[-1].choices[0].finish_reason == "error"
         process.wait()
         with pytest.raises(openai.InternalServerError):
-            front.complete("New")
+            front.complete("One, two,")
         with llama_server(gguf, port):
-            assert front.complete("New", temperature=0, max_tokens=1).choices[0].text == " York"
+            assert (
+                front.complete("One, two,", temperature=0, max_tokens=1).choices[0].text == " three"
+            )

@@ -64,12 +64,12 @@ class TestSmolLM2(Proofs):
 
     def test_200_requests_with_bad_words_succeed_50_at_a_time(self, front):
         def next_word(_):
-            return front.complete("New", bad_words=["York"], temperature=0, max_tokens=1)
+            return front.complete("One, two,", bad_words=["three"], temperature=0, max_tokens=1)
 
-        assert front.complete("New", temperature=0, max_tokens=1).choices[0].text == " York"
+        assert front.complete("One, two,", temperature=0, max_tokens=1).choices[0].text == " three"
         with ThreadPoolExecutor(50) as threads:
             [text] = {reply.choices[0].text for reply in threads.map(next_word, range(200))}
-        assert text != " York"
+        assert text != " three"
 
 
 def test_an_image_gets_the_answer_that_transformers_gives(tmp_path):

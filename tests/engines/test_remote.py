@@ -9,7 +9,15 @@ import pytest
 from tests.engines.replay import ReplayEngine, event, events
 from tests.engines.serving import free_port
 from tests.support import data, load
-from tokenlane import BadWords, EngineError, GrammarCompiler, InvalidInput, Prompt, Sampling
+from tokenlane import (
+    BadWords,
+    EngineError,
+    GrammarCompiler,
+    InvalidInput,
+    Prompt,
+    ReplyFormat,
+    Sampling,
+)
 from tokenlane.chat.images.media import Media
 from tokenlane.chat.prompt import new_prompt, runs_of
 from tokenlane.engines.llama_cpp import LlamaCppEngine
@@ -203,3 +211,17 @@ def test_a_grammar_is_passed_on_once_reasoning_has_ended(
 @pytest.fixture(scope="module")
 def qwen3_grammars():
     return GrammarCompiler(load("qwen3"))
+
+
+@pytest.mark.parametrize(
+    ("closer", "free", "expected"),
+    [
+        ("<|im_start|>answer", "a<|im_start|>call b", "a<|im_start|>answer{}"),
+        ("</think", "a</think> b", "a</think{}"),
+    ],
+)
+def test_reasoning_ends_at_a_closer_of_several_tokens(replay, grammars, closer, free, expected):
+    tok, reply_format = replay.tokenizer, ReplyFormat("x", reasoning="<think>{text}" + closer)
+    grammar = grammars.compile(json_object=True, reply_format=reply_format, in_reasoning=True)
+    replay.script = lambda body: events(tok.encode("{}" if "structured_outputs" in body else free))
+    assert tok.decode(ids_of(generate(VllmEngine, replay, grammar=grammar))) == expected

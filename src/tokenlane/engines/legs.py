@@ -3,6 +3,7 @@
 A later leg's prompt is the first one's plus the ids so far, which the engine has in its cache.
 """
 
+import math
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import replace
@@ -11,6 +12,7 @@ from tokenlane.constraints.bad_words import BadWords
 from tokenlane.constraints.grammar import Reasoning
 from tokenlane.engines.engine import Sampling, Step
 from tokenlane.errors import EngineError
+from tokenlane.tokenizer.core import Core
 
 Steps = AsyncGenerator[Step, None]
 Leg = Callable[[list[int], Sampling], Steps]
@@ -59,40 +61,51 @@ async def without_words(
 
 
 async def after_reasoning(
-    leg: Leg, prompt: list[int], sampling: Sampling, reasoning: Reasoning, table: Sequence[bytes]
+    leg: Leg, prompt: list[int], sampling: Sampling, reasoning: Reasoning, core: Core
 ) -> Steps:
     """A free leg for the reasoning, if the model begins any, and then one under the grammar."""
-    opener = b"" if reasoning.is_open else reasoning.opener.encode()
-    closer, text = reasoning.closer.encode(), bytearray()
-    sampled: list[int] = []
-    held: list[Step] = []
-    async with aclosing(leg(prompt, replace(sampling, grammar=None))) as steps:
+    # A closer of several tokens can lead elsewhere after its first, so the rest is written here.
+    first, *rest = core.encode(reasoning.closer)
+    closer, rest = (core.spelling(first), rest) if first in core.added else (reasoning.closer, [])
+    opener = "" if reasoning.is_open else reasoning.opener
+    free, sampled = leg(prompt, replace(sampling, grammar=None)), list[int]()
+    table = core.vocabulary().bytes
+    async with aclosing(_between(free, opener.encode(), closer.encode(), table)) as steps:
         async for step in steps:
-            for count, token_id in enumerate(step.ids, 1):
-                text += table[token_id] if token_id < len(table) else b""
-                if is_closed := text.endswith(closer):
-                    step = _head(step, count)
-                    break
-            else:
-                is_closed = False
-            held.append(step)
-            if text.startswith(opener):
-                for part in held:
-                    sampled += part.ids
-                    yield part
-                held.clear()
-                if step.finish_reason:
-                    return
-            if is_closed or step.finish_reason or not opener.startswith(text[: len(opener)]):
-                break
-        else:
-            return
-    if len(sampled) == sampling.max_tokens:
+            sampled += step.ids
+            yield step
+            if step.finish_reason:
+                return
+    if sampled and rest:
+        sampled += rest
+        yield Step(rest, () if sampling.logprobs is None else [[(i, math.nan)] for i in rest])
+    if sampling.max_tokens and len(sampled) >= sampling.max_tokens:
         yield Step([], (), "length")
         return
     async with aclosing(leg(prompt + sampled, _after(sampling, len(sampled)))) as steps:
         async for step in steps:
             yield step
+
+
+async def _between(steps: Steps, opener: bytes, closer: bytes, table: Sequence[bytes]) -> Steps:
+    """The steps up to the closer's last id, or none if they do not begin with the opener."""
+    text, held = bytearray(), []
+    async with aclosing(steps):
+        async for step in steps:
+            is_closed = False
+            for count, token_id in enumerate(step.ids, 1):
+                size = len(text)
+                text += table[token_id] if token_id < len(table) else b""
+                if is_closed := text.find(closer, max(size - len(closer), 0)) >= 0:
+                    step = _head(step, count)
+                    break
+            held.append(step)
+            if text.startswith(opener):
+                while held:
+                    yield held.pop(0)
+            if is_closed or step.finish_reason or not opener.startswith(text[: len(opener)]):
+                return
+    raise EngineError("The engine broke off inside the reasoning. Check its log.")
 
 
 def _extend_until_banned(sampled: list[int], ids: list[int], words: BadWords) -> int:

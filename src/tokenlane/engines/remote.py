@@ -95,8 +95,7 @@ class RemoteEngine(ABC):
                 self._leg, prompt, sampling, words, whole_steps=self.whole_steps
             )
         if grammar and self._core and (reasoning := reasoning_of(grammar)):
-            table = self._core.vocabulary().bytes
-            return legs.after_reasoning(self._leg, prompt, sampling, reasoning, table)
+            return legs.after_reasoning(self._leg, prompt, sampling, reasoning, self._core)
         return self._leg(prompt, sampling)
 
     async def _once_loaded(self) -> int | None:
