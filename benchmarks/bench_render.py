@@ -48,7 +48,7 @@ def run(model: Path) -> Iterator[Row]:
     theirs = in_env("beside", with_transformers, model)
     for env, backend in (("beside", "tokenizers"), ("beside", "auto"), ("light", "auto")):
         ours = in_env(env, next_turn, model, backend, 100)
-        work = f"Next turn of 100, {ours['ids']:,} ids, on {ours['on']}"
+        work = f"Next turn of 100 on {ours['on']}, {ours['ids']:,} ids"
         yield Row(work, ours["ms"], "`apply_chat_template`", theirs, "ms", times_less=40)
     larger = in_env("light", next_turn, model, "auto", 1000)
     for unit in ("ms", "MiB"):
