@@ -64,6 +64,9 @@ def test_config_adds_and_renames_tokens(tmp_path):
 def test_end_ids_join_the_tokenizers_and_the_generation_configs(tmp_path):
     write_folder(tmp_path, {"config.json": {"text_config": {"eos_token_id": 5}}})
     assert configured(tmp_path).end_ids == {5, 258}
+    as_gemma_4 = {"eos_token_id": [5, 6], "text_config": {"eos_token_id": 5}}
+    write_folder(tmp_path, {"config.json": as_gemma_4})
+    assert configured(tmp_path).end_ids == {5, 6, 258}
     write_folder(tmp_path, {"generation_config.json": {"eos_token_id": [6, 7]}})
     assert configured(tmp_path).end_ids == {6, 7, 258}
 

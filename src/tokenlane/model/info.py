@@ -103,9 +103,8 @@ def _yarn_length(settings: Mapping[str, Any]) -> int | None:
 
 
 def end_ids(config: Mapping[str, Any], generation_config: Mapping[str, Any]) -> list[int]:
-    ids = generation_config.get("eos_token_id")
-    if ids is None:
-        ids = text_config(config).get("eos_token_id")
+    stated = (s.get("eos_token_id") for s in (generation_config, config, text_config(config)))
+    ids = next((ids for ids in stated if ids is not None), None)
     return [i for i in (ids if isinstance(ids, list) else [ids]) if type(i) is int and i >= 0]
 
 
