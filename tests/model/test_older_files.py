@@ -56,6 +56,13 @@ def test_t5_gets_its_sentinels_and_its_end_token(tmp_path):
     assert 0 not in older.encode("a <pad> b", split_special_tokens=True)
 
 
+def test_t5_keeps_its_sentinels_beside_added_tokens(tmp_path):
+    older = older_copy(tmp_path, "t5", "spiece.model")
+    write_folder(tmp_path, {"added_tokens.json": {"<new>": 32100}, "tokenizer_config.json": {}})
+    text = "<extra_id_0> day"
+    assert Tokenizer.load(tmp_path).encode(f"<new>{text}") == [32100, *older.encode(text)]
+
+
 def test_qwen_vocabulary_gets_qwens_split(tmp_path):
     source = data("tokenizers", "qwen3")
     model = json.loads((source / "tokenizer.json").read_bytes())["model"]

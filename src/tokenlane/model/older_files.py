@@ -24,6 +24,7 @@ _ROBERTA = {"roberta", "bart", "longformer", "led"}
 _QWEN2 = {"qwen2", "qwen3", "qwen2_moe", "qwen3_moe"}
 _BERT = {"", "bert", "distilbert", "electra", "mobilebert"}
 _GENERIC_CLASSES = {"pretrained", "tokenizersbackend", "sentencepiecebackend"}
+_ADDED = "added_tokens_decoder"
 _BOTH_ENDS = {"add_bos_token": True, "add_eos_token": True}
 
 
@@ -34,12 +35,13 @@ def read_older(file: Path, config: Config) -> tuple[Pipeline, Config]:
     family = _family(config, folder)
     # These come from fairseq, which numbers the pieces otherwise than the file does.
     renumbered = file.name == "sentencepiece.bpe.model"
+    added = _added_tokens_file(folder)
     if file.suffix == ".model" and family in _SENTENCEPIECE and not renumbered:
         pipeline, defaults = read_sentencepiece(file)
         if family in ("t5", "mt5"):
-            defaults["added_tokens_decoder"] = _sentinels(pipeline, config, family)
+            added = added | _sentinels(pipeline, config, family)
     elif file.name == "vocab.txt" and family in _BERT:
-        return _wordpiece(file, _added_tokens_file(folder) | config)
+        return _wordpiece(file, {_ADDED: added} | config)
     elif file.name == "vocab.json" and family in _GPT2 | _ROBERTA | _QWEN2:
         pipeline, defaults = _byte_level(folder, config, family)
     else:
@@ -48,7 +50,7 @@ def read_older(file: Path, config: Config) -> tuple[Pipeline, Config]:
             "rules that tokenlane does not know. Save a tokenizer.json with transformers' "
             "save_pretrained, and load that."
         )
-    return pipeline, defaults | _added_tokens_file(folder) | config
+    return pipeline, defaults | {_ADDED: added} | config
 
 
 def refuse_remote_code(origin: str, config: Mapping[str, Any]) -> None:
@@ -71,8 +73,7 @@ def _family(config: Config, folder: Folder) -> str:
 
 def _added_tokens_file(folder: Folder) -> Config:
     """`added_tokens.json` in the form that replaced it."""
-    listed = {str(i): {"content": text} for text, i in folder.json("added_tokens.json").items()}
-    return {"added_tokens_decoder": listed} if listed else {}
+    return {str(i): {"content": text} for text, i in folder.json("added_tokens.json").items()}
 
 
 def _sentinels(pipeline: Pipeline, config: Config, family: str) -> Config:
