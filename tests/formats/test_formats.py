@@ -28,6 +28,7 @@ def test_markers_leave_out_what_frames_a_turn():
 
 def test_an_unknown_template_is_not_guessed_at():
     assert detect_format("{% for tool in tools %}Call {{ tool }} in JSON.{% endfor %}", {}) is None
+    assert detect_format("<tool_call>{{ call.name }}\n```json\n{{ call.arguments }}", {}) is None
 
 
 def test_a_users_own_format_is_read():

@@ -2,10 +2,11 @@ import json
 
 import pytest
 
+from tests.model.writers import tiny_folder, write_folder
 from tests.reply.replies import TOOLS, encode, run, start
-from tests.support import folder, load, needs_transformers
-from tokenlane import InvalidInput, Tokenizer
-from tokenlane.formats import detect_format, resolve_format
+from tests.support import load, needs_transformers
+from tokenlane import InvalidInput, Tokenizer, inspect_model
+from tokenlane.formats import detect, detect_format, resolve_format
 
 NAMED = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
 WHOLE = {"type": "function", "function": "{content}"}
@@ -85,6 +86,7 @@ KINDS = {
         "<c>[f(s='1', n=1), g()]</c>",
     ),
 }
+HERMES = '<think><tool_call>{"arguments":'
 PROMPT, START = "<r>old<turn>\n<r>\n", "Hm.\n</r>\n\nOk.\n"
 EXPECTED = ("Ok.", "Hm.", [("f", {"s": "1", "n": 1}), ("g", {})])
 
@@ -96,6 +98,11 @@ def template(calls):
         "content": {"close_pattern": r"\s*(?:<\|im_end\|>|$)", "repeats": True, "join": ""},
     }
     return {"start_anchor": "<turn>\n", "fields": fields}
+
+
+def declaring(path, spec):
+    config = {"response_template": spec, "chat_template": HERMES}
+    return Tokenizer.load(write_folder(tiny_folder(path), {"tokenizer_config.json": config}))
 
 
 def ours(tok, reply_format, prompt, output):
@@ -151,10 +158,50 @@ def test_the_templates_that_transformers_ships_are_read_as_it_reads_them(model_t
 
 def test_a_models_own_declaration_wins_over_its_chat_template(tmp_path):
     calls, output = KINDS["xml"]
-    config = {"response_template": template(calls), "chat_template": "<tool_call> arguments"}
-    (tmp_path / "tokenizer.json").symlink_to(folder("smollm2") / "tokenizer.json")
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
-    assert ours(Tokenizer.load(tmp_path), None, PROMPT, START + output) == EXPECTED
+    assert ours(declaring(tmp_path, template(calls)), None, PROMPT, START + output) == EXPECTED
+
+
+def test_a_field_that_does_not_repeat_holds_one_call():
+    spec = template(KINDS["json"][0] | {"repeats": False})
+    assert ours(load("smollm2"), spec, "", '<c>{"name": "g"}</c>') == ("", "", [("g", {})])
+
+
+def test_the_start_of_a_turn_between_two_parts_is_no_content():
+    fields = {"thinking": {"open": "<r>", "close": "<e>"}, "content": {"open": "<a>"}}
+    spec = {"start_anchor": "<s>assistant", "fields": fields}
+    ids = encode(tok := load("smollm2"), "<r>a<e><s>assistant<a>b")
+    assert run(start(tok, spec, tools=None), ids) == ("b", "a", [])
+
+
+def test_calls_that_cannot_be_read_are_refused_and_reasoning_is_still_read(tmp_path):
+    tok = declaring(tmp_path, template({"open": "<tool_call>", "content": "kv-lines"}))
+    assert run(start(tok, None, PROMPT, tools=None), encode(tok, START)) == ("Ok.\n", "Hm.", [])
+    with pytest.raises(InvalidInput, match="kv-lines"):
+        start(tok, None)
+    assert any("kv-lines" in problem for problem in inspect_model(tmp_path).problems)
+
+
+def test_reasoning_that_cannot_be_read_is_refused_until_a_format_is_named(tmp_path):
+    tok = declaring(tmp_path, {"fields": {"thinking": {"open_pattern": "<r>(?=x)", "close": "<"}}})
+    with pytest.raises(InvalidInput, match="Name a format"):
+        start(tok, None, tools=None)
+    assert ours(tok, "hermes", "", "<think>a</think>b") == ("b", "a", [])
+
+
+@pytest.mark.parametrize(
+    ("calls", "name"),
+    [
+        ({"open_pattern": r"<tool_call>(?=\s*\{)", "content": "json"}, "hermes"),
+        ({"open_pattern": r"<call>(?=\s*\{)", "content": "json"}, "response_template"),
+        (
+            {"open_pattern": r"<tool_call>(?P<name>\w+)(?=\{)", "content": "json"},
+            "response_template",
+        ),
+    ],
+)
+def test_the_chat_templates_format_stands_in_only_if_it_agrees(calls, name):
+    spec = {"fields": {"thinking": {"open": "<think>", "close": "</think>"}, "tool_calls": calls}}
+    assert detect_format(HERMES, {"response_template": spec}).name == name
 
 
 @pytest.mark.parametrize(
@@ -163,6 +210,9 @@ def test_a_models_own_declaration_wins_over_its_chat_template(tmp_path):
         (template({"open_pattern": "<c>(?=x)", "content": "json"}), "(?=x)"),
         (template({"open": "<c>", "content": "kv-lines"}), "kv-lines"),
         (template(KINDS["json"][0]) | {"version": 2}, "version"),
+        (template(KINDS["named json"][0] | {"transform": EACH}), "name in open_pattern"),
+        (template(KINDS["json"][0] | {"transform": NAMED}), "name in open_pattern"),
+        (template(KINDS["json"][0] | {"transform": {"function": {"name": "{a.b}"}}}), "{a.b}"),
         ({"fields": {"score": {}}}, "score"),
         ({"fields": [1]}, "malformed"),
     ],
@@ -171,4 +221,4 @@ def test_a_declaration_that_cannot_be_used_says_why(spec, hint):
     with pytest.raises(InvalidInput) as caught:
         resolve_format(spec)
     assert hint in str(caught.value)
-    assert detect_format("<think>", {"response_template": spec}).name == "think"
+    assert hint in detect("<think>", {"response_template": spec}).fault

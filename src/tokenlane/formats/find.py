@@ -3,25 +3,41 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import fields
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenlane.errors import InvalidInput
+from tokenlane.formats.agreement import agrees
 from tokenlane.formats.format import ReplyFormat
 from tokenlane.formats.response_template import from_response_template
 from tokenlane.formats.table import FORMATS, SIGNS
 
 
+class Detection(NamedTuple):
+    format: ReplyFormat | None
+    # Why the model's calls cannot be read or, if there is no format, why its replies cannot.
+    fault: str = ""
+
+
 def detect_format(template_source: str, tokenizer_config: Mapping[str, Any]) -> ReplyFormat | None:
     """The format that a model declares, or else the one that its template writes."""
-    if declared := tokenizer_config.get("response_template"):
-        # A model must still render when its declaration is beyond us. Passing that declaration
-        # as `reply_format` gives the reason.
-        with suppress(InvalidInput):
-            return from_response_template(declared)
-    for reply_format, signs in SIGNS:
-        if all(sign in template_source for sign in signs):
-            return reply_format
-    return None
+    return detect(template_source, tokenizer_config).format
+
+
+def detect(template_source: str, tokenizer_config: Mapping[str, Any]) -> Detection:
+    """It never raises: a model must still render when its declaration is beyond us."""
+    found = (form for form, signs in SIGNS if all(sign in template_source for sign in signs))
+    written = next(found, None)
+    if not (declared := tokenizer_config.get("response_template")):
+        return Detection(written)
+    try:
+        return Detection(from_response_template(declared))
+    except InvalidInput as error:
+        fault = str(error)
+    if agrees(declared, written or ReplyFormat("plain")):
+        return Detection(written)
+    with suppress(InvalidInput):
+        return Detection(from_response_template(declared, calls=False), fault)
+    return Detection(None, fault)
 
 
 def resolve_format(value: object) -> ReplyFormat | None:

@@ -266,7 +266,9 @@ SIGNS: tuple[tuple[ReplyFormat, tuple[str, ...]], ...] = (
     (COMMAND_R, ("<|CHATBOT_TOKEN|>", "Action:", "tool_name")),
     (GIGACHAT, ("<|role_sep|>", "function")),
     (GRANITE_3, ("<|tool_call|>", "<|start_of_role|>")),
-    (HERMES, ("<tool_call>", "arguments")),
+    # Others, as Hunyuan, use this tag around something else than a JSON object.
+    (HERMES, ("<tool_call>", 'arguments":')),
+    (HERMES, ("<tool_call>", 'arguments\\":')),
     (FUNCTIONARY, ("<function=", "<|start_header_id|>")),
     (FUNCTIONARY_32, (">>>all", "<|start_header_id|>")),
     (LLAMA_3, ("<|start_header_id|>", '"parameters": ', "ipython")),

@@ -9,7 +9,7 @@ from typing import Any
 from tokenlane.chat.jinja.template import Template
 from tokenlane.chat.probe import probe
 from tokenlane.errors import InvalidInput, LoadError
-from tokenlane.formats import detect_format
+from tokenlane.formats import detect
 from tokenlane.model.added_tokens import listed_tokens
 from tokenlane.model.files import Folder
 from tokenlane.model.gguf.header import read_metadata
@@ -76,7 +76,9 @@ def inspect_model(
     found["text"] = found["text"] or ["every language model takes text"]
     templates = info.chat_templates
     for_tools = templates.get("tool_use") or templates.get("default")
-    reply_format = detect_format(for_tools or "", info.tokenizer_config)
+    reply_format, fault = detect(for_tools or "", info.tokenizer_config)
+    if fault:
+        problems.append(fault)
     return ModelReport(
         name=name,
         modalities=frozenset(found),
