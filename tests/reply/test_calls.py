@@ -147,6 +147,9 @@ LONG = list(range(200))
         ({}, f"{LONG} and more", f"{LONG} and more"),
         ({}, '"quoted"', '"quoted"'),
         ({"type": ["string", "null"]}, "None", None),
+        ({"type": ["string", "null"]}, "none", "none"),
+        ({}, "NULL", "NULL"),
+        ("boolean", "TRUE", True),
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "3", "3"),
         ({"enum": ["1", "2"]}, "1", "1"),
         ({"$ref": "#/properties/other"}, "1", "1"),
@@ -194,6 +197,8 @@ def test_python_values_become_json():
         ("hermes", '<tool_call>{"name": "f", "n": 1}</tool_call>', "", ['"n": 1}']),
         ("hermes", '<tool_call>{"name": "f", "arguments": "{\\"n\\": 1}"}', "", ['{"n": 1}']),
         ("hermes", '<tool_call>{"name": "f", "arguments": "\\ud800"}', "", ["\ufffd"]),
+        ("hermes", '<tool_call>{"name": "f", "arguments": null}</tool_call>', "", ["{}"]),
+        ("hermes", '<tool_call>{"name": "f", "arguments": no}</tool_call>', "", ["no}"]),
         ("hermes", '<tool_call>{<tool_call>{"name": "f"} so', "<tool_call>{so", ["{}"]),
         ("qwen_xml", "<function=f><parameter=n>1</parameter>", "", ['{"n": 1}']),
         ("qwen_xml", "<tool_call><function=f>n is 1</function></tool_call>", "", ["n is 1"]),
@@ -209,6 +214,20 @@ def test_python_values_become_json():
 def test_odd_and_malformed_calls(tok, name, text, content, calls):
     expected = (text if content is None else content, "", [("f", call) for call in calls])
     assert read(tok, name, text) == expected
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen_xml", "glm", "dsml", "kimi_k2"])
+def test_the_end_of_reasoning_after_its_calls_is_no_content(tok, name):
+    result = read(tok, name, f"<think>a{sample(name, 'x')}\n</think>\n\nb")
+    assert (result[:2], loaded(result)) == (("b", "a"), [("f", {"s": "x"}), ("g", {})])
+
+
+@pytest.mark.parametrize("anywhere", [False, True])
+@pytest.mark.parametrize("skip", [False, True])
+def test_a_special_token_ends_a_name_even_if_it_is_skipped(skip, anywhere):
+    text = "<|channel|>commentary to=functions.f<|constrain|>json<|message|>{}"
+    options = {"skip_special_tokens": skip, "stop": "f!", "stop_anywhere": anywhere}
+    assert read(load("gpt-oss"), "gpt_oss", text, **options) == ("", "", [("f", "{}")])
 
 
 def test_a_json_answer_is_not_held_back_for_being_like_a_call(tok):

@@ -290,3 +290,8 @@ def test_the_space_that_a_template_puts_before_a_turn_is_no_content(tok):
     assert read(tok, f" {CALL}", prompt="<sep>assistant:") == ("", "", [PARSED])
     phi = load("phi-3")
     assert run(start(phi, None, "Hi<|assistant|>", tools=None), encode(phi, "So on"))[0] == "So on"
+
+
+def test_a_skipped_token_amid_held_text_leaves_no_trace(tok):
+    assert read(tok, "a\n<|im_start|>\nb", stop="x") == ("a\n\nb", "", [])
+    assert read(tok, "a\n<|im_start|>\nb", stop="\n\n") == ("a", "", [])

@@ -12,8 +12,10 @@
 | last_value | one argument     | its end, when the reply has ended                |
 | broken     | raw arguments    | the end of the call, or the start of another     |
 | between    | (content)        | the end of a call or a list, or another call     |
+| after      | (content)        | the end of reasoning that the calls had closed   |
 
-In a mode with brackets, a marker must come next. Anything else leads to the mode in brackets.
+Those of "after" also count "between". In a mode with brackets, a marker must come next.
+Anything else leads to the mode in brackets.
 """
 
 from collections.abc import Iterable, Iterator
@@ -21,7 +23,8 @@ from functools import lru_cache
 from typing import Literal
 from weakref import WeakKeyDictionary
 
-from tokenlane.formats import ReplyFormat, detect_format
+from tokenlane.errors import InvalidInput
+from tokenlane.formats import ReplyFormat, detect
 from tokenlane.formats.patterns import AT_START, split, words
 from tokenlane.reply.marks import Marks
 from tokenlane.reply.scanner import Rule, Scanner
@@ -38,12 +41,14 @@ Mode = Literal[
     "last_value",
     "broken",
     "between",
+    "after",
 ]
 FALLS_TO: dict[Mode, Mode] = {
     "opening": "content",
     "thinking": "reasoning",
     "pairs": "broken",
     "between": "content",
+    "after": "content",
 }
 # These bodies open with a bracket. It counts as part of the head, so that prose is no call.
 _BRACKETS = {"call": " {", "keywords": "(", "object": " {"}
@@ -69,9 +74,9 @@ class Machines:
     def __init__(self, core: Core) -> None:
         tokens, templates = core.pipeline.added_tokens, core.info.chat_templates
         default, config = templates.get("default", ""), core.info.tokenizer_config
-        self._own_formats = {
-            False: detect_format(default, config),
-            True: detect_format(templates.get("tool_use", default), config),
+        self._own = {
+            False: detect(default, config),
+            True: detect(templates.get("tool_use", default), config),
         }
 
         @lru_cache(MAX_MACHINES)
@@ -82,7 +87,11 @@ class Machines:
         self._build = build
 
     def get(self, reply_format: ReplyFormat | None, parse_tools: bool) -> Machine:
-        return self._build(reply_format or self._own_formats[parse_tools] or _PLAIN, parse_tools)
+        own, fault = self._own[parse_tools]
+        form = reply_format or own
+        if fault and (form is None or (parse_tools and not form.calls)):
+            raise InvalidInput(fault, param="reply_format")
+        return self._build(form or _PLAIN, parse_tools)
 
 
 _MACHINES: WeakKeyDictionary[Core, Machines] = WeakKeyDictionary()
@@ -111,11 +120,11 @@ def _rules(form: ReplyFormat, marks: Marks, parse_tools: bool) -> dict[Mode, lis
         "thinking": think + answer,
         "reasoning": answer + anywhere,
     }
-    return rules | _rules_in_calls(form, at_start, anywhere) if parse_tools else rules
+    return rules | _rules_in_calls(form, at_start, anywhere, answer) if parse_tools else rules
 
 
 def _rules_in_calls(
-    form: ReplyFormat, at_start: list[Rule], anywhere: list[Rule]
+    form: ReplyFormat, at_start: list[Rule], anywhere: list[Rule], answer: list[Rule]
 ) -> dict[Mode, list[Rule]]:
     # Each closing marker stands alone, because models leave some of them out.
     close = [Rule("close", word) for call in form.calls for word in words(split(call).tail)]
@@ -140,7 +149,8 @@ def _rules_in_calls(
         ],
         "last_value": [Rule("end_value", tail) for _, _, tail in pairs],
         "broken": anywhere + unmistakable + [Rule("leave", marker) for marker in form.ignore],
-        "between": listed + anywhere + close + separator,
+        "between": listed + anywhere + close + separator + answer,
+        "after": answer,
     }
 
 

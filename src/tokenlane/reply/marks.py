@@ -11,11 +11,13 @@ from tokenlane.model.pipeline import AddedToken
 from tokenlane.tokenizer.literals import any_of
 
 # Low surrogates only: two in a row never make a pair, so marked text survives JSON.
-_STAND_INS = range(0xDC00, 0xE000)
+_STAND_INS = range(0xDC00, 0xDFFF)
 # The same, for use inside a character class.
-MARKS = "\udc00-\udfff"
+MARKS = "\udc00-\udffe"
+# A special token that is left out. It has no text, but it ends a name.
+GAP = "\udfff"
 # A model can also write a surrogate as a JSON escape. It must not reach a caller.
-_STRAYS = dict.fromkeys(range(0xD800, 0xE000), "\ufffd")
+_STRAYS = dict.fromkeys(range(0xD800, 0xE000), "\ufffd") | {ord(GAP): ""}
 
 
 class Marks:

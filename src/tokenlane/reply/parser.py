@@ -148,10 +148,7 @@ class Parser:
                 state.mode, state.value, state.padding = "pairs", None, " "
             case "close" | "leave":
                 self._end_call()
-                state.mode, state.padding = (
-                    "between" if marker.action == "close" else "content",
-                    " ",
-                )
+                state.mode, state.padding = "between" if marker.action == "close" else "after", " "
 
     def _begin_call(self, marker: Marker, match: re.Match[str]) -> None:
         state, slots = self.state, match.groupdict()

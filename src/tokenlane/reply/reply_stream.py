@@ -8,6 +8,7 @@ from tokenlane.errors import InvalidInput
 from tokenlane.formats.table import FORMATS
 from tokenlane.reply.deltas import Delta, Transcript, arguments_delta
 from tokenlane.reply.machine import Machine, machines_of
+from tokenlane.reply.marks import GAP
 from tokenlane.reply.parser import Kind, Parser
 from tokenlane.reply.stream import Reason, Stream, check_reason
 from tokenlane.reply.turn import last_text_ids, prime
@@ -143,6 +144,8 @@ class ReplyStream(Stream):
         if mark := self._marks.by_id.get(token_id):
             decoder.at_start = False
             return decoder.flush() + mark
+        if self._parser.state.held and decoder.skips(token_id):
+            return GAP
         return decoder.push(token_id)
 
     def _parse(self, text: str) -> None:

@@ -48,6 +48,9 @@ class TextDecoder:
         pending, self.pending = self.pending, b""
         return "" if self.borrowed else pending.decode(errors="replace")
 
+    def skips(self, token_id: int) -> bool:
+        return token_id in self._skipped
+
     def _bytes(self, token_id: int) -> bytes:
         table = self._vocabulary.bytes
         return b"" if token_id >= len(table) or token_id in self._skipped else table[token_id]

@@ -35,7 +35,7 @@ class Envelope(msgspec.Struct, tag=True):
                 if self.key is None and text[0] != '"':
                     return arguments, text
                 self.item = JsonValue()
-                self.passing = self.key in form.argument_keys and text[0] != '"'
+                self.passing = self.key in form.argument_keys and text[0] not in '"n'
             part, rest = self.item.read(text)
             if self.passing:
                 arguments += part
@@ -44,7 +44,7 @@ class Envelope(msgspec.Struct, tag=True):
             if rest is None:
                 break
             whole = "".join(self.kept)
-            string = _string(whole)
+            string = "" if whole == "null" else _string(whole)
             if not self._take(self.item, string, form):
                 return arguments, whole + rest
             if self.key in form.argument_keys:

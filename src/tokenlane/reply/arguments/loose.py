@@ -12,7 +12,7 @@ import msgspec
 from tokenlane.reply.marks import MARKS
 
 MAX_DEPTH = 256
-CONSTANTS = {"true": "true", "false": "false", "none": "null", "null": "null"}
+_CONSTANTS = {"true": "true", "false": "false", "none": "null", "null": "null"}
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
 _KEY = re.compile(rf"[^][(){{}},:=<{MARKS}]{{1,256}}")
 _WORD = re.compile(rf"[^][(){{}},<{MARKS}]{{1,256}}")
@@ -128,7 +128,7 @@ def _scalar(word: str) -> str:
         number = math.nan
     if math.isfinite(number):
         return json.dumps(number)
-    return CONSTANTS.get(word.lower()) or encode_basestring(word)
+    return _CONSTANTS.get(word.lower()) or encode_basestring(word)
 
 
 def _unescape(sequence: str) -> str:

@@ -6,12 +6,13 @@ from typing import Annotated, NoReturn
 
 import msgspec
 
-from tokenlane.reply.arguments.loose import CONSTANTS, Loose, escape
+from tokenlane.reply.arguments.loose import Loose, escape
 from tokenlane.reply.arguments.schema import type_name
 
 # A value that may not be a string is kept until it ends or passes this length. So a short one
 # that fails to parse can still become a string, and a long one still streams.
 PATIENCE = 256
+_PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 
 
 class Value(msgspec.Struct, tag=True):
@@ -64,9 +65,9 @@ class Value(msgspec.Struct, tag=True):
         return not self.types or "string" in self.types
 
     def _readings(self, text: str) -> list[str]:
-        readings = [CONSTANTS.get(text.lower(), text)]
+        # Some templates write Python's repr, and their models do the same.
+        readings = [_PYTHON_CONSTANTS.get(text, text)]
         if not self._may_be_text():
-            # Some templates write Python's repr, and their models do the same.
             written, rest = Loose().read(f"[{text}]")
             if rest == "" and (not written.startswith('["') or text.startswith("'")):
                 readings.append(written[1:-1])
