@@ -1,16 +1,16 @@
 """HTTP to an engine. Every failure comes out as a tokenlane error."""
 
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from typing import Any, TypeVar
 
 import httpx2
 import msgspec
 
+from tokenlane.engines.transport import Transport
 from tokenlane.errors import EngineError, InvalidInput
 
 T = TypeVar("T")
-CONNECT_SECONDS = 10.0
 MAX_EVENT_BYTES = 64 * 2**20
 
 
@@ -27,11 +27,7 @@ class Refused(EngineError):
 
 
 class Http:
-    """Each call has a connection of its own.
-
-    Closing one is how an engine is cancelled, and a shared pool costs every request time in
-    proportion to the streams that are open. Callers set the deadlines.
-    """
+    """Callers set the deadlines."""
 
     def __init__(self, engine: str, url: str, api_key: str | None) -> None:
         self._url = url.rstrip("/").removesuffix("/v1")
@@ -44,9 +40,11 @@ class Http:
                 "--engine-url must look like http://127.0.0.1:8080. A key goes in --engine-api-key."
             )
         self.name = f"{engine} at {self._url}"
-        self._tls = httpx2.create_ssl_context()
+        self._transport = Transport()
         self._headers = {"content-type": "application/json"}
         if api_key:
+            if not (api_key.isascii() and api_key.isprintable()):
+                raise InvalidInput("--engine-api-key must be printable ASCII. Check for a newline.")
             self._headers["authorization"] = f"Bearer {api_key}"
 
     async def call(self, path: str, body: Any, kind: type[T]) -> T:
@@ -75,19 +73,16 @@ class Http:
             self._url + path,
             headers=self._headers,
             content=None if body is None else msgspec.json.encode(body),
-            extensions={"timeout": {"connect": CONNECT_SECONDS}},
         )
         try:
-            async with httpx2.AsyncHTTPTransport(verify=self._tls) as transport:
-                response = await transport.handle_async_request(request)
+            async with aclosing(await self._transport.handle_async_request(request)) as response:
                 if (status := response.status_code) != 200:
                     cause = _cause(await response.aread())
                     raise Refused(f"{self.name} answered {status}: {cause}", status)
                 yield response
         except httpx2.HTTPError as error:
             raise Unreachable(
-                f"The connection to {self.name} failed ({str(error) or type(error).__name__}). "
-                "Check that it is running."
+                f"The connection to {self.name} failed ({error}). Check that it is running."
             ) from error
 
     def _decode(self, data: bytes, decoder: msgspec.json.Decoder[T]) -> T:
