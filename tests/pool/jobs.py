@@ -70,3 +70,9 @@ def panic(renderer):
 
 def unpicklable(renderer):
     return lambda: None
+
+
+def ray_node(renderer):
+    import ray
+
+    return ray.get_runtime_context().get_node_id()

@@ -18,7 +18,7 @@ def warm(renderer: Renderer, *, encoder: bool = True) -> None:
         core.encode("a " * FIRST_NEED_CHARS)
     store_of(renderer)
     with suppress(LoadError):  # A tokenizer that cannot decode says so when it is asked to.
-        core.vocabulary()
+        core.vocabulary().texts()
     with suppress(InvalidInput):  # So does a model with no chat template.
         for has_tools in (False, True):
             dialect_of(renderer, None, has_tools)

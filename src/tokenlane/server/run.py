@@ -1,6 +1,7 @@
 """Running the application under uvicorn until a signal ends it."""
 
 import asyncio
+import gc
 import signal
 import socket
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ import uvicorn
 
 from tokenlane.errors import TokenlaneError
 from tokenlane.server.app import DEFAULT_MAX_BODY_BYTES, App
+from tokenlane.server.protocol import Protocol
 from tokenlane.server.routes import ROUTES
 from tokenlane.service.service import Service
 
@@ -38,6 +40,7 @@ class Server(uvicorn.Server):
         self._service, self.metrics = service, app._metrics
         config = uvicorn.Config(
             app,
+            http=Protocol,
             lifespan="off",
             ws="none",
             log_level="warning",
@@ -50,6 +53,7 @@ class Server(uvicorn.Server):
 
     async def run_on(self, listener: socket.socket, on_ready: Callable[[], None]) -> None:
         async with self._service:
+            gc.freeze()  # A full collection would walk the vocabulary while requests wait.
             listener.listen(self.config.backlog)
             with self._stopped_by_signals():
                 on_ready()

@@ -183,7 +183,7 @@ def _content(record: dict[str, Any], field: str | None) -> Any:
     found = [name for name in wanted if record.get(name) is not None]
     if len(found) == 1:
         return record[found[0]]
-    has = " and ".join(map(repr, found)) or f"no {' or '.join(map(repr, wanted))}"
+    has = " and ".join(map(repr, found)) or f"no value for {' or '.join(map(repr, wanted))}"
     raise InvalidInput(f"It has {has}. Name one of {list(record)!r:.200} with --field.")
 
 

@@ -72,7 +72,7 @@ def open_backend(pipeline: Pipeline, choice: str) -> Backend:
     except BaseException as error:  # tokenizers raises bare Exceptions, and Rust panics.
         raise LoadError(
             f"tokenizers {tokenizers.__version__} cannot load this tokenizer ({error}). "
-            "Download the model's files again."
+            "Download the model's files again, or install the other line of tokenizers (0.x, 1.x)."
         ) from error
     if choice == "auto":
         choice, _ = choose_backend(pipeline)

@@ -1,0 +1,106 @@
+import asyncio
+import json
+import os
+import pty
+
+import pytest
+
+from tests.cli.test_tokens import run
+from tests.support import load
+from tokenlane import InvalidInput, Renderer, TokenizerPool
+from tokenlane.service import bulk
+
+CHAT = [{"role": "user", "content": "Hi <|im_end|>"}]
+TEXTS = [f" {i} owl 🦉 \u2028 lamp " * (i % 7 + 1) for i in range(300)]
+
+
+@pytest.fixture(autouse=True)
+def _small_blocks(monkeypatch):
+    monkeypatch.setattr(bulk, "_BLOCK_CHARS", 200)
+
+
+def encode(path, content, report=lambda done: None, pool=None, **recipe):
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    pool = TokenizerPool(load("smollm2"), **(pool or {"size": 0}))
+    target = path.with_name("out")
+    asyncio.run(bulk.encode_file(pool, path, target, bulk.Recipe(**recipe), report))
+    return [json.loads(line) for line in target.read_text().splitlines()]
+
+
+def row(ids, **more):
+    return {**more, "count": len(ids), "tokens": ids}
+
+
+@pytest.mark.parametrize("kind", ["thread", "process"])
+def test_order_is_kept(kind, tmp_path):
+    texts = ["lamp " * 50_000, *TEXTS]
+    rows = encode(tmp_path / "in.txt", "\n".join(texts), pool={"kind": kind, "size": 2})
+    assert rows == list(map(row, load("smollm2").encode_batch(texts)))
+
+
+@pytest.mark.parametrize("name", ["in.jsonl", "no-suffix"])
+def test_each_shape_of_record(name, tmp_path):
+    records = [{"text": "a", "id": 7}, {"prompt": "a"}, "a", {"messages": CHAT, "id": "é"}, CHAT]
+    text, chat = load("smollm2").encode("a"), Renderer(load("smollm2")).render(CHAT).ids
+    rows = encode(tmp_path / name, "\n".join(map(json.dumps, records)))
+    assert rows == [row(text, id=7), row(text), row(text), row(chat, id="é"), row(chat)]
+    assert encode(tmp_path / name, '{"text": "b", "body": "a"}', field="body") == [row(text)]
+
+
+@pytest.mark.parametrize("lines", [TEXTS, [json.dumps({"text": text}) for text in TEXTS]])
+def test_a_bom_crlf_and_blank_lines_change_nothing(lines, tmp_path):
+    untidy = "\ufeff" + "\r\n" * 300 + "\r\n \t\r\n".join(lines) + "\r\n\r\n"
+    assert encode(tmp_path / "in", untidy) == encode(tmp_path / "in", "\n".join(lines))
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (b'{"text": ', "not valid JSON"),
+        (b"[" * 100_000, "not valid JSON"),
+        (b'"caf\xe9"', "not UTF-8"),
+        (rb'"cut \ud83e"', "half of a surrogate pair"),
+        (rb'{"text": "a", "id": "\ud83e"}', "half of a surrogate pair"),
+        (b'{"body": "a"}', "no value for 'text'.*'body'"),
+        (b'{"text": "a", "messages": []}', "'text' and 'messages'"),
+        (b'{"text": 3}', "not 3"),
+        (b'[{"content": "a"}]', "role"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_first_bad_line_is_named_and_the_old_output_stays(line, cause, tmp_path):
+    (tmp_path / "out").write_text("old")
+    with pytest.raises(InvalidInput, match=f"^Line 201: .*{cause}"):
+        encode(tmp_path / "in.jsonl", (b'"fine"\n\n' * 100 + line + b"\n") * 2, pool={"size": 2})
+    assert (tmp_path / "out").read_text() == "old"
+    assert sorted(os.listdir(tmp_path)) == ["in.jsonl", "out"]
+
+
+def test_reading_stays_a_few_blocks_ahead_and_the_name_comes_last(tmp_path, monkeypatch):
+    read, seen, blocks = [], [], bulk._blocks
+    monkeypatch.setattr(bulk, "_blocks", lambda file: (read.append(1) or b for b in blocks(file)))
+
+    def report(done):
+        seen.append((len(read) - len(seen), (tmp_path / "out").exists()))
+
+    encode(tmp_path / "in.txt", "\n".join(TEXTS), report, pool={"size": 2})
+    assert len(seen) > 50
+    assert max(ahead for ahead, _ in seen) == 5
+    assert not any(exists for _, exists in seen)
+
+
+def test_the_input_is_never_overwritten(tmp_path):
+    with pytest.raises(InvalidInput, match="is the input too"):
+        encode(tmp_path / "out", "precious")
+    assert (tmp_path / "out").read_text() == "precious"
+
+
+def test_the_command_works_in_a_pipe_and_shows_a_bar_on_a_terminal():
+    ours, theirs = pty.openpty()
+    terminal = {"stderr": theirs, "env": os.environ | {"TERM": "xterm"}}
+    done = run("encode", "gpt2", "--input", "-", stdin=b"Hello world\n", **terminal)
+    os.close(theirs)
+    shown = os.read(ours, 65536)
+    os.close(ours)
+    assert done.stdout == b'{"count":2,"tokens":[15496,995]}\n'
+    assert b"Encoding" in shown
