@@ -217,6 +217,16 @@ def test_a_stage_written_in_python_runs_on_a_private_backend():
     assert wrap(host).encode("lamp-" * 300) == host.encode("lamp-" * 300)
 
 
+def test_a_vocabulary_that_skips_ids_keeps_its_numbering():
+    from transformers import CLIPTokenizer
+
+    host = CLIPTokenizer(vocab={"<|startoftext|>": 0, "<|endoftext|>": 2}, merges=[])
+    ours = wrap(host)
+    for tok in (host, ours):
+        tok.add_tokens(["owls"])
+    assert ours.encode(LONG) == copy.copy(ours).encode(LONG) == host.encode(LONG)
+
+
 def test_bpe_dropout_takes_effect():
     tok = wrap(new_stock("gpt2"))
     tok.backend_tokenizer.model.dropout = 1.0

@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 import tokenizers
 from tokenizers import models, normalizers
 
+from tokenlane.errors import LoadError
 from tokenlane.integrations.transformers._encoder import Encoder, Frame
 from tokenlane.once import Once
 
@@ -24,7 +25,7 @@ class Snapshot:
         frozen._tokenizer = self._backend = backend = _copy(host._tokenizer)
         added = backend.get_added_tokens_decoder()
         self._next_id = max(backend.get_vocab_size(False), 1 + max(added, default=-1))
-        self._fingerprint = self._fingerprint_of(backend)
+        self._fingerprint = self._fingerprint_of(host._tokenizer)
         self._spares: deque[Any] = deque(maxlen=_SPARE_BACKENDS)
         self.frames = Once(lambda: {flag: Frame.of(backend, flag) for flag in (False, True)})
 
@@ -102,11 +103,20 @@ def _copy(backend: Any) -> Any:
 
 def _assemble(backend: Any, stages: Any) -> Any:
     """It shares a backend's vocabulary, so it costs little. It has no truncation or padding."""
-    twin = _with_stages(backend.model, stages)
     added = backend.get_added_tokens_decoder()
-    twin.add_tokens([added[token_id] for token_id in sorted(added)])
-    twin.encode_special_tokens = backend.encode_special_tokens
-    return twin
+    tokens = [added[token_id] for token_id in sorted(added)]
+    # Where a vocabulary skips ids, those of added tokens depend on how many came at a time.
+    for batches in ([tokens], ([token] for token in tokens)):
+        twin = _with_stages(backend.model, stages)
+        twin.encode_special_tokens = backend.encode_special_tokens
+        for batch in batches:
+            twin.add_tokens(batch)
+        if all(twin.token_to_id(token.content) == i for i, token in added.items()):
+            return twin
+    raise LoadError(
+        "This tokenizer's vocabulary skips ids, and a copy would number its added tokens "
+        "differently. Wrap it before you add tokens, and add them one at a time."
+    )
 
 
 def _with_stages(model: Any, source: Any) -> Any:
