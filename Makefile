@@ -5,14 +5,15 @@ TORCH ?= torch
 ENVS := .venvs
 UV := $(ENVS)/uv/bin/uv
 
-.PHONY: run test test-all lint clean
+.PHONY: run test test-beside test-light test-all lint clean
 
 run: $(ENVS)/run/.ready
 	exec $(ENVS)/run/bin/tokenlane serve "$(MODEL)" $(ARGS)
 
-test: $(ENVS)/light/.ready $(ENVS)/beside/.ready
-	$(ENVS)/light/bin/pytest -q $(ARGS)
-	$(ENVS)/beside/bin/pytest -q $(ARGS)
+test: test-beside test-light
+
+test-beside test-light: test-%: $(ENVS)/%/.ready
+	$(ENVS)/$*/bin/pytest -q $(ARGS)
 
 test-all: $(ENVS)/full/.ready $(ENVS)/llama
 	PATH="$$PATH:$(abspath $(ENVS))/llama/bin" $(ENVS)/full/bin/pytest -q -m full $(ARGS)
