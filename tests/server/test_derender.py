@@ -226,3 +226,29 @@ def test_a_bad_state_is_refused(smollm2):
 def test_a_bad_request_names_its_parameter(smollm2, path, body, param):
     response = smollm2.post(path, json=body)
     assert (response.status_code, response.json()["error"]["param"]) == (400, param)
+
+
+@pytest.mark.parametrize("path", [CHAT, TEXT])
+def test_openapi_describes_both_answers(smollm2, path):
+    answers = smollm2.get("/openapi.json").json()["paths"][path]["post"]["responses"]
+    choices = answers["200"]["content"]["application/json"]["schema"]["anyOf"]
+    assert [choice["$ref"].rpartition("/")[2] for choice in choices] == ["Completion", "Streamed"]
+
+
+def test_usage_takes_the_engines_count_of_the_prompt_unless_one_is_given(smollm2):
+    cached = {"cached_tokens": 4}
+    usage = {"prompt_tokens": 7, "completion_tokens": 1, "prompt_tokens_details": cached}
+    response = generated([2231]) | {"usage": usage}
+    found = post(smollm2, CHAT, generate_response=response)["usage"]
+    assert (found["total_tokens"], found["prompt_tokens_details"]) == (8, cached)
+    assert post(smollm2, TEXT, generate_responses=[response] * 2)["usage"]["total_tokens"] == 16
+    chunk = post(smollm2, CHAT, stream=True, generate_chunk=response, prompt_tokens=2)["chunk"]
+    assert chunk["usage"]["total_tokens"] == 3
+
+
+def test_text_offsets_begin_after_the_echo(smollm2):
+    request = {"prompt": "abc", "echo": True}
+    answer = post(
+        smollm2, TEXT, generate_responses=[scored([2231, 30])], completion_request=request
+    )
+    assert answer["choices"][0]["logprobs"]["text_offset"] == [3, 5]

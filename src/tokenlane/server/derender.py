@@ -83,13 +83,13 @@ async def derender_completion(call: Call, body: DerenderCompletion) -> Completio
     job = (read_texts, sampled, _options(request), bool(request and request.echo))
     results = await run(service.pool, *job, chars=_WEIGHT * call.body_bytes)
     choices: list[Choice] = []
-    for (choice, _), (text, progress) in zip(pairs, results, strict=True):
+    for (choice, _), (echo, text, progress) in zip(pairs, results, strict=True):
         result = _choice(choice, progress, request)
         state = states.get(choice.index) if body.stream else None
-        offset = state.text_offset if state else 0
+        offset = state.text_offset if state else len(echo)
         if choice.logprobs:
             result.logprobs, offset = text_logprobs(_scored(choice, progress), offset)
-        result.text, result.index = text, choice.index if body.stream else len(choices)
+        result.text, result.index = echo + text, choice.index if body.stream else len(choices)
         states[choice.index] = ChoiceState(progress.state, offset)
         choices.append(result)
     counts = body.prompt_tokens
@@ -174,6 +174,25 @@ def _scored(choice: GenerateChoice, progress: Progress) -> Scored:
     ]
 
 
+def _usage(
+    body: Derender, responses: Sequence[GenerateResponse], prompt_tokens: int | None
+) -> Object | None:
+    """The caller's count of the prompt wins over the engine's."""
+    first = responses[0]
+    if not body.stream:
+        sampled = sum(len(c.token_ids or ()) for response in responses for c in response.choices)
+    elif first.usage is None or prompt_tokens is None:
+        return first.usage
+    else:
+        sampled = first.counted("completion_tokens")
+    if prompt_tokens is None:
+        prompt_tokens = sum(response.counted("prompt_tokens") for response in responses)
+    details = (first.usage or {}).get("prompt_tokens_details") if len(responses) == 1 else None
+    return usage_of(prompt_tokens, sampled) | (
+        {"prompt_tokens_details": details} if details else {}
+    )
+
+
 def _answer(
     call: Call,
     body: Derender,
@@ -184,21 +203,20 @@ def _answer(
     states: dict[int, ChoiceState],
 ) -> Completion | Streamed:
     first = responses[0]
-    sampled = sum(len(c.token_ids or ()) for response in responses for c in response.choices)
     completion = Completion(
         id=first.request_id,
         object=kind,
         created=int(time.time()),
         model=call.service.model_name,
         choices=choices,
-        usage=first.usage if body.stream else usage_of(prompt_tokens or 0, sampled),
+        usage=_usage(body, responses, prompt_tokens),
         kv_transfer_params=first.kv_transfer_params,
     )
     return Streamed(completion, StreamState(1, states)) if body.stream else completion
 
 
-# The answer is a `Completion` or a `Streamed`, and msgspec cannot describe such a union.
+_ANSWER = Completion | Streamed
 ROUTES = [
-    Route("POST", "/v1/chat/completions/derender", derender_chat, DerenderChat, Object),
-    Route("POST", "/v1/completions/derender", derender_completion, DerenderCompletion, Object),
+    Route("POST", "/v1/chat/completions/derender", derender_chat, DerenderChat, _ANSWER),
+    Route("POST", "/v1/completions/derender", derender_completion, DerenderCompletion, _ANSWER),
 ]

@@ -47,6 +47,11 @@ class GenerateResponse(Struct):
     prompt_token_ids: list[TokenId] | None = None
     kv_transfer_params: Object | None = None
 
+    def counted(self, name: str) -> int:
+        """One of the engine's counts in `usage`, or 0."""
+        count = (self.usage or {}).get(name)
+        return count if type(count) is int else 0
+
 
 class ChoiceState(Struct, forbid_unknown_fields=True):
     stream: str

@@ -64,7 +64,8 @@ def read_chats(
 
 def read_texts(
     renderer: Renderer, choices: list[Sampled], options: dict[str, Any], echo: bool
-) -> list[tuple[str, Progress]]:
+) -> list[tuple[str, str, Progress]]:
+    """For each choice, the echo of its prompt and its new text."""
     tokenizer, results = renderer.tokenizer, []
     for sampled in choices:
         prompt_ids, own = _prompt_ids(renderer, sampled), _with_engines_stop(options, sampled)
@@ -72,7 +73,7 @@ def read_texts(
         (pushed, flushed), progress = _advance(renderer, stream, sampled)
         echoed = prompt_ids if echo and sampled.state is None else []
         start = tokenizer.decode(echoed, skip_special_tokens=own.get("skip_special_tokens", True))
-        results.append((start + pushed + (flushed or ""), progress))
+        results.append((start, pushed + (flushed or ""), progress))
     return results
 
 
