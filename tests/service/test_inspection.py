@@ -138,3 +138,9 @@ def test_command_prints_a_table_or_json(tmp_path):
     assert "  image         config.json has vision_config\n" in table
     printed = json.loads(CliRunner().invoke(app, [source, "--json", "--modality", "audio"]).stdout)
     assert (printed["modalities"], printed["context_length"]) == (["text", "audio"], 64)
+
+
+def test_an_index_that_git_lfs_has_not_fetched_is_no_evidence(tmp_path):
+    pointer = "version https://git-lfs.github.com/spec/v1\n"
+    tiny_folder(tmp_path, {"config.json": VLM, INDEX: pointer})
+    assert inspect_model(tmp_path).evidence["image"] == ("config.json has vision_config",)
