@@ -225,6 +225,7 @@ def test_other_splits_over_characters(tmp_path, pre, ids):
     assert tok.encode("a\n\n  aA\n") == ids
 
 
+@pytest.mark.full
 def test_250_000_scored_pieces_load_without_merges(tmp_path):
     words = ["".join(w) for n in range(1, 5) for w in product("abcdefghijklmnopqrstuvw", repeat=n)]
     tokens = ["<unk>", "<s>", "</s>", "▁", *BYTE_TOKENS, *words][:250_000]
@@ -263,7 +264,7 @@ def test_settings_come_from_the_file_and_not_from_configs_beside_it(tmp_path):
     (tmp_path / "tokenizer_config.json").write_text('{"chat_template": "other"}')
     values = {
         "llama.context_length": 4096,
-        "tokenizer.chat_template": "D",
+        "tokenizer.chat_template": "\ufeffD",
         "tokenizer.chat_template.tool_use": "T",
         "tokenizer.chat_templates": ["tool_use"],
     }

@@ -229,3 +229,8 @@ def test_any_damaged_field_loads_or_gives_a_load_error(tmp_path, file):
         except LoadError:
             outcomes.add("refused")
     assert outcomes == {"loaded", "refused"}
+
+
+def test_a_byte_order_mark_inside_a_configs_template_is_dropped(tmp_path):
+    tiny_folder(tmp_path, {"tokenizer_config.json": {"chat_template": "\ufeffT"}})
+    assert load_model(str(tmp_path)).info.chat_templates == {"default": "T"}

@@ -136,7 +136,8 @@ def templates_by_name(entry: Any) -> dict[str, str]:
             'The model\'s "chat_template" must be a string, or a list of objects with a "name" '
             'and a "template". Download its files again.'
         )
-    return dict(templates)
+    # Converters copy a template file's byte order mark into the string.
+    return {name: source.removeprefix("\ufeff") for name, source in templates.items()}
 
 
 def positive_size(value: object) -> int | None:

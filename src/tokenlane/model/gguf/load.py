@@ -8,7 +8,7 @@ from tokenlane.errors import LoadError
 from tokenlane.model.gguf.header import Metadata
 from tokenlane.model.gguf.splits import SPLITS
 from tokenlane.model.gguf.vocabulary import BUILDERS, KEY, split_name
-from tokenlane.model.info import ModelInfo, positive_size
+from tokenlane.model.info import ModelInfo, positive_size, templates_by_name
 from tokenlane.model.pieces import CONTROL, MARKER, NORMAL, Pieces
 from tokenlane.model.pipeline import AddedToken, Pipeline
 
@@ -79,7 +79,7 @@ def gguf_info(name: str, metadata: Metadata) -> ModelInfo:
         name=name,
         context_length=positive_size(metadata.values.get(f"{architecture}.context_length")),
         end_ids=sorted({token_id for token_id in ends if token_id is not None}),
-        chat_templates=templates,
+        chat_templates=templates_by_name(templates),
     )
 
 
