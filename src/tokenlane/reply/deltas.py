@@ -39,6 +39,8 @@ class Transcript:
 
     def take_deltas(self) -> list[Delta]:
         """What is new since the last time. Neighbours of one kind are joined."""
+        if not self._new:
+            return []
         new, self._new = self._new, []
         return [_delta(*entry) for entry in new]
 

@@ -70,7 +70,7 @@ class Parser:
     def passage(self) -> tuple[Kind, frozenset[str]] | None:
         """If text now passes through unchanged: as what, and which characters end that."""
         state = self.state
-        if state.held or state.padding or state.borrowed:
+        if state.held or state.padding or state.borrowed or state.unnamed:
             return None
         if state.mode == "content" or state.mode == "reasoning":
             return state.mode, self.machine.scanners[state.mode].first_chars
@@ -80,7 +80,7 @@ class Parser:
         if isinstance(body, Loose) and body.open_quote and not body.held:
             return "arguments", _ESCAPED | {body.open_quote[0]}
         if isinstance(body, Envelope):
-            body = body.item if body.passing and not state.unnamed else None
+            body = body.item if body.passing else None
         if isinstance(body, JsonValue) and (body.in_string or body.depth) and not body.escaped:
             return "arguments", _ESCAPED if body.in_string else _JSON_SYNTAX
         return None

@@ -150,7 +150,8 @@ class ReplyStream(Stream):
 
     def _parse(self, text: str) -> None:
         self._parser.feed(self._before_stop(text) if self._stop_anywhere else text)
-        self._send_events()
+        if self._parser.events:
+            self._send_events()
 
     def _before_stop(self, text: str) -> str:
         """Stops match the spelling of marked text. Give the marked text that they let through."""
