@@ -103,13 +103,14 @@ def test_absurd_claim_is_refused_before_it_costs_memory(tmp_path, start, message
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "gemma4", "llama", "t5", "bert"])
-def test_corrupt_file_loads_or_gives_a_load_error(tmp_path, kind):
+@pytest.mark.parametrize("examples", [60, pytest.param(250, marks=pytest.mark.full)])
+def test_corrupt_file_loads_or_gives_a_load_error(tmp_path, kind, examples):
     path = write_gguf(tmp_path / "m.gguf", {"llama.context_length": 8}, model=kind, **SMALL)
     sound = path.read_bytes()
     assert 6 in Tokenizer.load(path).encode("ab") or kind == "bert"
     patches = st.binary(min_size=1, max_size=8) | st.integers(0, 13).map(lambda n: bytes([n]))
 
-    @settings(max_examples=250)
+    @settings(max_examples=examples)
     @given(st.lists(st.tuples(st.integers(0, len(sound) - 1), patches), min_size=1, max_size=2))
     def check(changes):
         content = bytearray(sound)

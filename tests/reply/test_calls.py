@@ -49,6 +49,7 @@ SAMPLES = {
     '{"tool_name": "g", "parameters": {}}\n]\n```',
 }
 each_sample = pytest.mark.parametrize("name", SAMPLES)
+few_then_many = pytest.mark.parametrize("examples", [6, pytest.param(25, marks=pytest.mark.full)])
 
 
 @pytest.fixture(params=["ids", "text"])
@@ -69,9 +70,10 @@ def loaded(result):
     return [(name, json.loads(arguments)) for name, arguments in result[2]]
 
 
+@few_then_many
 @each_sample
-def test_any_string_survives_as_an_argument(tok, name):
-    @settings(max_examples=25)
+def test_any_string_survives_as_an_argument(tok, name, examples):
+    @settings(max_examples=examples)
     @given(tricky_text("\\", "'", "}", "]", "</tool_call>", "</parameter>x", "<think>", "null"))
     def check(value):
         value += "." if "</parameter>" in value else ""
@@ -238,17 +240,19 @@ def noise(name):
     form = FORMATS[name]
     patterns = (*form.reasoning, *form.calls, *form.call_lists, *form.pairs, *form.ignore)
     pieces = [word for pattern in patterns for word in words(pattern)]
-    pieces += ['{"name": "f", "arguments": ', "f", "s", "n", "1", "🦉", *"\n \"'\\{}[](),:=<"]
+    pieces += ['{"name": "f", "arguments": ', "f", "s", "n", "1", "🦉", "<|im_start|>"]
+    pieces += [*"\n \"'\\{}[](),:=<"]
     whole = sample(name, "é") if name in SAMPLES else "".join(pieces)
     starts = st.integers(0, len(whole)).map(lambda at: whole[:at])
     return st.lists(starts | st.sampled_from(pieces), max_size=10).map("".join)
 
 
+@few_then_many
 @pytest.mark.parametrize("name", FORMATS)
-def test_any_output_reads_the_same_when_saved_and_resumed_at_each_id(name):
+def test_any_output_reads_the_same_when_saved_and_resumed_at_each_id(name, examples):
     toks = st.sampled_from([with_marker_tokens(), load("smollm2")])
 
-    @settings(max_examples=20)
+    @settings(max_examples=examples)
     @given(toks, noise(name), noise(name), st.booleans(), st.sampled_from(["stop", "length"]))
     def check(tok, prefill, text, anywhere, reason):
         options = {"stop": ["1\n", ">f"], "stop_anywhere": anywhere, "parse_tools": name != "think"}

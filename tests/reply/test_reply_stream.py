@@ -229,10 +229,11 @@ def test_bad_arguments_are_refused_and_the_stream_goes_on(tok):
     assert reply.message["content"] == ",,"
 
 
-def test_interleaved_streams_stay_apart_and_leave_nothing_behind(tok):
+@pytest.mark.parametrize("streams", [1500, pytest.param(10_000, marks=pytest.mark.full)])
+def test_interleaved_streams_stay_apart_and_leave_nothing_behind(tok, streams):
     prompt = Prompt.from_ids(encode(tok, f"{TURN}<think>"), tools=TOOLS, reply_format="hermes")
     script = '{0}</think>{0}🦉<tool_call>{{"name":"f","arguments":{{"n":{0}}}'
-    outputs = [encode(tok, script.format(number)) for number in range(10_000)]
+    outputs = [encode(tok, script.format(number)) for number in range(streams)]
 
     def interleave(count):
         live = {number: ReplyStream(tok, prompt, stop="🦉!") for number in range(count)}
@@ -254,10 +255,10 @@ def test_interleaved_streams_stay_apart_and_leave_nothing_behind(tok):
     gc.disable()  # Streams must go when they are dropped, and not when the collector next runs.
     try:
         before = sys.getallocatedblocks()
-        interleave(10_000)
+        interleave(streams)
         assert not any(isinstance(thing, ReplyStream) for thing in gc.get_objects())
         gc.collect()
-        assert sys.getallocatedblocks() - before < 1000
+        assert sys.getallocatedblocks() - before < 400
     finally:
         gc.enable()
 

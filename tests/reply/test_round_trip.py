@@ -36,7 +36,13 @@ def one_of_each_shape():
     return [turns()[at] for at in shapes.values()]
 
 
-@each_template
+def one_for_each_format():
+    """`test_many_turns_come_back` takes these turns through the other templates."""
+    templates = data_files("templates/*.jinja")
+    return list({documented(template.values[0])[0]: template for template in templates}.values())
+
+
+@pytest.mark.parametrize("template", one_for_each_format())
 def test_each_shape_of_turn_comes_back(template):
     check(template, tokenizer_for(template), one_of_each_shape())
 
