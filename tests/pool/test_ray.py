@@ -29,6 +29,8 @@ def test_ray_pools_inside_a_loopback_only_namespace(pytestconfig):
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         settings = {"HOME": home, "RAY_TMPDIR": home, "HF_HUB_OFFLINE": "1"}
         settings |= {"RAY_USAGE_STATS_ENABLED": "0", "MODEL": str(folder("smollm2"))}
+        # Ray starts a dozen interpreters, which should not each compile it again.
+        settings |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": f"{home}/bytecode"}
         done = subprocess.run(
             [*command, sys.executable, "-m", "tests.pool.ray_cases"],
             cwd=pytestconfig.rootpath,

@@ -13,6 +13,8 @@ from tokenlane.pool.worker import LANES, WorkerLost, describe
 
 # The pool names, restarts and ends its own actors.
 _OURS = ("max_restarts", "max_task_retries", "max_concurrency", "name", "lifetime", "get_if_exists")
+# Ray places an actor that reserves nothing at random, whatever its strategy.
+_DEFAULTS = {"num_cpus": 0, "memory": 2**20, "scheduling_strategy": "SPREAD"}
 _LOOK_SECONDS = 5
 
 
@@ -59,7 +61,7 @@ class RayWorker(RemoteWorker):
         """`actors` is `ray.remote(actor_class())`."""
         super().__init__(setup)
         self._session, self._ray, self._actors = session, session.ray, actors
-        self._options = {"num_cpus": 0, "scheduling_strategy": "SPREAD", **options}
+        self._options = {**_DEFAULTS, **options}
         self._actor: Any = None
         self._is_placed = False
 
