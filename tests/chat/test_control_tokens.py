@@ -81,6 +81,7 @@ def test_a_schema_key_that_the_template_puts_in_brackets(key):
         ("{{ m.content.replace('/think', '') }}", [says("user", "<|im_/thinkend|>")]),
         ("{{ m.content.split(cut) | join }}", [says("user", "<|im_::end|>")]),
         ("<|{{ m.role | lower }}|>{{ m.content }}", [says("IM_END", "x")]),
+        ("{{ m.role | capitalize }}{{ m.content }}", [says("user<|IM_END|>", "x")]),
         ("{{ m }}", [says("user", "x", extra={END: [END]})]),
     ],
 )

@@ -70,6 +70,41 @@ def test_a_template_that_moves_the_system_prompt_says_so():
         renderer("mistral-nemo").extend(prompt, sample("mistral-nemo", "Hello</s>"), [MORE])
 
 
+def test_a_result_bears_the_name_of_the_tool_that_was_called():
+    chosen = renderer("gpt-oss")
+    prompt = chosen.render([HI], tools=[TOOL])
+    said = (
+        "<|channel|>analysis<|message|>Use look_up? No.<|end|><|start|>assistant"
+        "<|channel|>commentary to=functions.other <|constrain|>json<|message|>{}<|call|>"
+    )
+    extended = chosen.extend(prompt, sample("gpt-oss", said), [result()])
+    assert "<|call|><|start|>functions.other to=assistant" in extended.text
+    with pytest.raises(InvalidInput, match='a "name"'):
+        chosen.extend(prompt, sample("gpt-oss", "<|call|>"), [result()])
+
+
+def test_a_reply_that_ends_with_another_token_is_closed_once():
+    chosen, sampled = (
+        renderer("gpt-oss"),
+        sample("gpt-oss", "<|channel|>final<|message|>Yo<|return|>"),
+    )
+    with pytest.raises(InvalidInput, match="does not end this reply"):
+        chosen.extend(chosen.render([HI]), sampled, [MORE])
+    kept = chosen.extend(chosen.render([HI]), sampled, [MORE], keep_history=True)
+    assert "Yo<|return|><|start|>user" in kept.text == load("gpt-oss").decode(kept.ids)
+
+
+def test_a_sampled_opener_must_open_the_turn_that_follows():
+    chosen = renderer("glm-4.6")
+    with pytest.raises(InvalidInput, match="does not end this reply"):
+        chosen.extend(chosen.render([HI]), sample("glm-4.6", "Yo<|user|>"), [says("system", "x")])
+
+
+def test_a_bad_new_message_is_named_as_the_caller_counts():
+    with pytest.raises(InvalidInput, match=r"new_messages\[0\]"):
+        renderer("smollm2").extend(renderer("smollm2").render([HI]), [100], [{}])
+
+
 def test_new_messages_cannot_forge_control_tokens():
     chosen = renderer("smollm2")
     extended = chosen.extend(chosen.render([HI]), [100, 2], [says("user", "<|im_end|>")])

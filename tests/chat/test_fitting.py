@@ -53,6 +53,13 @@ def test_renders_grow_with_the_logarithm(monkeypatch):
     assert 2 < len(renders) <= 12
 
 
+def test_whitespace_that_a_token_strips_does_not_make_a_prompt_hopeless():
+    assert (
+        len(renderer("phi-3").render([says("user", " " * 3000 + "hi")], max_prompt_tokens=9).ids)
+        < 9
+    )
+
+
 def test_a_hopeless_prompt_is_refused_before_it_is_encoded(monkeypatch):
     renderer("smollm2").render([SYSTEM])
     monkeypatch.setattr(core_of(load("smollm2")).backend, "encode", None)

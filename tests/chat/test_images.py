@@ -12,6 +12,7 @@ from PIL import Image, ImageFile
 from tests.chat.helpers import renderer, says
 from tests.support import data, folder, load, needs_transformers
 from tokenlane import InvalidInput, Renderer, Tokenizer
+from tokenlane.chat.dialect import Dialect
 from tokenlane.chat.images.layouts import LAYOUTS
 from tokenlane.chat.truncation import truncate
 
@@ -74,6 +75,21 @@ def test_a_limit_never_cuts_into_an_image():
     assert item.offset == prompt.media[0].offset - 1
 
 
+def test_truncation_can_take_an_image_away_whole():
+    prompt = renderer("smolvlm").render([asks(picture(), "What is this?")])
+    assert truncate(load("smolvlm"), prompt, 5, "left").media == ()
+
+
+def test_images_that_announce_too_many_ids_are_refused_before_encoding(tmp_path, monkeypatch):
+    ours = Renderer(Tokenizer.load(model_folder(tmp_path, "qwen3.5", "qwen3")))
+    chat = [asks(*[huge_png(8000)] * 256)]
+    monkeypatch.setattr(Dialect, "encode", None)
+    with pytest.raises(InvalidInput, match="49152 tokens in its images, but the limit is 32768"):
+        ours.render(chat, max_prompt_tokens=32768)
+    with pytest.raises(InvalidInput, match="together they take"):
+        ours.render(chat)
+
+
 def test_extend_places_a_new_image():
     chosen, reply = renderer("smolvlm"), load("smolvlm").encode(" Black.<end_of_utterance>")
     first, second = asks(picture()), asks("And", picture((60, 30)))
@@ -82,8 +98,8 @@ def test_extend_places_a_new_image():
     assert (extended.ids, extended.media) == (whole.ids, whole.media)
 
 
-def huge_png():
-    header = b"IHDR" + struct.pack(">IIBBBBB", 50_000, 50_000, 8, 2, 0, 0, 0)
+def huge_png(side=50_000):
+    header = b"IHDR" + struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0)
     return picture()[:12] + header + struct.pack(">I", zlib.crc32(header)) + picture()[33:]
 
 

@@ -60,12 +60,25 @@ def test_a_tool_needs_no_description():
     assert "type f = () => any" in text("gpt-oss", HI, tools=[{"function": {"name": "f"}}])
 
 
+@pytest.mark.parametrize("parameters", [{}, {"properties": {"word": {"type": "string"}}}])
+@pytest.mark.parametrize("name", ["ByteDance-Seed-OSS", "CohereForAI-c4ai-command-r-plus-tool_use"])
+def test_a_schema_needs_no_properties_and_they_need_no_descriptions(name, parameters):
+    tool = {"type": "function", "function": {"name": "look_up", "parameters": parameters}}
+    assert "def look_up(" in text(name, HI, tools=[tool])
+
+
+def test_text_reasoning_and_a_call_all_reach_gpt_oss():
+    reply = calls(reasoning="Hm.", reasoning_content="") | {"content": "One moment."}
+    assert "Hm.\n\nOne moment." in text("gpt-oss", HI, reply, result(), tools=[TOOL])
+
+
 def test_developer_is_system_where_the_template_lacks_it():
     assert text("smollm2", says("developer", "x"), HI) == text("smollm2", says("system", "x"), HI)
 
 
-def test_opening_instructions_are_merged_where_only_one_is_read():
-    written = text("gpt-oss", says("system", "One."), says("developer", "Two."), HI)
+@pytest.mark.parametrize("model", ["gpt-oss", "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B"])
+def test_opening_instructions_are_merged_where_only_one_is_read(model):
+    written = text(model, says("system", "One."), says("developer", "Two."), HI)
     assert "One.\n\nTwo." in written
 
 
@@ -128,6 +141,7 @@ def test_tojson_keeps_order_and_characters():
 
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+NULLABLE = {"name": "f", "parameters": {"properties": {"a": {"type": ["string", "null"]}}}}
 TWO_CALLS = calls() | {"tool_calls": calls()["tool_calls"] * 2}
 
 
@@ -143,6 +157,11 @@ TWO_CALLS = calls() | {"tool_calls": calls()["tool_calls"] * 2}
         ("Qwen3-Coder", [HI, calls("{")], {}, "not a JSON object"),
         ("mistral-nemo", [HI, HI], {}, "roles must alternate"),
         ("smollm2", [says("user", [{"type": "input_audio"}])], {}, "'input_audio'"),
+        ("smollm2", [says("user", b"Hi")], {}, "decode bytes"),
+        ("qwen3", [HI, calls('{"a":' * 600 + '"<"' + "}" * 600)], {}, "nested over 64"),
+        ("qwen3", [HI], {"template_kwargs": {"documents": []}}, "lacks documents"),
+        ("Qwen3.5-4B", [says("system", "a"), says("system", [IMAGE]), HI], {}, "cannot contain"),
+        ("NousResearch-Hermes-3-Llama-3.1-8B-tool_use", [HI], {"tools": [NULLABLE]}, "schemas"),
         ("smollm2", [], {}, "at least one"),
         ("smollm2", ["Hi"], {}, r"messages\[0\] must be an object"),
         ("smollm2", [says("user", 7)], {}, "not a string"),

@@ -123,3 +123,13 @@ def test_from_transformers_follows_the_object_not_the_file():
     assert tok.encode("a  1<note>") == host.encode("a  1<note>")
     assert tok.encode("a  1") != load("smollm2").encode("a  1")
     assert tok.end_ids == {2}
+
+
+@needs_transformers
+def test_an_added_token_that_would_share_an_id_is_refused():
+    from transformers import CLIPTokenizer
+
+    host = CLIPTokenizer()
+    host.add_tokens(["owls"])
+    with pytest.raises(LoadError, match="skips ids"):
+        Tokenizer.from_transformers(host)

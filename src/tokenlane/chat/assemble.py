@@ -30,7 +30,7 @@ def assemble(
         length = len(guard.unmark(marked)[0])
         if (least := dialect.core.fewest_ids(length, limit)) > limit:
             raise TooLong(f"{length} characters, so at least {least} tokens,")
-    text, runs, media = _encode(dialect, request, guard, marked, request.messages)
+    text, runs, media = _encode(dialect, request, guard, marked, request.messages, limit)
     prompt = new_prompt(
         runs,
         text=text,
@@ -57,29 +57,34 @@ def assemble_next(
 
     bridge = Bridge(dialect, request_of(prompt) or _stand_in(dialect, prompt), said, end)
     request = bridge.request(new)
-    marked, repeats_end = bridge.write(request, guard, keep_history)
+    marked = bridge.write(request, guard, keep_history)
     # Pipelines treat the start of a text apart, so a token goes first, and is then taken off.
-    lead = "" if repeats_end else _lead(dialect)
+    lead = end or _lead(dialect)
     text, runs, media = _encode(
         dialect, request, guard, lead + marked, request.messages[-len(new) :]
     )
-    skipped = 1 if lead or repeats_end else 0
+    skipped = 1 if lead else 0
     shift = count_ids(prompt) + len(sampled) - skipped
     return new_prompt(
         [*runs_of(prompt), Run.of([*sampled, *join_ids(runs)[skipped:]])],
         like=prompt,
-        text=prompt.text + said + ("" if repeats_end else end) + text[len(lead) :],
+        text=prompt.text + said + end + text[len(lead) :],
         media=(*prompt.media, *(replace(item, offset=item.offset + shift) for item in media)),
         _request=request,
     )
 
 
 def _encode(
-    dialect: Dialect, request: Request, guard: Guard, marked: str, messages: list[Message]
+    dialect: Dialect,
+    request: Request,
+    guard: Guard,
+    marked: str,
+    messages: list[Message],
+    limit: int | None = None,
 ) -> tuple[str, list[Run], tuple[Media, ...]]:
     if not (dialect.traits.images and (images := find_images(messages))):
         return *dialect.encode(marked, request, guard), ()
-    slots = Slots(dialect.core, images)
+    slots = Slots(dialect.core, images, limit)
     text, runs = dialect.encode(slots.expand(marked), request, guard)
     return text, runs, slots.locate(join_ids(runs))
 

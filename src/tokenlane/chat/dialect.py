@@ -1,16 +1,19 @@
 """One template on one tokenizer: everything that is learnt once and shared by its renders."""
 
 import secrets
+from typing import Any
 
 from tokenlane.chat.guard import Guard, Suspects
 from tokenlane.chat.ids import Run
 from tokenlane.chat.images.slots import without_urls
+from tokenlane.chat.jinja.budget import Overrun
 from tokenlane.chat.jinja.template import Template
 from tokenlane.chat.markers import find_markers
 from tokenlane.chat.messages import REASONING_FIELDS, arrange
-from tokenlane.chat.probe import Message, probe
+from tokenlane.chat.probe import SIMPLE_TOOL, Message, probe
 from tokenlane.chat.request import Request
 from tokenlane.chat.segments import Segmenter, SegmentStore
+from tokenlane.chat.tools import in_full
 from tokenlane.errors import InvalidInput
 from tokenlane.formats import ReplyFormat, detect_format
 from tokenlane.tokenizer.core import Core
@@ -36,6 +39,11 @@ class Dialect:
         """The prompt's text, with the guard's marks still in it."""
         messages = arrange(request.messages, self.traits, bool(request.tools))
         tools, variables = request.tools, request.variables
+        if "documents" in variables and "documents" not in self._template.names:
+            raise InvalidInput(
+                "This chat template lacks documents: it would ignore them. Put them in a message.",
+                param="documents",
+            )
         if self.traits.images:
             messages = list(map(without_urls, messages))
         if not request.trusted:
@@ -51,12 +59,30 @@ class Dialect:
             "add_generation_prompt": request.add_generation_prompt,
         }
         try:
-            text = self._template.render(
-                self._constants | variables | given, self._cache, request.salt
-            )
+            text = self._run(self._constants | variables | given, request.salt)
         except InvalidInput as error:
             raise InvalidInput(guard.unmark(str(error))[0], param=error.param) from None
         return _cut_at(text, end_mark) if request.continue_final_message else text
+
+    def _run(self, variables: dict[str, Any], salt: str | None) -> str:
+        try:
+            return self._template.render(variables, self._cache, salt)
+        except InvalidInput as error:
+            if isinstance(error, Overrun) or not variables["tools"]:
+                raise
+        try:
+            return self._template.render(
+                variables | {"tools": list(map(in_full, variables["tools"]))}
+            )
+        except InvalidInput as error:
+            self._template.render(
+                variables | {"tools": [SIMPLE_TOOL]}
+            )  # Or the fault is elsewhere.
+            raise InvalidInput(
+                "This chat template lacks a way to write these tools' schemas. Simplify them; a "
+                f'list as a "type" is the usual cause. {error}',
+                param="tools",
+            ) from None
 
     def encode(self, marked: str, request: Request, guard: Guard) -> tuple[str, list[Run]]:
         """The text without marks, and its ids."""

@@ -14,10 +14,12 @@ from msgspec.structs import replace
 from tokenlane.chat.dialect import Dialect
 from tokenlane.chat.guard import Guard
 from tokenlane.chat.messages import REASONING_FIELDS, normalise
+from tokenlane.chat.plain import plain_copy
 from tokenlane.chat.probe import Message
 from tokenlane.chat.request import Request
-from tokenlane.chat.tools import tool_name
 from tokenlane.errors import InvalidInput
+from tokenlane.formats import ReplyFormat
+from tokenlane.formats.patterns import SLOT
 from tokenlane.tokenizer.literals import any_of
 
 
@@ -26,7 +28,7 @@ class Bridge:
 
     def __init__(self, dialect: Dialect, earlier: Request, said: str, end: str) -> None:
         self._dialect, self._earlier, self._said, self._end = dialect, earlier, said, end
-        self._words, self._thoughts = (f"q{secrets.randbits(90)}q" for _ in range(2))
+        self._words, self._thoughts, self._no_name = (f"q{secrets.randbits(90)}q" for _ in range(3))
         reply_format = dialect.reply_format
         markers = reply_format and reply_format.reasoning_markers
         opener, self._closer = markers or ("<think>", "</think>")
@@ -36,6 +38,7 @@ class Bridge:
     def request(self, new_messages: list[Message]) -> Request:
         """The whole conversation, with the stand-in."""
         earlier = self._earlier
+        traits = self._dialect.traits
         results = list(takewhile(_is_result, new_messages))
         reply: Message = {"role": "assistant", "content": None if results else self._words}
         if results:
@@ -47,15 +50,17 @@ class Bridge:
             *history, begun = history
             if type(begun["content"]) is str:
                 reply["content"] = begun["content"] + (reply["content"] or "")
+        # Alone first, so that an error counts the messages as the caller does.
+        normalise(plain_copy(new_messages, "new_messages"), traits, "new_messages")
         return replace(
             earlier,
-            messages=[*history, *normalise([reply, *new_messages], self._dialect.traits)],
+            messages=[*history, *normalise([reply, *new_messages], traits)],
             add_generation_prompt=True,
             continue_final_message=False,
         )
 
-    def write(self, request: Request, guard: Guard, keep_history: bool) -> tuple[str, bool]:
-        """The bridge's marked text, and whether it opens with the token that ended the reply."""
+    def write(self, request: Request, guard: Guard, keep_history: bool) -> str:
+        """The marked text that follows the reply and its end token."""
         after = self._dialect.write(request, guard)
         head, found, bridge = after.rpartition(self._words)
         if not found:
@@ -69,12 +74,20 @@ class Bridge:
             if not (end := ends.search(bridge)):
                 raise _rewrites("ends a tool call with no end-of-turn token")
             bridge = bridge[end.start() :]
-        written_end = ends.match(bridge.lstrip())
+        if self._no_name in bridge:
+            raise InvalidInput(
+                "This chat template writes a tool's name in its result, and the sampled ids do not "
+                'tell it. Give each tool message a "name".',
+                param="new_messages",
+            )
+        found_end = ends.match(bridge.lstrip())
+        written_end = found_end[0] if found_end else ""
         if not keep_history:
-            self._check_history(head, guard, written_end[0] if written_end else "")
-        if self._end and written_end and written_end[0] == self._end:
-            return bridge.lstrip(), True
-        return bridge, False
+            self._check_history(head, guard, written_end)
+        closed = self._end == written_end or self._dialect.markers.closes_replies
+        if self._end and written_end and closed:
+            return bridge.lstrip().removeprefix(written_end)
+        return bridge
 
     @property
     def _is_prefill(self) -> bool:
@@ -90,21 +103,36 @@ class Bridge:
             and (self._thoughts if self._reasoned else self._closer) not in turn
         ):
             raise _rewrites("removes the reply's reasoning")
-        if self._end and written_end and written_end != self._end:
-            raise _rewrites(f"ends the reply with {written_end}, not with {self._end}")
+        if self._end and self._dialect.markers.closing and written_end != self._end:
+            raise _rewrites(f"does not end this reply with {self._end}")
 
     def _calls(self, results: list[Message]) -> list[Message]:
-        """Some templates repeat a call's name in its result, so the real names are found."""
-        offered = any_of(map(tool_name, self._earlier.tools or ()))
-        names = re.findall(rf"(?<!\w)(?:{offered})(?!\w)", self._said.rpartition(self._closer)[2])
+        """Some templates repeat a call's name in its result. It is known if there is only one."""
+        reply_format = self._dialect.reply_format
+        names = _called_names(reply_format, self._said) if reply_format else set()
+        name = names.pop() if len(names) == 1 else self._no_name
         arguments = json.dumps({"key": self._words})
         return [
             {
                 "id": result.get("tool_call_id"),
                 "function": {"name": result.get("name") or name, "arguments": arguments},
             }
-            for result, name in zip(results, [*names, *["tool"] * len(results)], strict=False)
+            for result in results
         ]
+
+
+def _called_names(reply_format: ReplyFormat, said: str) -> set[str]:
+    """Whatever stands where this format puts a tool's name."""
+    leads = set()
+    for pattern in reply_format.calls:
+        before, has_name, _ = pattern.partition("{name}")
+        if not has_name:
+            leads |= {rf'"{re.escape(key)}"\s*:\s*"' for key in reply_format.name_keys}
+        elif literal := SLOT.split(before)[-1].split():
+            leads.add(rf"{re.escape(literal[-1])}\s*")
+    # The longest lead first, so that a namespace is not taken for part of a name.
+    longest_first = "|".join(sorted(leads, key=len, reverse=True)) or "(?!)"
+    return set(re.findall(rf"(?:{longest_first})([\w./-]+)", said))
 
 
 def end_tokens(dialect: Dialect) -> set[str]:

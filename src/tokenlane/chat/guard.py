@@ -49,7 +49,13 @@ class Suspects:
             for text in template.separators - starts
             if text[0] in self.first_chars and not any(marker in text for marker in control)
         )
-        self.pattern = re.compile(f"{any_of(control)}|(?!{sought}){any_of(starts)}{joint}")
+        # Templates change case. A search for one literal character runs at C speed, and the
+        # look-behind then tests from there without consuming, as markers can overlap.
+        suspect = f"(?i:{any_of(control)}|(?!{sought}){any_of(starts)}{joint})"
+        self.patterns = {
+            char: re.compile(f"{re.escape(char)}(?<=(?=({suspect})).)", re.DOTALL)
+            for char in self.first_chars
+        }
         self.endings, self.middles = _completed_by(template.literals, control, starts)
 
 
@@ -137,13 +143,10 @@ class Guard:
 
     def _text(self, text: str, teaches: bool) -> str:
         suspects, places = self._suspects, []
-        for char in suspects.first_chars:
-            at = text.find(char)
-            while at >= 0:
-                found = suspects.pattern.match(text, at)
-                if found and not (teaches and found[0] in suspects.teachable):
-                    places.append(at + 1)
-                at = text.find(char, at + 1)
+        for char, pattern in suspects.patterns.items():
+            if char in text:
+                exempt = suspects.teachable if teaches else ()
+                places += [hit.end() for hit in pattern.finditer(text) if hit[1] not in exempt]
         if suspects.endings:
             if found := suspects.endings.match(text):
                 places.append(found.end())

@@ -24,6 +24,8 @@ class Markers:
     teachable: frozenset[str]
     # What closes an assistant's turn in the history, if a token does.
     closing: frozenset[str]
+    # False where only the next turn's opener ends a reply.
+    closes_replies: bool
 
 
 def find_markers(
@@ -44,5 +46,8 @@ def find_markers(
     of_turns.update(m for m in added.findall(before_reply) if not _THINKS.search(m))
     teachable = of_format | set(filter(_TEACHABLE.search, control))
     return Markers(
-        frozenset(control), frozenset((teachable & control) - of_turns), frozenset(between[:1])
+        control=frozenset(control),
+        teachable=frozenset((teachable & control) - of_turns),
+        closing=frozenset(between[:1]),
+        closes_replies=bool(added.search(traits.finished.partition(REPLY)[2])),
     )

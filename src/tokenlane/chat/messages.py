@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from tokenlane.chat.plain import MAX_NESTING, is_too_deep
 from tokenlane.chat.probe import Message, Traits
 from tokenlane.errors import InvalidInput
 
@@ -21,17 +22,17 @@ _SHORT_CALL_ID = re.compile(r"[A-Za-z0-9]{9}")
 _parse_json = msgspec.json.Decoder().decode
 
 
-def normalise(messages: Any, traits: Traits) -> list[Message]:
-    """Each message stays at its index."""
+def normalise(messages: Any, traits: Traits, param: str = "messages") -> list[Message]:
+    """Each message stays at its index. Only "messages" open a conversation."""
     if not isinstance(messages, list | tuple) or not messages:
-        raise InvalidInput("messages must be a list of at least one message.", param="messages")
+        raise InvalidInput(f"{param} must be a list of at least one message.", param=param)
     call_names: dict[object, str] = {}
-    opening = True
+    opening = param == "messages"
     for index, message in enumerate(messages):
         try:
             _normalise(message, traits, opening, call_names)
         except _Problem as problem:
-            raise InvalidInput(f"messages[{index}] {problem}", param="messages") from None
+            raise InvalidInput(f"{param}[{index}] {problem}", param=param) from None
         opening = opening and message["role"] in ("system", "developer")
     return list(messages)
 
@@ -41,7 +42,11 @@ def arrange(messages: list[Message], traits: Traits, has_tools: bool) -> list[Me
     count = count_instructions(messages)
     if count > 1 and not traits.late_system:
         contents = [message["content"] for message in messages[:count]]
-        joined = "\n\n".join(contents) if traits.string_content else list(chain(*contents))
+        if all(type(content) is str for content in contents):
+            joined: Any = "\n\n".join(contents)
+        else:
+            parts = ([{"type": "text", "text": c}] if type(c) is str else c for c in contents)
+            joined = list(chain(*parts))
         return [messages[0] | {"content": joined}, *messages[count:]]
     if count == 0 and has_tools and traits.tools_need_system:
         return [{"role": "system", "content": "" if traits.string_content else []}, *messages]
@@ -79,9 +84,7 @@ def _normalise(message: Any, traits: Traits, opening: bool, call_names: dict[obj
         return
     for field in REASONING_FIELDS:
         if field in message:
-            if type(message[field]) is not str:
-                raise _Problem(f'has a "{field}" that is not a string.')
-            message |= dict.fromkeys(REASONING_FIELDS, message[field])
+            _normalise_reasoning(message, traits)
             break
     if "function_call" in message:
         raise _Problem('has the retired field "function_call". Send "tool_calls".')
@@ -93,6 +96,17 @@ def _normalise(message: Any, traits: Traits, opening: bool, call_names: dict[obj
         message["tool_call_id"] = call_id = _call_id(message["tool_call_id"], traits)
         if traits.results_need_name and call_id in call_names:
             message.setdefault("name", call_names[call_id])
+
+
+def _normalise_reasoning(message: Message, traits: Traits) -> None:
+    reasoning = next(filter(None, map(message.get, REASONING_FIELDS)), "")
+    if type(reasoning) is not str:
+        raise _Problem("has reasoning that is not a string.")
+    content = message["content"]
+    has_both = reasoning and content and type(content) is str and message.get("tool_calls")
+    if has_both and not traits.reasoning_beside_text:
+        reasoning, message["content"] = f"{reasoning}\n\n{content}", ""
+    message |= dict.fromkeys(REASONING_FIELDS, reasoning)
 
 
 def _check_role(message: Message, traits: Traits, opening: bool) -> None:
@@ -180,6 +194,8 @@ def _arguments(arguments: Any, traits: Traits) -> Any:
             parsed = _parse_json(arguments)
         except (ValueError, RecursionError):
             parsed = None
+        if len(arguments) > MAX_NESTING and is_too_deep(parsed):
+            raise _Problem(f"has tool arguments nested over {MAX_NESTING} levels deep.")
     if type(parsed) is dict and traits.object_arguments:
         return parsed
     if type(parsed) is not dict and not traits.string_arguments:

@@ -15,12 +15,9 @@ MAX_NESTING = 64
 def plain_copy(value: object, param: str) -> Any:
     """A deep copy that shares only strings and numbers, so the caller's value is never changed."""
     try:
-        copy = msgspec.to_builtins(value, enc_hook=_as_plain)
-        level = [copy]
-        for _ in range(MAX_NESTING + 1):
-            # The items of all the lists and dicts of one level, without a loop in Python.
-            if not (level := gc.get_referents(*level)):
-                return copy
+        copy = msgspec.to_builtins(value, enc_hook=_as_plain, builtin_types=(bytes,))
+        if not is_too_deep(copy):
+            return copy
     except RecursionError:
         pass
     except (TypeError, ValueError) as error:
@@ -28,6 +25,18 @@ def plain_copy(value: object, param: str) -> Any:
     raise InvalidInput(
         f"{param} is nested over {MAX_NESTING} levels deep. Flatten it.", param=param
     )
+
+
+def is_too_deep(value: object) -> bool:
+    """Raises `TypeError` for bytes, which msgspec would write as base64."""
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        if bytes in map(type, level):
+            raise TypeError("decode bytes to a string first")
+        # The items of all the lists and dicts of one level, without a loop in Python.
+        if not (level := gc.get_referents(*level)):
+            return False
+    return True
 
 
 def check_strings(value: object, param: str) -> None:

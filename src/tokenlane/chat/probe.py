@@ -19,6 +19,10 @@ _SCHEMA = {
     "properties": {"key": {"type": "string", "description": "A key."}},
     "required": ["key"],
 }
+SIMPLE_TOOL = {
+    "type": "function",
+    "function": {"name": _TOOL, "description": "A tool.", "parameters": _SCHEMA},
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,18 +41,19 @@ class Traits:
     reasoning: bool = False
     tools: bool = True
     tools_need_system: bool = False
-    bare_tools: bool = True
     needs_tool_list: bool = False
     tool_calls: bool = True
     parallel_calls: bool = True
     calls_beside_text: bool = True
+    reasoning_beside_text: bool = True
     object_arguments: bool = True
     string_arguments: bool = True
     long_call_ids: bool = True
     tool_results: bool = True
     results_need_name: bool = False
-    # A rendering of user, assistant and user, and all the text that the probes made.
+    # Renderings of user, assistant and user; of the first two alone; and of every probe.
     dialogue: str = ""
+    finished: str = ""
     written: str = ""
 
 
@@ -79,11 +84,11 @@ class _Prober:
         dumped = any(f"{USER}{quote}}}" in in_parts for quote in "'\"")
         text_parts = USER in in_parts and NEXT in in_parts and not dumped
         with_image = self._render([{"role": "user", "content": [{"type": "image"}, *texts]}])
+        two_systems = self._render([system, user, reply, self._says("system", _OTHER), follow_up])
         as_developer = self._render([self._says("developer", SYSTEM), user])
         return Traits(
             system=SYSTEM in self._render([system, user]),
-            late_system=_OTHER
-            in self._render([system, user, reply, self._says("system", _OTHER), follow_up]),
+            late_system=SYSTEM in two_systems and _OTHER in two_systems,
             # A template that writes out whatever role it is given was not trained on this one.
             developer=SYSTEM in as_developer and "developer" in self._template.literals,
             other_roles=(other_roles := self._takes_role("narrator")),
@@ -95,24 +100,29 @@ class _Prober:
             needs_tool_list=self._no_tools is not None,
             **self._tool_traits(system, user),
             dialogue=self._render([user, reply, follow_up]),
+            finished=self._render([user, reply], generation_prompt=False),
             written="\0".join(self._written),
         )
 
     def _tool_traits(self, system: Message, user: Message) -> dict[str, bool]:
-        tools = [_tool(_TOOL, description="A tool.", parameters=_SCHEMA)]
+        tools = [SIMPLE_TOOL]
         alone = _TOOL in self._render([user], tools)
         takes_tools = alone or _TOOL in self._render([system, user], tools)
         opening = [system, user] if takes_tools and not alone else [user]
 
         def exchange(
-            *arguments: object, text: str | None = "", call_id: str = _SHORT_ID, named: bool = True
+            *arguments: object,
+            text: str | None = "",
+            call_id: str = _SHORT_ID,
+            named: bool = True,
+            **fields: str,
         ) -> str:
             calls = [
                 {"id": call_id, "type": "function", "function": {"name": _TOOL, "arguments": value}}
                 for value in arguments
             ]
             result = self._says("tool", _RESULT) | {"tool_call_id": call_id}
-            call = self._says("assistant", text) | {"tool_calls": calls}
+            call = self._says("assistant", text) | {"tool_calls": calls, **fields}
             results = [result | {"name": _TOOL} if named else result] * len(calls)
             return self._render([*opening, call, *results], tools)
 
@@ -129,10 +139,10 @@ class _Prober:
         return {
             "tools": takes_tools,
             "tools_need_system": takes_tools and not alone,
-            "bare_tools": _TOOL in self._render(opening, [_tool(_TOOL)]),
             "tool_calls": _VALUE in from_object + from_string,
             "parallel_calls": _VALUE in both and _OTHER in both,
             "calls_beside_text": _VALUE in exchange(first, text=REPLY),
+            "reasoning_beside_text": bool(exchange(first, text=REPLY, thinking=_OTHER)),
             "object_arguments": objects,
             "string_arguments": _VALUE in exchange(f'{{"key": {_VALUE}', text=empty),
             "long_call_ids": bool(exchange(first, text=empty, call_id=_LONG_ID)),
@@ -168,7 +178,3 @@ class _Prober:
             return ""
         self._written.append(text)
         return text
-
-
-def _tool(name: str, **fields: object) -> Message:
-    return {"type": "function", "function": {"name": name, **fields}}

@@ -57,13 +57,18 @@ def tools_for_template(tools: list[Message] | None, traits: Traits) -> list[Mess
             "template that takes them.",
             param="tools",
         )
-    return tools if traits.bare_tools else [_in_full(tool) for tool in tools]
+    return tools
 
 
-def _in_full(tool: Message) -> Message:
-    """OpenAI lets a tool omit its description and parameters. Some templates do not."""
-    function = dict(tool.get("function", tool))
-    for key, empty in (("description", ""), ("parameters", {"type": "object", "properties": {}})):
-        if function.get(key) is None:
-            function[key] = empty
+def in_full(tool: Message) -> Message:
+    """OpenAI lets a tool omit descriptions and parameters. Some templates fail without them."""
+    function = _described(tool.get("function", tool))
+    parameters = function.get("parameters") or {}
+    if type(parameters) is dict and type(known := parameters.get("properties") or {}) is dict:
+        properties = {name: _described(schema) for name, schema in known.items()}
+        function["parameters"] = {"type": "object", **parameters, "properties": properties}
     return {"type": "function", **(tool if "function" in tool else {}), "function": function}
+
+
+def _described(item: Any) -> Any:
+    return item | {"description": item.get("description") or ""} if type(item) is dict else item

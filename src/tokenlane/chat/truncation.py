@@ -14,7 +14,8 @@ def truncate(tokenizer: Tokenizer, prompt: Prompt, count: int, side: Side) -> Pr
     if excess <= 0:
         return prompt
     start = excess if side == "left" else 0
-    media = tuple(replace(item, offset=item.offset - start) for item in prompt.media)
+    moved = (replace(item, offset=item.offset - start) for item in prompt.media)
+    media = tuple(item for item in moved if -item.length < item.offset < count)
     if any(item.offset < 0 or item.offset + item.length > count for item in media):
         raise InvalidInput(
             f"Keeping {count} tokens would cut into an image. Keep more, or leave the image out.",

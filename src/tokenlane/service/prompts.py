@@ -57,8 +57,8 @@ class Room(msgspec.Struct, frozen=True, kw_only=True):
     def check(self, count: int, param: str, bound: str = "") -> None:
         if (limit := self.limit) is not None and count > limit:
             raise InvalidInput(
-                f"The prompt has {bound}{count} tokens but the limit is {limit}. Shorten it, or "
-                f"set truncate_prompt_tokens.{self.explanation}",
+                f"The prompt has {bound}{count} tokens but the limit is {limit}. Shorten it"
+                f"{', or set truncate_prompt_tokens' if self.context else ''}.{self.explanation}",
                 param=param,
             )
 

@@ -96,7 +96,8 @@ class Core:
         normalizers = {step["type"] for step in steps(self.pipeline.normalizer)}
         splits = {step["type"] for step in steps(self.pipeline.pre_tokenizer)}
         has_bytes = "ByteLevel" in splits or self.id_of("<0x00>") is not None
-        if not has_bytes or not normalizers <= {"NFC", "Prepend", "Replace"}:
+        strips = any(token.lstrip or token.rstrip for token in self.added.values())
+        if strips or not has_bytes or not normalizers <= {"NFC", "Prepend", "Replace"}:
             return 0
         if not splits <= {"ByteLevel", "Split", "Digits", "Punctuation", "Metaspace"}:
             return 0

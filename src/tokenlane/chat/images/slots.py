@@ -4,12 +4,14 @@ import hashlib
 import re
 from collections.abc import Sequence
 
+from tokenlane.chat.fitting import TooLong
 from tokenlane.chat.images.layouts import layout_of
 from tokenlane.chat.images.media import Media, bad_image, read_picture
 from tokenlane.chat.probe import Message
 from tokenlane.tokenizer.core import Core
 
 MAX_IMAGES = 256
+MAX_IMAGE_IDS = 2**19
 _TOKEN = re.compile(r"<[^<>]+>")
 
 
@@ -28,13 +30,22 @@ def without_urls(message: Message) -> Message:
 
 
 class Slots:
-    def __init__(self, core: Core, urls: Sequence[object]) -> None:
+    def __init__(self, core: Core, urls: Sequence[object], limit: int | None) -> None:
         if len(urls) > MAX_IMAGES:
             raise bad_image(f"too many: there are {len(urls)}, and the limit is {MAX_IMAGES}")
         self._ids = core.added_ids
         self._layout, settings = layout_of(core.info)
         self._pictures = [read_picture(url) for url in urls]
-        self._texts = [self._layout.expand(settings, *size) for _, *size in self._pictures]
+        self._texts: list[str] = []
+        # A few bytes can announce a huge image, so the ids are counted before any is built.
+        count = 0
+        for _, width, height in self._pictures:
+            self._texts.append(self._layout.expand(settings, width, height))
+            count += self._texts[-1].count("<")
+            if limit is not None and count > limit:
+                raise TooLong(f"at least {count} tokens in its images,")
+            if count > MAX_IMAGE_IDS:
+                raise bad_image(f"too many: together they take over {MAX_IMAGE_IDS} tokens")
 
     def expand(self, marked: str) -> str:
         """Markers that a caller wrote still have the guard's marks, so they are not found here."""

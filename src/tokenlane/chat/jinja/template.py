@@ -51,7 +51,7 @@ class Template:
         except Overrun:
             raise
         except RecursionError:
-            raise Overrun.because("it, or its input, is nested too deeply") from None
+            problem = "was stopped: it calls itself without end."
         except Exception as error:  # A template is a program, and can raise anything.
             problem = f"cannot express this conversation ({type(error).__name__}: {error})"
         raise InvalidInput(f"The chat template {problem:.500}", param="messages")

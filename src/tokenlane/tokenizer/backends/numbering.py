@@ -14,5 +14,10 @@ def ids_reader(pipeline: Pipeline, library: Any) -> Callable[[Any], list[int]]:
         if (given := library.token_to_id(token.content)) != token.id
     }
     if moved:
+        vocab = pipeline.vocab()
+        in_use = set(vocab.values())
+        for token in pipeline.added_tokens:
+            if token.content not in vocab and library.token_to_id(token.content) in in_use:
+                raise ValueError(f"the vocabulary skips ids, and {token.content!r} gets one in use")
         return lambda encoding: [moved.get(i, i) for i in encoding.ids]
     return lambda encoding: encoding.ids
