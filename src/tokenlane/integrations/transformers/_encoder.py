@@ -101,10 +101,6 @@ def _for_template(core: Core, store: SegmentStore, source: str) -> tuple[Dialect
 
 def _load(host: Any) -> Loaded | LoadError:
     """The error is kept, since transformers can still encode with a pipeline that we cannot."""
-    backend = host.backend_tokenizer
-    size = backend.get_vocab_size(False)
-    if any(map(backend.model.id_to_token, range(size, size + len(host.added_tokens_decoder)))):
-        return LoadError("This tokenizer's vocabulary skips ids, so its added tokens would clash.")
     try:
         return Loaded(Tokenizer.from_transformers(host))
     except LoadError as error:
