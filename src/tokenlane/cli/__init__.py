@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from tokenlane.cli import inspect, serve, tokens
+from tokenlane.cli import doctor, inspect, serve, tokens
 from tokenlane.errors import TokenlaneError
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ for command in (
     tokens.count,
     tokens.render,
     inspect.inspect,
+    doctor.doctor,
 ):
     app.command()(command)
 
