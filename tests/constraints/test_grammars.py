@@ -120,6 +120,20 @@ def test_the_grammar_applies_once_reasoning_has_ended(
     assert takes(model, text, choice=["yes"], **options) == fits
 
 
+def test_a_large_grammar_that_is_not_too_complex_compiles():
+    assert takes("smollm2", "word 4999", choice=[f"word {n}" for n in range(5000)])
+
+
+REFERENCES = {
+    "$ref": "#/$defs/0",
+    "$defs": {"7000": {}} | {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(7000)},
+}
+
+
+def chain(link):
+    return "".join(link.format(n, n + 1) for n in range(9000))
+
+
 def nested(keyword, depth):
     return functools.reduce(lambda s, i: {keyword: [s, {"required": [f"a{i}"]}]}, range(depth), {})
 
@@ -145,6 +159,10 @@ def nested(keyword, depth):
         ({"json_schema": nested("anyOf", 5000)}, "nested over"),
         ({"json_schema": {"properties": {f"p{i}": {} for i in range(5000)}}}, "limit is 1000"),
         ({"json_schema": {"required": [f"p{i}" for i in range(5000)]}}, "limit is 1000"),
+        ({"lark": "start: r0\n" + chain("r{}: r{}\n") + "r9000: /a/"}, "too complex"),
+        ({"json_schema": REFERENCES}, "too complex"),
+        ({"regex": "a?b?" * 50_000}, "too complex"),
+        ({"lark": "start: missing" + " " * 5000}, "lark cannot be used"),
         ({"regex": "a", "in_reasoning": True, "reply_format": ReplyFormat("x")}, "reply_format"),
     ],
 )

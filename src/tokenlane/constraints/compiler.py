@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
+from tokenlane.constraints import trial
 from tokenlane.constraints.grammar import Kind, Reasoning, checked_source, for_llguidance
 from tokenlane.constraints.matcher import Matcher, check_state
 from tokenlane.constraints.spelling import encode_inside
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 CACHED_GRAMMARS = 64
 # With one, a slow grammar would hold up every other.
 _THREADS = 2
+# Up to this size, llguidance's own limits bound its stack and its time.
+_SAFE_CHARS = 2048
 
 
 class GrammarCompiler:
@@ -86,6 +89,14 @@ class GrammarCompiler:
     def _start(self, kind: Kind, grammar: str) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits
 
+        core = self._core()
+        is_small = len(grammar) <= _SAFE_CHARS
+        if not (is_small or trial.survives(grammar, core.vocab_size, core.added_ids)):
+            raise InvalidInput(
+                f"This {kind} is too complex: it refers too deeply, or takes over "
+                f"{trial.CPU_SECONDS} seconds to compile. Simplify it.",
+                param=kind,
+            )
         limits = LLParserLimits(verbose_errors=False)
         try:
             state = LLMatcher(self._vocabulary(), grammar, log_level=0, limits=limits)

@@ -179,7 +179,7 @@ def _skipped(schema: dict[str, Any]) -> Iterator[str]:
         yield from (f"{key} on anything but an integer" for key in _BOUNDS if key in schema)
     if schema.get("format") not in _FORMATS:
         yield f"the format {schema['format']!r}"
-    if (pattern := schema.get("pattern")) and (pattern[0], pattern[-1]) != ("^", "$"):
+    if (pattern := str(schema.get("pattern", ""))) and (pattern[0], pattern[-1]) != ("^", "$"):
         yield "a pattern without ^ and $"
     if "pattern" in schema and ("minLength" in schema or "maxLength" in schema):
         yield "a length beside a pattern"
