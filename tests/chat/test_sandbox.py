@@ -1,6 +1,7 @@
 import tracemalloc
 
 import pytest
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tests.chat.helpers import renderer, says
 from tokenlane import InvalidInput
@@ -30,6 +31,7 @@ def render(source):
         BIG + "{{ big.join(big) }}",
         BIG + "{{ range(99999) | join(big) }}",
         BIG + "{{ [big] * 9999 }}",
+        "{% set all %}{% for a in range(99999) %}{{ 'x' * 60000 + 'y' }}{% endfor %}{% endset %}",
         "{{ 'x' * 10**10 }}",
         "{{ 9 ** (9 ** 9) }}",
         "{{ 'x' | center(10000000000) }}",
@@ -84,6 +86,30 @@ def test_the_bounds_grow_with_the_conversation():
         "{% endfor %}{{ n.v }}"
     )
     assert len(Template(source).render({"messages": [says("user", "x" * 10_000)] * 300})) == 3e6
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% for m in messages * 3 %}{{ [loop.index, loop.index0, loop.first, loop.last] }}"
+        "{{ [loop.revindex, loop.length, loop.depth, loop.cycle(1, 2), loop.changed(m)] }}"
+        "{{ loop.previtem }}{{ loop.nextitem }}{% endfor %}",
+        "{% set n = namespace(on=true) %}{% for i in [1, 2, 3] if n.on %}{{ i }}{{ loop.first }}"
+        "{% set n.on = i < 2 %}{% endfor %}{{ n.other is defined }}{{ n['on'] }}",
+        "{% for x in [[1, [2]], 3] recursive %}{{ loop.depth }}"
+        "{{ loop(x) if x is iterable else x }}{% endfor %}",
+        "{% set d = {'items': 1, 'a': none} %}{{ d['items'] }}{{ d.items() | list }}{{ d.a }}"
+        "{{ d.b is undefined }}{{ d['keys']() | list }}{{ d.get('b', 2) }}",
+        "{% set d = {'strip': 1} %}{{ d.strip }}{{ (' a' | safe).strip() + '<' }}",
+        "{% set a = 1 %}{% macro f() %}{{ a }}{{ b }}{{ caller() }}{% endmacro %}{% set b = 2 %}"
+        "{% call f() %}{{ a + b + 1 }}{% endcall %}",
+        "{% if messages %}{% set c = 1 %}{% endif %}{% for m in messages %}{{ c }}"
+        "{% set c = 2 %}{% endfor %}{{ c }}",
+    ],
+)
+def test_short_cuts_give_what_jinja_gives(source):
+    expected = ImmutableSandboxedEnvironment().from_string(source)
+    assert render(source) == expected.render(messages=[says("user", "Hi")])
 
 
 def test_what_transformers_adds_to_jinja():

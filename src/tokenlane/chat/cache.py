@@ -5,18 +5,20 @@ what was old is forgotten. Reading an old entry makes it young again. A race can
 a count, never give a wrong value.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable
 from typing import Any
 
-# A dict slot, the tuples around a value and the headers of its parts.
-_ENTRY_BYTES = 320
+# A dict slot, and the headers that `__sizeof__` leaves out.
+_ENTRY_BYTES = 200
 
 
 class Cache:
+    """Keys are strings, bytes or tuples of those. A value tells its size by `__sizeof__`."""
+
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
-        self._young: dict[Hashable, tuple[Any, int]] = {}
-        self._old: dict[Hashable, tuple[Any, int]] = {}
+        self._young: dict[Hashable, Any] = {}
+        self._old: dict[Hashable, Any] = {}
         self._young_bytes = self._old_bytes = 0
 
     @property
@@ -24,25 +26,27 @@ class Cache:
         return self._young_bytes + self._old_bytes
 
     def get(self, key: Hashable) -> Any:
-        if entry := self._young.get(key):
-            return entry[0]
-        if entry := self._old.pop(key, None):
-            self._old_bytes -= entry[1] + _ENTRY_BYTES
-            self.put(key, *entry)
-            return entry[0]
-        return None
+        value = self._young.get(key)
+        if value is None and (value := self._old.pop(key, None)) is not None:
+            self._old_bytes -= _cost(key, value)
+            self.put(key, value)
+        return value
 
-    def get_all(self, keys: Sequence[Hashable]) -> list[Any]:
-        """What `get` gives for each key."""
-        entries = zip(keys, map(self._young.get, keys), strict=True)
-        return [entry[0] if entry else self.get(key) for key, entry in entries]
+    def get_young(self, keys: Iterable[Hashable]) -> list[Any]:
+        """Many look-ups at C speed. Where one gives None, `get` may still find the key."""
+        return list(map(self._young.get, keys))
 
-    def put(self, key: Hashable, value: Any, size: int) -> None:
-        cost = size + _ENTRY_BYTES
-        if cost > self.max_bytes // 2:
+    def put(self, key: Hashable, value: object) -> None:
+        cost, half = _cost(key, value), self.max_bytes // 2
+        if cost > half:
             return
-        if self._young_bytes + cost > self.max_bytes // 2:
+        if self._young_bytes + cost > half:
             self._old, self._old_bytes = self._young, self._young_bytes
             self._young, self._young_bytes = {}, 0
-        self._young[key] = (value, size)
+        self._young[key] = value
         self._young_bytes += cost
+
+
+def _cost(key: Hashable, value: object) -> int:
+    key_bytes = sum([part.__sizeof__() for part in key]) if type(key) is tuple else key.__sizeof__()
+    return key_bytes + value.__sizeof__() + _ENTRY_BYTES

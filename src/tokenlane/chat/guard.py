@@ -12,14 +12,14 @@ A caller can write a whole marker, or a piece that the template completes:
 import re
 import secrets
 from collections.abc import Iterable
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise, repeat
+from operator import contains
 from typing import Any
-
-import msgspec
 
 from tokenlane.chat.jinja.template import Template
 from tokenlane.chat.markers import Markers
 from tokenlane.chat.messages import REASONING_FIELDS
+from tokenlane.chat.plain import levels
 from tokenlane.chat.probe import Message
 from tokenlane.tokenizer.literals import any_of
 
@@ -31,6 +31,8 @@ _KEYWORDS = frozenset(
     {"role", "content", "type", "text", "image", "function", "name", "description", "parameters"}
     | {"properties", "arguments", "tool_calls", "id", *REASONING_FIELDS}
 )
+_is_text: Any = str.__instancecheck__
+_is_dict: Any = dict.__instancecheck__
 
 
 class Suspects:
@@ -40,7 +42,6 @@ class Suspects:
         control = markers.control
         self.teachable = markers.teachable
         self.first_chars = {marker[0] for marker in control}
-        self.first_bytes = {char.encode() for char in self.first_chars}
         starts = {marker[:end] for marker in control for end in range(1, len(marker))}
         joint = rf"(?=\s*+\Z|{any_of(template.separators)})"
         # What the template itself searches for stays whole, unless it is a marker.
@@ -83,19 +84,9 @@ class Guard:
 
     def messages(self, messages: list[Message]) -> list[Message]:
         """Copies of the messages that need marks, and the others as they are."""
-        suspects = self._suspects
-        if suspects.endings or len(suspects.first_chars) != 1:
-            return list(map(self._message, messages))
-        [char] = suspects.first_chars
-        return [
-            message
-            if len(message) == 2
-            and message["role"] in _ROLES
-            and type(content := message["content"]) is str
-            and char not in content
-            else self._message(message)
-            for message in messages
-        ]
+        if self._is_harmless(messages):
+            return messages
+        return [m if self._is_harmless(m) else self._message(m) for m in messages]
 
     def value(self, value: Any) -> Any:
         return value if self._is_harmless(value) else self._walk(value)
@@ -108,19 +99,18 @@ class Guard:
         return "".join(parts), [end - 1 for end in accumulate(map(len, parts[:-1]))]
 
     def _is_harmless(self, value: object) -> bool:
-        """One search over all the strings at once, which settles most requests."""
-        suspects = self._suspects
-        if suspects.endings:
+        """Whether no string or key has the first character of a marker, which is the usual case."""
+        if self._suspects.endings:
             return False
-        try:
-            packed = msgspec.json.encode(value)
-        except (TypeError, ValueError):
-            return False
-        return not any(map(packed.__contains__, suspects.first_bytes))
+        for level in levels(value):
+            keys = "".join(filter(_is_text, chain.from_iterable(filter(_is_dict, level))))
+            texts = [keys, *filter(_is_text, level)]
+            for char in self._suspects.first_chars:
+                if any(map(contains, texts, repeat(char))):
+                    return False
+        return True
 
     def _message(self, message: Message) -> Message:
-        if len(message) > 2 and self._is_harmless(message):
-            return message
         role, marked = message["role"], {}
         teaches = role in _TEACHING_ROLES
         for key, value in message.items():

@@ -1,20 +1,28 @@
 """A prompt's ids, kept as the runs that the segment cache shares."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, NoReturn
+from operator import attrgetter
+from typing import Any, NoReturn
 
 import msgspec
 
 
-class Run(NamedTuple):
-    """Consecutive ids, and the same as JSON with a comma after each, ready to be joined."""
+class Run(msgspec.Struct, frozen=True, gc=False):
+    """Consecutive ids, and the same as JSON with a comma before each, ready to be joined."""
 
     ids: Sequence[int]
     json: bytes
+    count: int
 
     @classmethod
     def of(cls, ids: Sequence[int]) -> "Run":
-        return cls(ids, msgspec.json.encode(ids)[1:-1] + b"," if ids else b"")
+        return cls(ids, b"," + msgspec.json.encode(ids)[1:-1] if ids else b"", len(ids))
+
+    def __sizeof__(self) -> int:
+        return 8 * self.count + len(self.json)
+
+
+_json_of, _count_of = attrgetter("json"), attrgetter("count")
 
 
 class FrozenIds(list[int]):
@@ -44,4 +52,10 @@ def join_ids(runs: Sequence[Run]) -> FrozenIds:
 
 def join_json(runs: Sequence[Run]) -> bytes:
     """The JSON array of all the ids, without touching one of them."""
-    return b"".join([b"[", memoryview(b"".join([run.json for run in runs]))[:-1], b"]"])
+    first, *rest = list(filter(None, map(_json_of, runs))) or [b""]
+    return b"".join([b"[", first[1:], *rest, b"]"])
+
+
+def total(runs: Sequence[Run]) -> int:
+    count: int = sum(map(_count_of, runs))
+    return count

@@ -28,7 +28,13 @@ def normalise(messages: Any, traits: Traits, param: str = "messages") -> list[Me
         raise InvalidInput(f"{param} must be a list of at least one message.", param=param)
     call_names: dict[object, str] = {}
     opening = param == "messages"
+    plain_roles = ("user", "assistant") if traits.string_content else ()
     for index, message in enumerate(messages):
+        # Most messages need nothing.
+        is_pair = type(message) is dict and len(message) == 2
+        if is_pair and message.get("role") in plain_roles and type(message.get("content")) is str:
+            opening = False
+            continue
         try:
             _normalise(message, traits, opening, call_names)
         except _Problem as problem:

@@ -29,14 +29,20 @@ def plain_copy(value: object, param: str) -> Any:
 
 def is_too_deep(value: object) -> bool:
     """Raises `TypeError` for bytes, which msgspec would write as base64."""
-    level = [value]
-    for _ in range(MAX_NESTING + 1):
+    for depth, level in enumerate(levels(value)):
         if bytes in map(type, level):
             raise TypeError("decode bytes to a string first")
-        # The items of all the lists and dicts of one level, without a loop in Python.
-        if not (level := gc.get_referents(*level)):
-            return False
-    return True
+        if depth > MAX_NESTING:
+            return True
+    return False
+
+
+def levels(value: object) -> Iterator[list[Any]]:
+    """A plain value, then its items, then theirs, without a loop over them in Python."""
+    level = [value]
+    while level:
+        yield level
+        level = gc.get_referents(*level)
 
 
 def check_strings(value: object, param: str) -> None:

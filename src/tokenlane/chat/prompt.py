@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
-from tokenlane.chat.ids import Run, join_ids, join_json
+from tokenlane.chat.ids import Run, join_ids, join_json, total
 from tokenlane.chat.images.media import Media
 from tokenlane.chat.plain import plain_copy
 from tokenlane.chat.request import Request
@@ -92,7 +92,7 @@ def request_of(prompt: Prompt) -> Request | None:
 
 
 def count_ids(prompt: Prompt) -> int:
-    return sum([len(run.ids) for run in prompt._runs])
+    return total(prompt._runs)
 
 
 def ids_json(prompt: Prompt) -> bytes:

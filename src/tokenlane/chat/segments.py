@@ -7,6 +7,8 @@ can be made here, a gap's ids depend on nothing but its text, and can be cached.
 import re
 from bisect import bisect_left
 from collections.abc import Hashable, Sequence
+from itertools import compress, count
+from operator import not_
 from typing import Any
 
 from msgspec.structs import replace
@@ -103,16 +105,16 @@ class Segmenter:
         keys: list[Hashable] = list(gaps) if salt is None else [(salt, gap) for gap in gaps]
         if store.first_gap_differs:
             keys[0] = (salt, gaps[0], "first")
-        runs: list[Any] = cache.get_all(keys) if cache else [None] * len(gaps)
-        missing = [index for index, run in enumerate(runs) if run is None]
-        for index in missing:
-            # A gap can come twice in one prompt.
+        runs: list[Any] = cache.get_young(keys) if cache else [None] * len(gaps)
+        misses = 0
+        for index in list(compress(count(), map(not_, runs))):
             if not cache or (run := cache.get(keys[index])) is None:
                 run = self._encode_gap(gaps[index], index == 0, protect, keys[index])
+                misses += 1
             runs[index] = run
         if cache:
-            store.hits += len(gaps) - len(missing)
-            store.misses += len(missing)
+            store.hits += len(gaps) - misses
+            store.misses += misses
         return runs
 
     def _encode_gap(self, gap: str, is_first: bool, protect: bool, key: Hashable) -> Run:
@@ -127,7 +129,7 @@ class Segmenter:
         if not store.cache:
             return Run.of(ids)
         run = Run.of(tuple(map(store.ints().__getitem__, ids)))
-        store.cache.put(key, run, gap.__sizeof__() + 8 * len(ids) + len(run.json))
+        store.cache.put(key, run)
         return run
 
     def _spelled_out(self, ids: list[int]) -> list[int]:

@@ -14,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 from tokenlane.errors import TokenlaneError
 from tokenlane.server.errors import HttpError, http_error, schema_error
 from tokenlane.server.metrics import Metrics
+from tokenlane.server.protocol import send_whole_json, take_cycle, take_whole_body
 from tokenlane.server.routing import Call, Route
 from tokenlane.service.service import Service
 
@@ -54,12 +55,12 @@ class App:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started, metrics = perf_counter(), self._metrics
-        route = self._routes.get(scope["path"])
-        status, headers = 499, [_JSON]
+        route, cycle = self._routes.get(scope["path"]), take_cycle(scope)
+        status = 499
         metrics.in_flight += 1
         try:
             try:
-                result, status = await self._answer(route, scope, receive), 200
+                result, status = await self._answer(route, scope, receive, cycle), 200
                 if isinstance(result, Response):
                     await result(scope, receive, send)
                     status = result.status_code  # A completion learns it only as it runs.
@@ -71,16 +72,21 @@ class App:
                     raise
                 failure = _as_http_error(error)
                 result, status = failure.body, failure.status
-                headers += _error_headers(status, route)
             body = _encode(result)
-            headers.append((b"content-length", b"%d" % len(body)))
+            if status == 200 and cycle and send_whole_json(cycle, body):
+                return
+            headers = [
+                _JSON,
+                (b"content-length", b"%d" % len(body)),
+                *_error_headers(status, route),
+            ]
             await send({"type": "http.response.start", "status": status, "headers": headers})
             await send({"type": "http.response.body", "body": body})
         finally:
             metrics.in_flight -= 1
             metrics.observe(route.path if route else "other", status, perf_counter() - started)
 
-    async def _answer(self, route: Route | None, scope: Scope, receive: Receive) -> Any:
+    async def _answer(self, route: Route | None, scope: Scope, receive: Receive, cycle: Any) -> Any:
         if route is None:
             raise HttpError(404, "There is no such route. /openapi.json lists them.")
         if scope["method"] != route.method and (scope["method"], route.method) != ("HEAD", "GET"):
@@ -93,7 +99,10 @@ class App:
             return await route.handler(Call(self._service, self._metrics, 0), None)
         chunks: list[bytes] = []
         try:
-            size = await self._read(scope, receive, chunks)
+            if cycle and (body := take_whole_body(cycle)) is not None:
+                size = self._hold(chunks, body, 0)
+            else:
+                size = await self._read(scope, receive, chunks)
             try:
                 request = self._decoders[route.path](b"".join(chunks))
             except (ValueError, RecursionError) as error:
@@ -108,14 +117,19 @@ class App:
         try:
             async with asyncio.timeout(BODY_DEADLINE_SECONDS):
                 while (message := await receive())["type"] == "http.request":
-                    chunks.append(message["body"])
-                    self._held_bytes += len(chunks[-1])
-                    self._check_size(size := size + len(chunks[-1]))
+                    size = self._hold(chunks, message["body"], size)
                     if not message["more_body"]:
                         return size
         except TimeoutError:
             raise HttpError(408, f"The body took over {BODY_DEADLINE_SECONDS:g} seconds.") from None
         raise _Disconnected
+
+    def _hold(self, chunks: list[bytes], chunk: bytes, size: int) -> int:
+        """The size of the body with this chunk."""
+        chunks.append(chunk)
+        self._held_bytes += len(chunk)
+        self._check_size(size := size + len(chunk))
+        return size
 
     def _check_size(self, size: int) -> None:
         if size > self._max_body_bytes:

@@ -1,6 +1,7 @@
 """The render routes: an OpenAI request to the ids and settings that an engine is given."""
 
 import random
+from itertools import repeat
 from typing import Literal
 
 from msgspec import UNSET, Raw, Struct, UnsetType
@@ -95,7 +96,7 @@ async def render_chat(call: Call, request: ChatRequest) -> GenerateRequest:
             "add_generation_prompt": not prefill and request.add_generation_prompt is not False,
             "continue_final_message": prefill,
         },
-        sum([len(message.get("tool_calls") or ()) for message in request.messages]),
+        sum(map(len, filter(None, map(dict.get, request.messages, repeat("tool_calls"))))),
     )
     return result
 

@@ -6,6 +6,7 @@ The bounds grow with the input, so a long conversation fits while a small one ca
 import gc
 import re
 from collections.abc import Iterable, Iterator, Sized
+from itertools import islice
 from operator import length_hint
 from time import monotonic, thread_time
 from typing import Any
@@ -17,6 +18,8 @@ CHARS_PER_INPUT_CHAR = 16
 BASE_SECONDS = 2.0
 SECONDS_PER_INPUT_CHAR = 1e-6
 MAX_INT_BITS = 4096
+# A string this short need not be charged: wherever many pile up, they are charged there.
+FREE_CHARS = 2**16
 _LOOK_EVERY_SECONDS = 0.02
 _SEQUENCES = (str, bytes, list, tuple)
 _WIDE_FIELD = re.compile(r"[%{][^%{}\s]*(\d{5}|\*|\{)")
@@ -121,10 +124,11 @@ class Budget:
 
     def output(self, parts: Iterable[str]) -> str:
         """Join what a template or a macro wrote."""
-        kept, size, limit = [], 0, BASE_CHARS
-        for part in parts:
-            kept.append(part)
-            size += len(part)
+        kept: list[str] = []
+        size, limit, rest = 0, BASE_CHARS, iter(parts)
+        while some := list(islice(rest, 16)):
+            kept += some
+            size += sum(map(len, some))
             if size > limit and size > (limit := self._output_limit()):
                 raise Overrun.because(f"it writes over {limit} characters")
         return "".join(kept)

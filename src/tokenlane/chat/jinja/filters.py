@@ -8,7 +8,7 @@ import msgspec
 from jinja2 import pass_context
 from jinja2.filters import FILTERS
 
-from tokenlane.chat.jinja.budget import Overrun
+from tokenlane.chat.jinja.budget import FREE_CHARS, Overrun
 
 _Filter = Callable[..., Any]
 # These build nothing, or nothing that is not charged where it is kept.
@@ -77,5 +77,5 @@ def _tojson(
             sort_keys=sort_keys,
         )
         if key is not None:
-            context.cache.put(key, text, len(key) + text.__sizeof__())
-    return context.budget.made(text)
+            context.cache.put(key, text)
+    return text if len(text) < FREE_CHARS else context.budget.made(text)

@@ -8,42 +8,39 @@ from jinja2.runtime import LoopContext, Undefined
 
 from tokenlane.chat.jinja.budget import Budget
 
-# These are plain attributes of a `ListLoop`, which compiled templates read directly.
-LOOP_ATTRIBUTES = frozenset({"index0", "index", "first", "last", "length"})
-
 
 class ListLoop(LoopContext):
-    first = last = False
-    index = length = 0
+    """Jinja's own properties work from `index0` and `length`, but for the three below."""
 
-    def __init__(self, budget: Budget, items: list[Any], undefined: type[Undefined]) -> None:
-        self._budget, self._items, self._undefined = budget, items, undefined
-        self.length, self.depth0, self._recurse = len(items), 0, None
+    length = depth0 = 0
+    _recurse = None
+
+    def __init__(self, budget: Budget, items: list[Any]) -> None:
+        self._budget, self._items, self.length = budget, items, len(items)
 
     def __iter__(self) -> Iterator[tuple[Any, LoopContext]]:  # type: ignore[override]
-        budget, final = self._budget, self.length - 1
-        for at, item in enumerate(self._items):
+        budget = self._budget
+        for self.index0, item in enumerate(self._items):  # noqa: B020
             if monotonic() > budget.next_look:
                 budget.tick()
-            self.index0, self.index, self.first, self.last = at, at + 1, at == 0, at == final
             yield item, self
+
+    @property
+    def last(self) -> bool:
+        return self.index == self.length
 
     @property
     def previtem(self) -> Any:
         return (
-            self._undefined("there is no previous item")
-            if self.first
-            else self._items[self.index0 - 1]
+            Undefined("there is no previous item") if self.first else self._items[self.index0 - 1]
         )
 
     @property
     def nextitem(self) -> Any:
-        return self._undefined("there is no next item") if self.last else self._items[self.index]
+        return Undefined("there is no next item") if self.last else self._items[self.index]
 
 
-def start_loop(
-    budget: Budget, items: Any, undefined: type[Undefined], *recursion: Any
-) -> LoopContext:
+def start_loop(budget: Budget, items: Any, undefined: Any, *recursion: Any) -> LoopContext:
     if type(items) is list and not recursion:
-        return ListLoop(budget, items, undefined)
+        return ListLoop(budget, items)
     return LoopContext(budget.each(items), undefined, *recursion)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from datetime import datetime
-from functools import lru_cache
+from functools import partial
 from types import BuiltinMethodType
 from typing import Any, NoReturn
 
@@ -19,14 +19,6 @@ from tokenlane.chat.jinja.codegen import BoundedGenerator
 from tokenlane.chat.jinja.filters import bounded_filters
 from tokenlane.chat.jinja.loop import ListLoop, start_loop
 
-# Methods that change nothing, and whose result is no larger than their owner.
-_PLAIN_METHODS: dict[type, set[str]] = {
-    str: {"startswith", "endswith", "strip", "lstrip", "rstrip", "split", "lower", "upper", "find"},
-    dict: {"get", "items", "keys", "values"},
-}
-_PLAIN_NAMES = _PLAIN_METHODS[str] | _PLAIN_METHODS[dict]
-_DICT_ATTRIBUTES = frozenset(dir(dict))
-
 
 class Refusal(TemplateError):
     """A template's own `raise_exception`."""
@@ -39,7 +31,7 @@ class _Variables(Namespace):
     __setitem__ = object.__setattr__
 
     def __init__(self, values: dict[str, Any]) -> None:
-        if any(name.startswith("_") for name in values):
+        if "\0_" in "\0".join(["", *values]):
             raise SecurityError("a namespace cannot hold a name that starts with an underscore")
         self.__dict__.update(values)
 
@@ -59,9 +51,6 @@ class _GenerationTag(Extension):
 
 class Sandbox(ImmutableSandboxedEnvironment):
     code_generator_class = BoundedGenerator
-    # Compiled templates reach these through their environment.
-    start_loop = staticmethod(start_loop)
-    ListLoop = ListLoop
     # Jinja computes constant expressions at compile time unless their operator is listed here.
     intercepted_binops = frozenset({"+", "*", "**", "%"})
 
@@ -78,26 +67,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
             dict=_dict, namespace=_namespace, raise_exception=_refuse, strftime_now=_strftime_now
         )
 
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        kind = type(obj)
-        if kind is _Variables:
-            if attribute in obj.__dict__:
-                return obj.__dict__[attribute]
-        elif attribute in _PLAIN_METHODS.get(kind, ()):
-            return getattr(obj, attribute)
-        elif kind is dict and attribute not in _DICT_ATTRIBUTES and attribute not in obj:
-            return _absent(attribute)
-        return super().getattr(obj, attribute)
-
-    def getitem(self, obj: Any, argument: Any) -> Any:
-        if type(obj) is dict and type(argument) is str and argument not in obj:
-            return self.getattr(obj, argument)
-        return super().getitem(obj, argument)
-
     def invoke(self, budget: Budget, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Every call that a template makes."""
-        if type(function) is BuiltinMethodType and function.__name__ in _PLAIN_NAMES:
-            return function(*args, **kwargs)
         if function is _namespace:
             return _namespace(*args, **kwargs)
         budget.tick()
@@ -114,10 +85,17 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return budget.made(function(*args, **kwargs))
 
 
-@lru_cache(256)
-def _absent(key: str) -> Undefined:
-    """Templates test for missing keys all the time, so the answers are shared."""
-    return Undefined(obj={}, name=key)
+class _Absent(dict[str, Undefined]):
+    """Templates test for missing keys all the time, so each keeps the answers for its own keys."""
+
+    def __missing__(self, key: str) -> Undefined:
+        return self.setdefault(key, Undefined(obj={}, name=key))
+
+
+def runtime() -> dict[str, Any]:
+    """The names that one compiled template uses, beside Jinja's."""
+    shared = {"ListLoop": ListLoop, "Variables": _Variables, "start_loop": start_loop}
+    return {**shared, "partial": partial, "absent": _Absent()}
 
 
 def _dict(*args: Any, **kwargs: Any) -> dict[Any, Any]:

@@ -1,18 +1,22 @@
 """One compiled chat template."""
 
+from collections import defaultdict
 from functools import cache
+from itertools import repeat
 from typing import Any
 
 from jinja2 import TemplateSyntaxError, nodes
 from jinja2.runtime import Context
+from jinja2.utils import missing
 
 from tokenlane.chat.cache import Cache
 from tokenlane.chat.jinja.budget import Budget, Overrun
-from tokenlane.chat.jinja.sandbox import Refusal, Sandbox
+from tokenlane.chat.jinja.sandbox import Refusal, Sandbox, runtime
 from tokenlane.errors import InvalidInput
 
 MAX_SOURCE_CHARS = 256 * 1024
 _sandbox = cache(Sandbox)
+_MISSING = repeat(missing).__next__
 
 
 class _Run(Context):
@@ -33,6 +37,7 @@ class Template:
             self.literals = _literals(tree)
             self.separators = _separators(tree)
             self._write = sandbox.from_string(tree).root_render_func
+            self._write.__globals__.update(runtime())
         except TemplateSyntaxError as error:
             raise _invalid(f"is not valid Jinja: {error.message} (line {error.lineno})") from None
         except (RecursionError, SyntaxError, ValueError, MemoryError) as error:
@@ -42,7 +47,9 @@ class Template:
         self, variables: dict[str, Any], cache: Cache | None = None, salt: str | None = None
     ) -> str:
         """`variables` must be plain JSON values: a template can call their methods."""
-        run = _Run(self._sandbox, self._sandbox.globals | variables, None, {})
+        names = defaultdict(_MISSING, self._sandbox.globals | variables)
+        run = _Run(self._sandbox, names, None, {})
+        run.resolve_or_missing = names.__getitem__  # type: ignore[method-assign, assignment]
         run.budget, run.cache, run.salt = Budget(variables), cache, salt
         try:
             return run.budget.output(self._write(run))
