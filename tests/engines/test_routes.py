@@ -67,6 +67,11 @@ def test_each_prompt_of_a_completion_has_n_choices_in_order(smollm2):
     assert "".join(chunk.choices[0].text for chunk in chunks) == "red foxred fox"
 
 
+def test_an_echo_has_no_logprobs(smollm2):
+    with pytest.raises(openai.BadRequestError, match="Turn echo off"):
+        smollm2.complete("red", echo=True, logprobs=0)
+
+
 def test_max_tokens_holds_even_if_the_engine_goes_on(smollm2):
     smollm2.engine.script = lambda body: [event(load("smollm2").encode("a b c d"), "stop")]
     [choice] = smollm2.complete("x", max_tokens=2).choices
@@ -145,6 +150,7 @@ def test_tools_beside_a_response_format_allow_either(qwen3):
         ({"max_tokens": 8190}, "messages"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"prompt_logprobs": 0}, "prompt_logprobs"),
+        ({"functions": [{"name": "f"}]}, "body"),
         ({"guided_regex": "a"}, "guided_regex"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"response_format": {"type": "yaml"}}, "response_format"),

@@ -21,7 +21,6 @@ _UNSUPPORTED = {
     **dict.fromkeys(("prompt_logprobs", "return_token_offsets"), "Leave it out"),
     **dict.fromkeys(("guided_json", "guided_regex"), "Use structured_outputs"),
     **dict.fromkeys(("guided_choice", "guided_grammar"), "Use structured_outputs"),
-    "functions": "Use tools",
 }
 _GRAMMARS = {
     "json": "json_schema",
@@ -36,7 +35,6 @@ class ChatCompletionRequest(ChatRequest, kw_only=True):
     """The fields that it adds are read only to be refused."""
 
     audio: Any = None
-    functions: Any = None
     use_beam_search: Any = None
     guided_json: Any = None
     guided_regex: Any = None

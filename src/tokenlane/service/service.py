@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
+from tokenlane.chat.images.layouts import LAYOUTS
 from tokenlane.chat.renderer import Renderer
 from tokenlane.constraints.compiler import GrammarCompiler
 from tokenlane.constraints.matcher import Matcher
@@ -20,6 +21,8 @@ from tokenlane.tokenizer.tokenizer import core_of
 
 MAX_PROMPTS = 4096
 MAX_WAITING_GRAMMARS = 256
+# A tiny image can expand to thousands of ids, which is the work of this much text.
+_IMAGE_CHARS = 32 * 1024
 
 
 class UnknownModel(InvalidInput):
@@ -57,6 +60,7 @@ class Service:
             make_engine(settings.engine, *files) if settings.engine else None
         )
         self.counts = Counts()
+        self._takes_images = str(self.info.config.get("model_type")) in LAYOUTS
         self._grammars, self._waiting_grammars = GrammarCompiler(self.tokenizer), 0
         self._open = AsyncExitStack()
 
@@ -112,6 +116,8 @@ class Service:
             chars = HEAVY
         if settings.allowed_media_domains:
             chars += await inline_remote_images(messages, settings.allowed_media_domains)
+        if self._takes_images:
+            chars += _IMAGE_CHARS * _count_images(messages)
         options["trust_control_tokens"] = settings.trust_control_tokens
         return await run(
             self.pool, prompts.chat_prompt, messages, options, room, extras, chars=chars
@@ -141,6 +147,12 @@ class Service:
         return await run(
             self.pool, prompts.detokenize, ids, skip_special_tokens, chars=4 * len(ids)
         )
+
+
+def _count_images(messages: list[dict[str, Any]]) -> int:
+    """Any part that is not text counts: the renderer refuses the rest."""
+    lists = [parts for message in messages if type(parts := message.get("content")) is list]
+    return sum(type(p) is dict and p.get("type") != "text" for parts in lists for p in parts)
 
 
 def needs_tokenizer(what: str, param: str | None = None) -> InvalidInput:
