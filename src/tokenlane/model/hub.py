@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tokenlane import forks
 from tokenlane.errors import LoadError
 from tokenlane.model import layout
 from tokenlane.model.files import Folder
@@ -40,9 +41,10 @@ def fetch(repository: str, revision: str | None, *, inspecting: bool = False) ->
     revision = "main" if revision is None else revision
     if not isinstance(revision, str) or not _SAFE_PATH.fullmatch(revision):
         raise LoadError(f"The revision {revision!r} is no branch, tag or commit. Check it.")
-    from huggingface_hub import constants
+    with forks.held_off():
+        from huggingface_hub import constants
 
-    from tokenlane.model.hub_client import HubFailure, Repository
+        from tokenlane.model.hub_client import HubFailure, Repository
 
     name, file = match.groups()
     cache = Path(constants.HF_HUB_CACHE).expanduser() / f"models--{name.replace('/', '--')}"

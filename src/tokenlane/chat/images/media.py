@@ -5,9 +5,11 @@ import builtins
 import io
 import struct
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 from urllib.parse import unquote_to_bytes
 
+from tokenlane import forks
 from tokenlane.errors import InvalidInput
 
 MAX_IMAGE_BYTES = 20 * 2**20
@@ -38,6 +40,7 @@ class Picture(NamedTuple):
 
 def read_picture(url: object) -> Picture:
     data = _data_of(url)
+    _import_readers()
     from PIL import Image
 
     try:
@@ -54,6 +57,14 @@ def read_picture(url: object) -> Picture:
     if not 0 < width * height <= MAX_PIXELS:
         raise bad_image(f"must have 1 to {MAX_PIXELS} pixels. Scale it down")
     return Picture(data, *((height, width) if orientation in _QUARTER_TURNS else (width, height)))
+
+
+@cache
+@forks.held_off()
+def _import_readers() -> None:
+    from PIL import Image
+
+    Image.init()
 
 
 def bad_image(problem: str) -> InvalidInput:

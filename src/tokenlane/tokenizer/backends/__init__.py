@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Literal, Protocol
 
+from tokenlane import forks
 from tokenlane.errors import InvalidInput, LoadError
 from tokenlane.model.pipeline import Pipeline
-from tokenlane.tokenizer.backends import forks
 
 # Which added tokens are matched in a text. The rest are encoded as the characters they spell.
 Match = Literal["all", "non-special", "none"]

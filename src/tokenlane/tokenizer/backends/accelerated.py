@@ -6,10 +6,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from tokenlane import forks
 from tokenlane.errors import LoadError
 from tokenlane.model.pipeline import Pipeline, steps
 from tokenlane.once import Once
-from tokenlane.tokenizer.backends import Backend, Match, Span, forks
+from tokenlane.tokenizer.backends import Backend, Match, Span
 from tokenlane.tokenizer.split_patterns import is_known_step
 
 # Loading takes a second or two and 100 MB, which a program with only short texts never earns back.

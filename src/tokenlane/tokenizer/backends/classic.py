@@ -5,8 +5,9 @@ from typing import Any
 
 import tokenizers
 
+from tokenlane import forks
 from tokenlane.model.pipeline import Pipeline
-from tokenlane.tokenizer.backends import Match, Span, forks
+from tokenlane.tokenizer.backends import Match, Span
 from tokenlane.tokenizer.backends.numbering import ids_reader
 
 
