@@ -39,7 +39,8 @@ def bar(label: str, value: float, y: int) -> Iterator[str]:
     kind, times = ("less", 1 / value) if value < 1 else ("more", value)
     words = f"{times:.0f}x" if times >= 10 else f"{times:.1f}x"
     yield f'<text x="28" y="{y}">{escape(label)}</text>'
-    yield f'<rect class="{kind}" x="{left:.0f}" y="{y - 14}" width="{right - left:.0f}" height="18"/>'
+    size = f'width="{right - left:.0f}" height="18"'
+    yield f'<rect class="{kind}" x="{left:.0f}" y="{y - 14}" {size}/>'
     yield f'<text x="{right + 8:.0f}" y="{y}">{words} {"less" if value < 1 else "as much"}</text>'
 
 

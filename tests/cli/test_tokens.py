@@ -37,6 +37,16 @@ def test_render_takes_a_request_or_plain_text():
     assert run("render", "smollm2", "Hi").stdout.decode() == rendered["prompt"]
 
 
+def test_render_never_takes_a_broken_json_file_for_a_message(tmp_path):
+    (tmp_path / "chat.json").write_text('// a note\n[{"role": "user", "content": "Hi"}]')
+    assert b"not valid JSON" in run("render", "smollm2", "--file", tmp_path / "chat.json").stderr
+
+
+def test_render_honours_a_requests_limit():
+    request = {"messages": [{"role": "user", "content": "Hi"}], "max_prompt_tokens": 5}
+    assert b"the limit is 5" in run("render", "smollm2", json.dumps(request)).stderr
+
+
 def test_a_terminal_gets_colours_and_no_escape_of_the_callers():
     ours, theirs = pty.openpty()
     environment = {k: v for k, v in os.environ.items() if k != "NO_COLOR"} | {"TERM": "xterm"}

@@ -24,16 +24,18 @@ class Dialect:
         self, core: Core, store: SegmentStore, source: str, reply_format: ReplyFormat | None
     ) -> None:
         self.core, self._cache = core, store.cache
+        # Stands for this dialect in cache keys, without keeping it alive.
+        self.key = object()
         self._template = template = Template(source)
         self._constants = {"documents": None, **core.info.named_tokens}
         self.traits = probe(template, self._constants)
         self.reply_format = reply_format or detect_format(source, core.info.tokenizer_config)
         self.markers = find_markers(core, template, self.traits, self.reply_format)
-        self._suspects = Suspects(self.markers, template)
+        self.suspects = Suspects(self.markers, template)
         self._segmenter = Segmenter(core, store, self.markers.control)
 
     def guard(self) -> Guard:
-        return Guard(self._suspects)
+        return Guard(self.suspects)
 
     def write(self, request: Request, guard: Guard) -> str:
         """The prompt's text, with the guard's marks still in it."""
@@ -47,8 +49,8 @@ class Dialect:
         if self.traits.images:
             messages = list(map(without_urls, messages))
         if not request.trusted:
-            messages = guard.messages(messages)
-            tools = tools and guard.value(tools)
+            if not request.harmless:
+                messages, tools = guard.messages(messages), tools and guard.value(tools)
             variables = variables and guard.value(variables)
         if request.continue_final_message:
             end_mark = f"{secrets.randbits(90)} "

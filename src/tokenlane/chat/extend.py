@@ -57,6 +57,7 @@ class Bridge:
             messages=[*history, *normalise([reply, *new_messages], traits)],
             add_generation_prompt=True,
             continue_final_message=False,
+            harmless=False,
         )
 
     def write(self, request: Request, guard: Guard, keep_history: bool) -> str:

@@ -58,6 +58,11 @@ class Suspects:
             for char in self.first_chars
         }
         self.endings, self.middles = _completed_by(template.literals, control, starts)
+        self._only_angles = self.first_chars <= {"<"} and not self.endings
+
+    def cannot_be_in(self, json: bytes) -> bool:
+        """A quick test on JSON text, which errs towards False."""
+        return self._only_angles and b"<" not in json and b"\\u003" not in json
 
 
 def _completed_by(
@@ -84,12 +89,12 @@ class Guard:
 
     def messages(self, messages: list[Message]) -> list[Message]:
         """Copies of the messages that need marks, and the others as they are."""
-        if self._is_harmless(messages):
+        if self.is_harmless(messages):
             return messages
-        return [m if self._is_harmless(m) else self._message(m) for m in messages]
+        return [m if self.is_harmless(m) else self._message(m) for m in messages]
 
     def value(self, value: Any) -> Any:
-        return value if self._is_harmless(value) else self._walk(value)
+        return value if self.is_harmless(value) else self._walk(value)
 
     def unmark(self, text: str) -> tuple[str, list[int]]:
         """The text without marks, and the positions of the characters that had one."""
@@ -98,7 +103,7 @@ class Guard:
         parts = text.split(self.mark)
         return "".join(parts), [end - 1 for end in accumulate(map(len, parts[:-1]))]
 
-    def _is_harmless(self, value: object) -> bool:
+    def is_harmless(self, value: object) -> bool:
         """Whether no string or key has the first character of a marker, which is the usual case."""
         if self._suspects.endings:
             return False

@@ -6,6 +6,7 @@ Everything here works in place, on a private copy. What a template would drop is
 import hashlib
 import json
 import re
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -17,29 +18,30 @@ from tokenlane.errors import InvalidInput
 
 # Clients and templates know a message's reasoning by any of these names.
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+INSTRUCTING_ROLES = ("system", "developer")
 _IMAGE_PARTS = ("image_url", "image", "input_image")
 _SHORT_CALL_ID = re.compile(r"[A-Za-z0-9]{9}")
 _parse_json = msgspec.json.Decoder().decode
 
 
-def normalise(messages: Any, traits: Traits, param: str = "messages") -> list[Message]:
-    """Each message stays at its index. Only "messages" open a conversation."""
+def normalise(
+    messages: Any, traits: Traits, param: str = "messages", only: Iterable[int] | None = None
+) -> list[Message]:
+    """Each message stays at its index. `only` lists those that are not yet normalised."""
     if not isinstance(messages, list | tuple) or not messages:
         raise InvalidInput(f"{param} must be a list of at least one message.", param=param)
     call_names: dict[object, str] = {}
-    opening = param == "messages"
+    opening = count_instructions(messages) if param == "messages" else 0
     plain_roles = ("user", "assistant") if traits.string_content else ()
-    for index, message in enumerate(messages):
-        # Most messages need nothing.
+    for index in range(len(messages)) if only is None else only:
+        message = messages[index]
         is_pair = type(message) is dict and len(message) == 2
         if is_pair and message.get("role") in plain_roles and type(message.get("content")) is str:
-            opening = False
             continue
         try:
-            _normalise(message, traits, opening, call_names)
+            _normalise(message, traits, index < opening, call_names)
         except _Problem as problem:
             raise InvalidInput(f"{param}[{index}] {problem}", param=param) from None
-        opening = opening and message["role"] in ("system", "developer")
     return list(messages)
 
 
@@ -59,10 +61,10 @@ def arrange(messages: list[Message], traits: Traits, has_tools: bool) -> list[Me
     return messages
 
 
-def count_instructions(messages: list[Message]) -> int:
+def count_instructions(messages: Sequence[Any]) -> int:
     """How many system and developer messages open a conversation."""
     for index, message in enumerate(messages):
-        if message["role"] not in ("system", "developer"):
+        if type(message) is not dict or message.get("role") not in INSTRUCTING_ROLES:
             return index
     return len(messages)
 
@@ -124,7 +126,7 @@ def _check_role(message: Message, traits: Traits, opening: bool) -> None:
     if role == "tool":
         if not traits.tool_results:
             raise _lacks("tool results", "Send the result as a user message")
-    elif role not in ("system", "developer"):
+    elif role not in INSTRUCTING_ROLES:
         if not traits.other_roles and role not in traits.extra_roles:
             raise _lacks(f"the role {role!r:.60}", "Use system, user, assistant or tool")
     elif not traits.system:

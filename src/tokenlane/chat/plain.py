@@ -22,7 +22,11 @@ def plain_copy(value: object, param: str) -> Any:
         pass
     except (TypeError, ValueError) as error:
         raise InvalidInput(f"{param} must hold only JSON values: {error}.", param=param) from None
-    raise InvalidInput(
+    raise too_deep(param)
+
+
+def too_deep(param: str) -> InvalidInput:
+    return InvalidInput(
         f"{param} is nested over {MAX_NESTING} levels deep. Flatten it.", param=param
     )
 

@@ -9,12 +9,12 @@ from msgspec.structs import replace
 from tokenlane.chat.assemble import assemble, assemble_next
 from tokenlane.chat.dialect import Dialect
 from tokenlane.chat.fitting import TooLong, drop_oldest
-from tokenlane.chat.messages import normalise
+from tokenlane.chat.intake import Intake
 from tokenlane.chat.plain import plain_copy
 from tokenlane.chat.prompt import Prompt, request_of
 from tokenlane.chat.request import Request, template_variables
 from tokenlane.chat.segments import SegmentStore
-from tokenlane.chat.tools import callable_tools, check_tools, tools_for_template
+from tokenlane.chat.tools import callable_tools, tools_for_template
 from tokenlane.errors import InvalidInput
 from tokenlane.formats import ReplyFormat, resolve_format
 from tokenlane.once import Once
@@ -78,12 +78,13 @@ class Renderer:
         for name, value in (("chat_template", chat_template), ("cache_salt", cache_salt)):
             if value is not None:
                 check_text(value, name)
-        offered = None if tools is None else check_tools(plain_copy(tools, "tools"))
+        intake = Intake(self._store().cache, cache_salt)
+        offered = intake.tools(tools)
         choice = None if tool_choice is None else plain_copy(tool_choice, "tool_choice")
         may_call = callable_tools(offered, choice)
         dialect = dialect_of(self, chat_template, bool(offered))
         request = Request(
-            messages=normalise(plain_copy(messages, "messages"), dialect.traits),
+            messages=intake.messages(messages, dialect),
             tools=tools_for_template(
                 offered if may_call or dialect.traits.tools else None, dialect.traits
             ),
@@ -97,6 +98,7 @@ class Renderer:
             chat_template=chat_template,
             trusted=trust_control_tokens,
             salt=cache_salt,
+            harmless=intake.harmless,
         )
 
         def without(dropped: range) -> Prompt:

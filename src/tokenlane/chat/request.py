@@ -27,6 +27,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     chat_template: str | None
     trusted: bool
     salt: str | None
+    # Whether the guard is known to have nothing to mark in the messages and tools.
+    harmless: bool = False
 
     def check_strings(self) -> None:
         check_strings(self.messages, "messages")

@@ -127,7 +127,7 @@ def render(
 ) -> None:
     """Print the prompt that a chat becomes."""
     tokenizer = Tokenizer.load(model, revision=revision)
-    request = _parse_chat(read_input(chat, file))
+    request = _parse_chat(read_input(chat, file), bool(file and file.suffix == ".json"))
     renderer = Renderer(tokenizer, chat_template=template_source(chat_template), cache_bytes=0)
     prompt = render_request(renderer, request, add_generation_prompt)
     if as_json:
@@ -146,11 +146,11 @@ def _parse_ids(text: str) -> Any:
     return [int(word) if re.fullmatch(r"-?[0-9]{1,30}", word) else word for word in words]
 
 
-def _parse_chat(text: str) -> Any:
-    if not re.match(r'\s*(\[\s*[{\]]|\{\s*")', text):
+def _parse_chat(text: str, is_json: bool) -> Any:
+    if text and not is_json and not re.match(r'\s*(\[\s*[{\]]|\{\s*")', text):
         return {"messages": [{"role": "user", "content": text}]}
     value = _parse_json(text)
-    return {"messages": value} if isinstance(value, list) else value
+    return value if isinstance(value, dict) else {"messages": value}
 
 
 def _parse_json(text: str) -> Any:

@@ -43,7 +43,7 @@ class App:
         api_key: str | None = None,
         max_body_bytes: int = DEFAULT_MAX_BODY_BYTES,
     ) -> None:
-        self._service, self._metrics = service, Metrics(service)
+        self._service, self.metrics = service, Metrics(service)
         self._routes = {route.path: route for route in routes}
         self._decoders = {
             path: msgspec.json.Decoder(route.request).decode
@@ -54,7 +54,7 @@ class App:
         self._held_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started, metrics = perf_counter(), self._metrics
+        started, metrics = perf_counter(), self.metrics
         route, cycle = self._routes.get(scope["path"]), take_cycle(scope)
         status = 499
         metrics.in_flight += 1
@@ -96,7 +96,7 @@ class App:
             if scheme.lower() != b"bearer" or not hmac.compare_digest(key, self._api_key):
                 raise HttpError(401, 'Send the server\'s API key as "Authorization: Bearer KEY".')
         if route.request is None:
-            return await route.handler(Call(self._service, self._metrics, 0), None)
+            return await route.handler(Call(self._service, self.metrics, 0), None)
         chunks: list[bytes] = []
         try:
             if cycle and (body := take_whole_body(cycle)) is not None:
@@ -107,7 +107,7 @@ class App:
                 request = self._decoders[route.path](b"".join(chunks))
             except (ValueError, RecursionError) as error:
                 raise schema_error(error) from None
-            return await route.handler(Call(self._service, self._metrics, size), request)
+            return await route.handler(Call(self._service, self.metrics, size), request)
         finally:
             self._held_bytes -= sum(map(len, chunks))
 

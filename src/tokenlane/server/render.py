@@ -1,17 +1,33 @@
 """The render routes: an OpenAI request to the ids and settings that an engine is given."""
 
 import random
-from itertools import repeat
-from typing import Literal
+from functools import lru_cache
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from msgspec import UNSET, Raw, Struct, UnsetType
+from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
+from tokenlane.chat.intake import JsonMessages, JsonTools
 from tokenlane.chat.prompt import Prompt, count_ids, ids_json
 from tokenlane.errors import InvalidInput
 from tokenlane.server.routing import Call, Route
-from tokenlane.server.sampling import sampling_params
+from tokenlane.server.sampling import model_defaults, sampling_params
 from tokenlane.server.wire import ChatRequest, CompletionRequest, Ids, Object, render_options
 from tokenlane.service.prompts import Extras, Rendered
+from tokenlane.service.service import Service
+
+_Message = Annotated[Raw, Meta(extra_json_schema={"type": "object"})]
+_Tools = Annotated[Raw, Meta(extra_json_schema={"type": ["array", "null"]})]
+
+
+class RenderRequest(ChatRequest, kw_only=True):
+    """A chat request. Its messages and tools are decoded only if they were not seen before."""
+
+    if TYPE_CHECKING:
+        messages: Any
+        tools: Any
+    else:
+        messages: list[_Message]
+        tools: _Tools = None
 
 
 class Placeholder(Struct):
@@ -28,7 +44,7 @@ class Features(Struct):
 
 
 class ParseContext(Struct):
-    tools: list[Object] | None
+    tools: _Tools
     tool_choice: str | Object
     parallel_tool_calls: bool | None
     include_reasoning: bool
@@ -81,14 +97,17 @@ def new_request_id(prefix: str, request: ChatRequest | CompletionRequest) -> str
     return f"{prefix}-{request.request_id or format(random.getrandbits(64), '016x')}"
 
 
-async def render_chat(call: Call, request: ChatRequest) -> GenerateRequest:
+async def render_chat(call: Call, request: RenderRequest) -> GenerateRequest:
     """A chat request's prompt ids and sampling settings."""
+    tools = request.tools
+    request.messages = JsonMessages(map(bytes, request.messages))
+    request.tools = None if tools is None else JsonTools(tools)
     rendered = await chat_prompt(call, request)
     result = _generate_request(call, request, rendered, new_request_id("chatcmpl", request))
     prefill = request.continue_final_message
     result.parse_context = ParseContext(
-        request.tools,
-        request.tool_choice or ("auto" if request.tools else "none"),
+        tools,
+        request.tool_choice or ("auto" if rendered.prompt.tools else "none"),
         request.parallel_tool_calls,
         request.include_reasoning,
         {
@@ -96,7 +115,7 @@ async def render_chat(call: Call, request: ChatRequest) -> GenerateRequest:
             "add_generation_prompt": not prefill and request.add_generation_prompt is not False,
             "continue_final_message": prefill,
         },
-        sum(map(len, filter(None, map(dict.get, request.messages, repeat("tool_calls"))))),
+        rendered.earlier_calls,
     )
     return result
 
@@ -129,7 +148,7 @@ def _generate_request(
         token_ids=Raw(ids_json(prompt)),
         token_offsets=rendered.offsets,
         features=_features(prompt) if prompt.media else None,
-        sampling_params=sampling_params(request, service.info.generation_config, room),
+        sampling_params=sampling_params(request, _defaults_of(service), room),
         model=service.model_name,
         return_token_ids=request.return_token_ids,
         stream=bool(request.stream),
@@ -142,6 +161,11 @@ def _generate_request(
     )
 
 
+@lru_cache(1)
+def _defaults_of(service: Service) -> Object:
+    return model_defaults(service.info.generation_config)
+
+
 def _features(prompt: Prompt) -> Features:
     return Features(
         {"image": [item.hash for item in prompt.media]},
@@ -150,7 +174,7 @@ def _features(prompt: Prompt) -> Features:
 
 
 ROUTES = [
-    Route("POST", "/v1/chat/completions/render", render_chat, ChatRequest, GenerateRequest),
+    Route("POST", "/v1/chat/completions/render", render_chat, RenderRequest, GenerateRequest),
     Route(
         "POST",
         "/v1/completions/render",

@@ -1,11 +1,12 @@
 """Running the application under uvicorn until a signal ends it."""
 
 import asyncio
+import ctypes
 import gc
 import signal
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import uvicorn
@@ -37,7 +38,7 @@ def serve(service: Service, http: HttpSettings, announce: Callable[[str], None])
 class Server(uvicorn.Server):
     def __init__(self, service: Service, http: HttpSettings) -> None:
         app = App(service, ROUTES, api_key=http.api_key, max_body_bytes=http.max_body_bytes)
-        self._service, self.metrics = service, app._metrics
+        self._service, self.metrics = service, app.metrics
         config = uvicorn.Config(
             app,
             http=Protocol,
@@ -53,7 +54,7 @@ class Server(uvicorn.Server):
 
     async def run_on(self, listener: socket.socket, on_ready: Callable[[], None]) -> None:
         async with self._service:
-            gc.freeze()  # A full collection would walk the vocabulary while requests wait.
+            _settle_memory()
             listener.listen(self.config.backlog)
             with self._stopped_by_signals():
                 on_ready()
@@ -73,6 +74,12 @@ class Server(uvicorn.Server):
         finally:
             for number, handler in zip(signals, before, strict=True):
                 signal.signal(number, handler)
+
+
+def _settle_memory() -> None:
+    gc.freeze()  # A full collection would walk the vocabulary while requests wait.
+    with suppress(OSError, AttributeError, TypeError):  # Only glibc has it.
+        ctypes.CDLL(None).malloc_trim(0)  # Loading leaves a third of the heap free.
 
 
 def loop_factory() -> Callable[[], asyncio.AbstractEventLoop] | None:

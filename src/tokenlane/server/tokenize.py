@@ -83,7 +83,7 @@ async def tokenize(call: Call, request: TokenizeRequest) -> TokenizeResponse:
             Raw(tokens),
             [*spellings] if request.return_token_strs else None,
         )
-    [(prompt, _, spelt)] = results
+    prompt, spelt = results[0].prompt, results[0].spellings
     return TokenizeResponse(
         counts[0],
         service.max_model_len,

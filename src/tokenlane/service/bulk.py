@@ -85,6 +85,9 @@ async def encode_file(
 
 def render_request(renderer: Renderer, request: Any, add_generation_prompt: bool) -> Prompt:
     """`request` has the fields of a chat request."""
+    variables = request.get("chat_template_kwargs")
+    if request.get("documents") is not None and isinstance(variables or {}, dict):
+        variables = {**(variables or {}), "documents": request["documents"]}
     return renderer.render(
         request.get("messages"),
         tools=request.get("tools"),
@@ -92,7 +95,10 @@ def render_request(renderer: Renderer, request: Any, add_generation_prompt: bool
         add_generation_prompt=add_generation_prompt and request.get("add_generation_prompt"),
         continue_final_message=bool(request.get("continue_final_message")),
         reasoning_effort=request.get("reasoning_effort"),
-        template_kwargs=request.get("chat_template_kwargs"),
+        template_kwargs=variables,
+        chat_template=request.get("chat_template"),
+        max_prompt_tokens=request.get("max_prompt_tokens"),
+        overflow=request.get("overflow", "error"),
     )
 
 

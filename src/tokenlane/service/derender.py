@@ -54,7 +54,8 @@ def read_chats(
         reply_format = dialect_of(renderer, chat_template, bool(tools)).reply_format
     results = []
     for sampled in choices:
-        runs = [Run(_prompt_ids(renderer, sampled), b"")]  # Its JSON is never asked for.
+        ids = _prompt_ids(renderer, sampled)
+        runs = [Run(ids, b"", len(ids))]  # Its JSON is never asked for.
         prompt = new_prompt(runs, tools=tools, reply_format=reply_format)
         reply = ReplyStream(renderer.tokenizer, prompt, **_with_engines_stop(options, sampled))
         (pushed, flushed), progress = _advance(renderer, reply, sampled)

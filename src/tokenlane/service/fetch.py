@@ -15,7 +15,7 @@ DEADLINE_SECONDS = 10.0
 
 async def inline_remote_images(messages: list[Any], hosts: tuple[str, ...]) -> int:
     """Replace remote image URLs by data: URLs, in place. Returns the characters added."""
-    parts = [part for message in messages for part in _parts(message) if _remote_url(part)]
+    parts = [part for message in messages for part in parts_of(message) if _remote_url(part)]
     if len(parts) > MAX_REMOTE_IMAGES:
         raise bad_image(f"too many: at most {MAX_REMOTE_IMAGES} are fetched. Send data: URLs")
     if not parts:
@@ -38,7 +38,7 @@ async def inline_remote_images(messages: list[Any], hosts: tuple[str, ...]) -> i
     return added
 
 
-def _parts(message: Any) -> list[Any]:
+def parts_of(message: Any) -> list[Any]:
     content = message.get("content") if type(message) is dict else None
     return content if type(content) is list else []
 

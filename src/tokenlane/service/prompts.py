@@ -1,13 +1,14 @@
 """The jobs that turn a request into prompts. They run wherever the pool puts them."""
 
 from dataclasses import replace
+from itertools import repeat
 from typing import Any, Literal, NamedTuple
 
 import msgspec
 
 from tokenlane.chat.fitting import PromptTooLong
 from tokenlane.chat.ids import Run
-from tokenlane.chat.prompt import Prompt, count_ids, new_prompt, runs_of
+from tokenlane.chat.prompt import Prompt, count_ids, new_prompt, request_of, runs_of
 from tokenlane.chat.renderer import Renderer
 from tokenlane.chat.truncation import truncate
 from tokenlane.errors import InvalidInput
@@ -73,6 +74,8 @@ class Rendered(NamedTuple):
     prompt: Prompt
     offsets: list[Span] | None = None
     spellings: list[str] | None = None
+    # How many tool calls the conversation holds.
+    earlier_calls: int = 0
 
 
 class Extras(msgspec.Struct, frozen=True, kw_only=True):
@@ -92,6 +95,8 @@ def chat_prompt(
         )
     except PromptTooLong as error:
         raise InvalidInput(f"{error}{room.explanation}", param=error.param) from None
+    kept_messages = request.messages if (request := request_of(prompt)) else ()
+    calls = sum(map(len, filter(None, map(dict.get, kept_messages, repeat("tool_calls")))))
     offsets = _chat_offsets(renderer, prompt) if extras.offsets else None
     if extras.add_special_tokens:
         prompt, offsets = _with_special_tokens(renderer, prompt, offsets)
@@ -100,7 +105,8 @@ def chat_prompt(
         offsets = offsets and (offsets[-kept:] if room.side == "left" else offsets[:kept])
     if kept is not None or extras.add_special_tokens:
         room.check(count_ids(prompt), "messages")
-    return Rendered(prompt, offsets, _spellings(renderer, prompt) if extras.spellings else None)
+    spellings = _spellings(renderer, prompt) if extras.spellings else None
+    return Rendered(prompt, offsets, spellings, calls)
 
 
 def text_prompts(

@@ -3,9 +3,11 @@
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any, Self
 
 from tokenlane.chat.images.layouts import LAYOUTS
+from tokenlane.chat.intake import JsonMessages, decode
 from tokenlane.chat.renderer import Renderer
 from tokenlane.constraints.compiler import GrammarCompiler
 from tokenlane.constraints.matcher import Matcher
@@ -13,7 +15,7 @@ from tokenlane.engines.engine import Engine
 from tokenlane.errors import InvalidInput, PoolError
 from tokenlane.pool.pool import HEAVY, TokenizerPool, run
 from tokenlane.service import prompts
-from tokenlane.service.fetch import inline_remote_images
+from tokenlane.service.fetch import inline_remote_images, parts_of
 from tokenlane.service.prompts import Extras, Rendered, Room
 from tokenlane.service.settings import Settings
 from tokenlane.service.startup import info_without_tokenizer, make_engine
@@ -114,6 +116,10 @@ class Service:
                     param="chat_template",
                 )
             chars = HEAVY
+        if type(messages) is JsonMessages and (
+            settings.allowed_media_domains or self._takes_images
+        ):
+            messages = [decode(json, "messages") for json in messages]
         if settings.allowed_media_domains:
             chars += await inline_remote_images(messages, settings.allowed_media_domains)
         if self._takes_images:
@@ -149,10 +155,10 @@ class Service:
         )
 
 
-def _count_images(messages: list[dict[str, Any]]) -> int:
+def _count_images(messages: list[Any]) -> int:
     """Any part that is not text counts: the renderer refuses the rest."""
-    lists = [parts for message in messages if type(parts := message.get("content")) is list]
-    return sum(type(p) is dict and p.get("type") != "text" for parts in lists for p in parts)
+    parts = chain.from_iterable(map(parts_of, messages))
+    return sum(type(part) is dict and part.get("type") != "text" for part in parts)
 
 
 def needs_tokenizer(what: str, param: str | None = None) -> InvalidInput:
