@@ -111,6 +111,8 @@ def test_each_matcher_has_its_own_place_and_a_refusal_does_not_move_it():
             "<|start|>assistant<|channel|>final<|message|>yes",
             True,
         ),
+        ("gpt-oss", "gpt_oss", False, "<|channel|>final<|message|>yes", True),
+        ("gpt-oss", "gpt_oss", False, "<|channel|>final<|message|>no", False),
     ],
 )
 def test_the_grammar_applies_once_reasoning_has_ended(

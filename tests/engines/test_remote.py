@@ -17,6 +17,7 @@ from tokenlane import (
     Prompt,
     ReplyFormat,
     Sampling,
+    bad_word_ids,
 )
 from tokenlane.chat.images.media import Media
 from tokenlane.chat.prompt import new_prompt, runs_of
@@ -206,6 +207,9 @@ def test_a_grammar_is_passed_on_once_reasoning_has_ended(
     assert steps[-1].finish_reason
     if expected.endswith("{}"):
         assert replay.bodies[-1]["prompt"] == [1, *ids_of(steps)[:-1]]
+        free_leg, last_leg = replay.bodies
+        assert set(map(int, free_leg["logit_bias"])) == tok.end_ids
+        assert last_leg["logit_bias"] is None
 
 
 @pytest.fixture(scope="module")
@@ -225,3 +229,47 @@ def test_reasoning_ends_at_a_closer_of_several_tokens(replay, grammars, closer, 
     grammar = grammars.compile(json_object=True, reply_format=reply_format, in_reasoning=True)
     replay.script = lambda body: events(tok.encode("{}" if "structured_outputs" in body else free))
     assert tok.decode(ids_of(generate(VllmEngine, replay, grammar=grammar))) == expected
+
+
+def test_more_bad_words_than_vllm_takes_are_still_banned(replay):
+    tok = replay.tokenizer
+    spelled = [tok.decode([i]).strip() for i in range(3000, 9000)]
+    words = BadWords(
+        tok, [f"{'qz' * 20}{n}" for n in range(64)] + [*filter(str.isalpha, spelled)][:960]
+    )
+    singles = words.banned_after([])
+    assert len(singles) > 1024
+
+    def script(body):
+        return events([504 if str(singles[-1]) in body["logit_bias"] else singles[-1]])
+
+    replay.script = script
+    assert ids_of(generate(VllmEngine, replay, bad_words=words)) == [504]
+    assert [len(body["logit_bias"]) for body in replay.bodies] == [1024, 1024]
+    assert 900 < sum(map(len, bad_word_ids(tok, replay.bodies[0]["bad_words"]))) <= 1024
+
+
+def test_a_refusal_inside_the_stream_is_the_callers_fault(replay):
+    replay.script = lambda body: [b'data: {"error": {"message": "Too many", "code": 400}}\n\n']
+    with pytest.raises(InvalidInput, match="Too many"):
+        generate(VllmEngine, replay)
+
+
+def test_an_engine_that_returns_busy_has_its_vocabulary_checked_later(replay, monkeypatch):
+    async def run():
+        engine = VllmEngine(replay.url)
+
+        async def fails(cause):
+            with pytest.raises(EngineError, match=cause):
+                await anext(engine.generate(PROMPT, Sampling()))
+
+        await engine.start(replay.tokenizer)
+        replay.script = lambda body: [None]
+        await fails("connection")
+        with monkeypatch.context() as patch:
+            patch.setattr(replay, "_parts", lambda path, body: [503, b"Loading"])
+            await fails("Loading")
+        replay.tokenizer = load("gpt2")
+        await fails("another vocabulary")
+
+    asyncio.run(run())

@@ -92,6 +92,10 @@ def test_logprobs_carry_true_bytes_in_order_of_rank(smollm2):
     ]
     chunks = [chunk.choices[0].logprobs for chunk in smollm2.complete("x", True, logprobs=1)]
     assert [(c.text_offset, c.token_logprobs) for c in chunks] == [([0], [-3]), ([1], [-3])]
+    smollm2.engine.script = lambda body: [scored(18645), scored(250), scored(504, "length")]
+    logprobs = smollm2.complete("x", logprobs=1).choices[0].logprobs
+    assert logprobs.tokens == [r"bytes:\xe4\xbd", r"bytes:\xa0", "The"]
+    assert logprobs.text_offset == [0, 1, 1]
 
 
 def test_reasoning_and_calls_are_parsed_whole_and_streamed(qwen3):
@@ -139,6 +143,45 @@ def test_tools_beside_a_response_format_allow_either(qwen3):
     assert qwen3.chat(**options).choices[0].finish_reason == "tool_calls"
 
 
+def test_a_schema_beside_tools_may_refer_to_its_object(qwen3):
+    def ask(definition):
+        schema = {"$ref": "#/$defs/Node", "$defs": {"Node": definition}}
+        options = {"structured_outputs": {"json": json.dumps(schema)}, **NO_THINKING}
+        return qwen3.content(tools=[WEATHER], **options)
+
+    qwen3.engine.says("{}")
+    assert ask({"type": "object", "properties": {"next": {"$ref": "#/$defs/Node"}}}) == "{}"
+    fits = jsonschema.Draft202012Validator(qwen3.engine.bodies[0]["structured_outputs"]["json"])
+    assert (fits.is_valid({"next": {}}), fits.is_valid({"next": 1})) == (True, False)
+    with pytest.raises(openai.BadRequestError, match="of the type"):
+        ask({"type": "array"})
+
+
+def test_a_forced_call_cannot_follow_a_prefill(qwen3):
+    chat = [*QUESTION, {"role": "assistant", "content": "Well,"}]
+    with pytest.raises(openai.BadRequestError, match="continue_final_message"):
+        qwen3.chat(chat, tools=[WEATHER], tool_choice="required", continue_final_message=True)
+
+
+def test_gpt_oss_answers_under_a_grammar_in_its_final_channel():
+    tok, header = load("gpt-oss"), "<|channel|>final<|message|>"
+
+    def script(body):
+        text = f"[{CALL}]" if "structured_outputs" in body else f"{header}No."
+        return events(tok.encode(f"{text}<|return|>"))
+
+    with replayed("gpt-oss") as front:
+        front.engine.script = script
+        message = front.chat(tools=[WEATHER], tool_choice="required").choices[0].message
+        assert (message.content, message.tool_calls[0].function.name) == (None, "weather")
+        assert tok.decode(front.engine.bodies[-1]["prompt"]).endswith(f"assistant{header}")
+
+
+def test_values_that_change_nothing_are_not_refused(smollm2):
+    smollm2.engine.says("Yes")
+    assert smollm2.content(best_of=1, modalities=["text"], echo=False, vllm_xargs={}) == "Yes"
+
+
 @pytest.mark.parametrize(
     ("options", "param"),
     [
@@ -151,7 +194,13 @@ def test_tools_beside_a_response_format_allow_either(qwen3):
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"prompt_logprobs": 0}, "prompt_logprobs"),
         ({"functions": [{"name": "f"}]}, "body"),
+        ({"mm_processor_kwargs": {"max_pixels": 9}}, "body"),
         ({"guided_regex": "a"}, "guided_regex"),
+        ({"best_of": 2}, "best_of"),
+        ({"echo": True}, "echo"),
+        ({"modalities": ["text", "audio"]}, "modalities"),
+        ({"web_search_options": {}}, "web_search_options"),
+        ({"thinking_token_budget": 0}, "thinking_token_budget"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"response_format": {"type": "yaml"}}, "response_format"),
         ({"structured_outputs": {"regex": "("}}, "structured_outputs"),

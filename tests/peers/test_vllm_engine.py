@@ -6,7 +6,7 @@ from tests.engines.proofs import GREEDY, Proofs
 from tests.engines.serving import QUESTION, Front, eventually
 from tests.peers.vllm_server import generating, with_weights
 from tests.serving import serve
-from tests.support import HUB
+from tests.support import HUB, load
 
 pytestmark = [pytest.mark.peers, pytest.mark.timeout(1800)]
 
@@ -37,6 +37,12 @@ class TestSmolLM2(Proofs):
         assert front.content(structured_outputs={"grammar": 'start: "a" | "b"'}) in ("a", "b")
         assert front.chat(min_tokens=10, **GREEDY).usage.completion_tokens > 10
         assert front.content(allowed_token_ids=[4461], max_tokens=2) == " blue blue"
+
+    def test_the_longest_list_of_bad_words_is_honoured(self, front):
+        words = [load("smollm2").decode([i]).strip() for i in range(8000, 12000)]
+        words = [*[*filter(str.isalpha, words)][:1023], "Paris"]
+        assert "Paris" in front.content(**GREEDY)
+        assert "Paris" not in front.content(bad_words=words, **GREEDY)
 
     def test_leaving_stops_its_work(self, front, vllm):
         def is_busy():

@@ -114,10 +114,16 @@ def _reasoning(core: Core, reply_format: ReplyFormat | None, is_open: bool) -> R
             "in_reasoning needs a reply_format that has reasoning. Pass the prompt's.",
             param="reply_format",
         )
+    if markers is None:
+        return None
+    opener, closer = markers
+    first = max(filter(opener.startswith, core.added_ids), key=len, default="")
     # Families share formats. A member that has no token for the opener does not reason unasked.
-    if markers and (is_open or markers[0].startswith(tuple(core.added_ids))):
-        return Reasoning(*markers, is_open)
-    return None
+    if not (first or is_open):
+        return None
+    # Where one token opens both the reasoning and the answer, a reply can begin with either.
+    bypass = closer[closer.rindex(first) :] if first and first in closer[1:] else ""
+    return Reasoning(opener, closer, is_open, bypass)
 
 
 class _Tokens:

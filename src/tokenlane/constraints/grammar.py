@@ -25,6 +25,8 @@ class Reasoning(NamedTuple):
     opener: str
     closer: str
     is_open: bool
+    # What opens the answer of a reply that does not reason.
+    bypass: str
 
 
 def checked_source(kind: Kind, given: Any) -> Any:
@@ -108,7 +110,8 @@ def _after_reasoning(reasoning: Reasoning, added_ids: Mapping[str, int]) -> str:
     rule = "thought" if closer[0].startswith("<") else "thought[lazy]"
     block = " ".join(["thought", *closer[1:], r"/\n{0,2}/"])
     if not reasoning.is_open:
-        block = f"({' '.join(opener)} {block})?"
+        bypass = ["|", *_terminals(reasoning.bypass, added_ids)] if reasoning.bypass else []
+        block = f"({' '.join([*opener, block, *bypass])})?"
     return f"start: {block} @answer\n{rule}: /(?s:.*)/ {closer[0]}"
 
 

@@ -89,6 +89,9 @@ class Http:
         try:
             return decoder.decode(data)
         except ValueError:
+            # vLLM finds some faults of a request only after it has answered 200.
+            if _error_field(data, "code") == 400:
+                raise Refused(f"{self.name} answered 400: {_cause(data)}", 400) from None
             raise EngineError(
                 f"{self.name} failed, or is another program: {_cause(data)}"
             ) from None
@@ -96,7 +99,12 @@ class Http:
 
 def _cause(body: bytes) -> str:
     """The message of an error in either engine's shape, or else the start of the body."""
+    message = _error_field(body, "message")
+    return message[:500] if type(message) is str else body[:200].decode(errors="replace").strip()
+
+
+def _error_field(body: bytes, name: str) -> object:
     try:
-        return f"{msgspec.json.decode(body)['error']['message']:.500}"
+        return msgspec.json.decode(body)["error"][name]
     except (ValueError, LookupError, TypeError):
-        return body[:200].decode(errors="replace").strip()
+        return None

@@ -4,7 +4,7 @@ A later leg's prompt is the first one's plus the ids so far, which the engine ha
 """
 
 import math
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 
@@ -19,12 +19,23 @@ Leg = Callable[[list[int], Sampling], Steps]
 BANNED = float("-inf")
 
 
-def banning(sampling: Sampling, ids: Sequence[int]) -> Sampling:
-    return replace(sampling, logit_bias={**sampling.logit_bias, **dict.fromkeys(ids, BANNED)})
+def banning(sampling: Sampling, ids: Iterable[int], max_biases: int | None = None) -> Sampling:
+    """Once there are `max_biases`, the later ids are left out."""
+    biases = dict(sampling.logit_bias)
+    for token_id in ids:
+        if max_biases is None or len(biases) < max_biases or token_id in biases:
+            biases[token_id] = BANNED
+    return replace(sampling, logit_bias=biases)
 
 
 async def without_words(
-    leg: Leg, prompt: list[int], sampling: Sampling, words: BadWords, *, whole_steps: bool
+    leg: Leg,
+    prompt: list[int],
+    sampling: Sampling,
+    words: BadWords,
+    *,
+    whole_steps: bool,
+    max_biases: int | None,
 ) -> Steps:
     """When an id completes a bad word, drop it and have that place sampled again without it.
 
@@ -32,9 +43,11 @@ async def without_words(
     from inside one.
     """
     sampled: list[int] = []
+    # The ids that the engine has tried at this place.
     banned: list[int] = []
     while len(sampled) != sampling.max_tokens:
-        rest = banning(_after(sampling, len(sampled)), banned)
+        bans = [*banned, *words.banned_after(sampled if banned else [])]
+        rest = banning(_after(sampling, len(sampled)), bans, max_biases)
         async with aclosing(leg(prompt + sampled, rest)) as steps:
             async for step in steps:
                 kept = _extend_until_banned(sampled, step.ids, words)
@@ -53,7 +66,7 @@ async def without_words(
                     step, banned = Step(step.ids[kept:]), []
                 if step.ids[0] in banned:
                     raise EngineError("The engine sampled a banned token. Check its logit_bias.")
-                banned += [step.ids[0], *words.banned_after(sampled)]
+                banned.append(step.ids[0])
                 break
             else:
                 return
@@ -68,7 +81,9 @@ async def after_reasoning(
     first, *rest = core.encode(reasoning.closer)
     closer, rest = (core.spelling(first), rest) if first in core.added else (reasoning.closer, [])
     opener = "" if reasoning.is_open else reasoning.opener
-    free, sampled = leg(prompt, replace(sampling, grammar=None)), list[int]()
+    # A reply that ended inside its reasoning would have no answer.
+    unending = banning(replace(sampling, grammar=None), sorted(core.end_ids - {first}))
+    free, sampled = leg(prompt, unending), list[int]()
     table = core.vocabulary().bytes
     async with aclosing(_between(free, opener.encode(), closer.encode(), table)) as steps:
         async for step in steps:
@@ -76,7 +91,7 @@ async def after_reasoning(
             yield step
             if step.finish_reason:
                 return
-    if sampled and rest:
+    if rest := rest if sampled else core.encode(reasoning.bypass):
         sampled += rest
         yield Step(rest, () if sampling.logprobs is None else [[(i, math.nan)] for i in rest])
     if sampling.max_tokens and len(sampled) >= sampling.max_tokens:

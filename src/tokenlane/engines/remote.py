@@ -19,6 +19,8 @@ from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
 
 START_SECONDS = 120
 _PROBED_IDS = 256
+# The answers of an engine that is loading or busy, or of a proxy before it.
+_NOT_NOW = (429, 502, 503, 504)
 _log = logging.getLogger("tokenlane")
 
 
@@ -26,14 +28,19 @@ class RemoteEngine(ABC):
     name: ClassVar[str]
     # Whether its steps are whole characters, and it cannot go on from inside one.
     whole_steps: ClassVar[bool] = False
+    # The most entries of logit_bias that it takes.
+    max_biases: ClassVar[int | None] = None
 
     def __init__(self, url: str, api_key: str | None = None) -> None:
         self._http = Http(self.name, url, api_key)
         self._core: Core | None = None
         self._was_lost = False
+        self._probe: list[int] = []
 
     async def start(self, tokenizer: Tokenizer | None) -> int | None:
-        self._core = core_of(tokenizer) if tokenizer else None
+        if tokenizer:
+            self._core = core_of(tokenizer)
+            self._probe = _sample_of_ids(self._core)
         try:
             async with asyncio.timeout(START_SECONDS):
                 context = await self._once_loaded()
@@ -87,13 +94,21 @@ class RemoteEngine(ABC):
     def _legs(self, prompt: list[int], sampling: Sampling) -> Steps:
         words, grammar = sampling.bad_words, sampling.grammar
         if words:
-            sampling = legs.banning(sampling, words.banned_after([]))
-        if words and self._needs_watching(words):
-            if grammar:  # A second leg would begin the grammar again.
+            biased = legs.banning(sampling, words.banned_after([]))
+            room = self.max_biases and self.max_biases - len(sampling.stop_ids)
+            if not self._needs_watching(words) and (not room or len(biased.logit_bias) <= room):
+                sampling = biased
+            elif grammar:  # A second leg would begin the grammar again.
                 raise refuse(self.name, "bad_words", "these bad_words beside structured output")
-            return legs.without_words(
-                self._leg, prompt, sampling, words, whole_steps=self.whole_steps
-            )
+            else:
+                return legs.without_words(
+                    self._leg,
+                    prompt,
+                    sampling,
+                    words,
+                    whole_steps=self.whole_steps,
+                    max_biases=self.max_biases,
+                )
         if grammar and self._core and (reasoning := reasoning_of(grammar)):
             return legs.after_reasoning(self._leg, prompt, sampling, reasoning, self._core)
         return self._leg(prompt, sampling)
@@ -112,25 +127,28 @@ class RemoteEngine(ABC):
     async def _check_vocabulary(self) -> None:
         if self._core is None:
             return
-        vocabulary = self._core.vocabulary()
-        plain = [token_id for token_id, text in enumerate(vocabulary.texts()) if text]
-        ids = [
-            *plain[:: len(plain) // _PROBED_IDS + 1],
-            *plain[-1:],
-            *sorted(self._core.added)[:32],
-        ]
+        vocabulary, ids = self._core.vocabulary(), self._probe
         try:
             await self._detokenize(ids[:1])
         except Refused as error:
+            if error.status in _NOT_NOW:
+                raise
             _log.warning("The engine's vocabulary cannot be checked: %s", error)
             return
         try:
             theirs = await self._detokenize(ids)
-        except Refused:  # An id is beyond its vocabulary.
-            theirs = ""
+        except Refused as error:
+            if error.status in _NOT_NOW:
+                raise
+            theirs = ""  # An id is beyond its vocabulary.
         # Decoders differ in the spaces that they put around tokens.
         if "".join(theirs.split()) != "".join(vocabulary.decode(ids, False).split()):
             raise EngineError(
                 f"{self._http.name} has another vocabulary than {self._core.info.name}. Serve the "
                 "same model in both."
             )
+
+
+def _sample_of_ids(core: Core) -> list[int]:
+    plain = [token_id for token_id, text in enumerate(core.vocabulary().texts()) if text]
+    return [*plain[:: len(plain) // _PROBED_IDS + 1], *plain[-1:], *sorted(core.added)[:32]]

@@ -19,8 +19,8 @@ _SAME_NAME = (
     *("logprobs", "cache_salt", "priority"),
 )
 _GRAMMAR_KEYS = {"json_schema": "json", "regex": "regex", "choice": "choice", "lark": "grammar"}
-# vLLM refuses a request with more than 128 sequences, and a word can make two.
-_MAX_WORDS = 64
+# vLLM refuses bad words that make more sequences or ids than this.
+_MAX_SEQUENCES, _MAX_WORD_IDS = 128, 1024
 
 
 class _Logprobs(Struct):
@@ -55,6 +55,7 @@ _EVENTS = msgspec.json.Decoder(_Event)
 
 class VllmEngine(RemoteEngine):
     name = "vllm"
+    max_biases = 1024
 
     async def _context_length(self) -> int | None:
         models = await self._http.call("/v1/models", None, _Models)
@@ -67,18 +68,28 @@ class VllmEngine(RemoteEngine):
         """It has every parameter."""
 
     def _needs_watching(self, words: BadWords) -> bool:
-        """vLLM bans a word after a space only if that takes as many ids as the bare word."""
-        assert self._core
-        encode, covered = self._core.encode, []
-        for word in _own_words(words):
-            bare, spaced = encode(word.lstrip()), encode(f" {word.lstrip()}")
-            covered += (
-                [bare, spaced] if len(bare) == len(spaced) and bare[0] != spaced[0] else [bare]
-            )
+        covered = self._own_words(words)[1]
         return any(len(ids) > 1 and ids not in covered for ids in words.sequences)
+
+    def _own_words(self, words: BadWords) -> tuple[list[str], list[list[int]]]:
+        """As many of the words as vLLM takes, and the sequences that it bans for them."""
+        assert self._core
+        encode, taken, covered = self._core.encode, list[str](), list[list[int]]()
+        for word in filter(str.strip, words.words):
+            bare, spaced = encode(word.lstrip()), encode(f" {word.lstrip()}")
+            # It bans a word after a space only if that takes as many ids as the bare word.
+            forms = [bare, spaced] if len(bare) == len(spaced) and bare[0] != spaced[0] else [bare]
+            more = covered + forms
+            if len(more) > _MAX_SEQUENCES or sum(map(len, more)) > _MAX_WORD_IDS:
+                break
+            taken.append(word)
+            covered = more
+        return taken, covered
 
     async def _leg(self, prompt: list[int], sampling: Sampling) -> Steps:
         body = _body(prompt, sampling)
+        if sampling.bad_words:
+            body["bad_words"] = self._own_words(sampling.bad_words)[0]
         async with aclosing(self._http.events("/v1/completions", body, _EVENTS)) as events:
             async for event in events:
                 for choice in event.choices:
@@ -101,16 +112,9 @@ def _body(prompt: list[int], sampling: Sampling) -> dict[str, Any]:
         "stop_token_ids": sorted(sampling.stop_ids),
         "logit_bias": {key: max(bias, -100) for key, bias in sampling.logit_bias.items()} or None,
     }
-    if sampling.bad_words:
-        body["bad_words"] = _own_words(sampling.bad_words)
     if grammar := sampling.grammar:
         body["structured_outputs"] = {_GRAMMAR_KEYS[grammar.kind]: grammar.source}
     return body
-
-
-def _own_words(words: BadWords) -> list[str]:
-    """Those that vLLM takes."""
-    return [word for word in words.words if word.strip()][:_MAX_WORDS]
 
 
 def _scores(

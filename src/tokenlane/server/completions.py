@@ -5,6 +5,7 @@ from tokenlane.server.answer import Answer
 from tokenlane.server.render import chat_prompt, completion_prompts, new_request_id
 from tokenlane.server.routing import Call, Route
 from tokenlane.server.shapes import Completion
+from tokenlane.server.wire import ChatRequest, CompletionRequest
 from tokenlane.server.wishes import (
     ChatCompletionRequest,
     TextCompletionRequest,
@@ -19,7 +20,7 @@ from tokenlane.service.service import needs_tokenizer
 _MEDIA_TYPES = ("application/json", "text/event-stream")
 
 
-async def chat_completion(call: Call, request: ChatCompletionRequest) -> Answer:
+async def chat_completion(call: Call, request: ChatRequest) -> Answer:
     """The reply to a conversation, whole or streamed. It needs an engine."""
     service = call.service
     engine_of(service)
@@ -32,14 +33,19 @@ async def chat_completion(call: Call, request: ChatCompletionRequest) -> Answer:
     single_call = is_named or request.parallel_tool_calls is False
     try:
         jobs = await chat_jobs(
-            service, prompt, wishes, must_call=must_call, single_call=single_call
+            service,
+            prompt,
+            wishes,
+            must_call=must_call,
+            single_call=single_call,
+            prefilled=request.continue_final_message,
         )
     except InvalidInput as error:
         raise in_request_terms(error, request) from None
     return _counted(call, Answer(service, request, new_request_id("chatcmpl", request), jobs))
 
 
-async def text_completion(call: Call, request: TextCompletionRequest) -> Answer:
+async def text_completion(call: Call, request: CompletionRequest) -> Answer:
     """What follows each prompt of text or ids, whole or streamed. It needs an engine."""
     service = call.service
     engine_of(service)

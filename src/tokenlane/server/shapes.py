@@ -53,7 +53,7 @@ def message_of(deltas: list[Delta], request: ChatRequest | None, is_chunk: bool)
 
 def chat_logprobs(scored: Scored) -> Object:
     def entry(data: bytes, logprob: float) -> Object:
-        return {"token": _text(data), "logprob": logprob, "bytes": list(data)}
+        return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}
 
     content = [
         entry(*own) | {"top_logprobs": [entry(*score) for score in best]} for own, *best in scored
@@ -63,13 +63,13 @@ def chat_logprobs(scored: Scored) -> Object:
 
 def text_logprobs(scored: Scored, offset: int) -> tuple[Object, int]:
     """The logprobs, and the offset at which the next token begins."""
-    tokens = [_text(scores[0][0]) for scores in scored]
-    *offsets, offset = accumulate(map(len, tokens), initial=offset)
+    tokens = [scores[0][0] for scores in scored]
+    *offsets, offset = accumulate(map(_chars_begun, tokens), initial=offset)
     logprobs = {
         "text_offset": offsets,
         "token_logprobs": [scores[0][1] for scores in scored],
-        "tokens": tokens,
-        "top_logprobs": [{_text(data): p for data, p in scores[1:]} for scores in scored],
+        "tokens": list(map(_name, tokens)),
+        "top_logprobs": [{_name(data): p for data, p in scores[1:]} for scores in scored],
     }
     return logprobs, offset
 
@@ -83,5 +83,13 @@ def usage_of(prompt_tokens: int, completion_tokens: int) -> Object:
     }
 
 
-def _text(data: bytes) -> str:
-    return data.decode(errors="replace")
+def _chars_begun(data: bytes) -> int:
+    return sum(byte & 0xC0 != 0x80 for byte in data)
+
+
+def _name(data: bytes) -> str:
+    """Part of a character is written as OpenAI writes it, so that two such keys differ."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)

@@ -81,13 +81,16 @@ class ChatRequest(Generation, kw_only=True):
     overflow: Literal["error", "drop_oldest"] = "error"
     logprobs: bool | None = False
     top_logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
-    # OpenAI has retired these two. They are read only to be refused.
+    # These would change the prompt elsewhere. They are read only to be refused.
     functions: Any = None
     function_call: Any = None
+    mm_processor_kwargs: Any = None
 
     def __post_init__(self) -> None:
         if self.functions or self.function_call:
             raise ValueError("functions and function_call are retired. Use tools and tool_choice")
+        if self.mm_processor_kwargs:
+            raise ValueError("mm_processor_kwargs is not supported. Resize the image instead")
         self.max_tokens = self.max_completion_tokens or self.max_tokens
 
     def room(self, context: int | None) -> Room:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from msgspec import Struct, defstruct
+
 from tokenlane.engines.engine import Sampling
 from tokenlane.errors import InvalidInput, TokenlaneError
 from tokenlane.server.sampling import FROM_MODEL, structured_outputs
@@ -15,13 +17,12 @@ _COPIED = (
     *("allowed_token_ids", "cache_salt", "priority"),
 )
 # Fields that change a reply elsewhere, and would not here.
-_UNSUPPORTED = {
-    **dict.fromkeys(("best_of", "use_beam_search", "audio"), "Leave it out"),
-    **dict.fromkeys(("kv_transfer_params", "ec_transfer_params"), "Leave it out"),
-    **dict.fromkeys(("prompt_logprobs", "return_token_offsets"), "Leave it out"),
-    **dict.fromkeys(("guided_json", "guided_regex"), "Use structured_outputs"),
-    **dict.fromkeys(("guided_choice", "guided_grammar"), "Use structured_outputs"),
-}
+_UNSUPPORTED = (
+    *("best_of", "use_beam_search", "audio", "modalities", "web_search_options", "echo"),
+    *("prompt_logprobs", "logprob_token_ids", "return_tokens_as_token_ids", "return_token_offsets"),
+    *("kv_transfer_params", "ec_transfer_params", "thinking_token_budget", "vllm_xargs"),
+    *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+)
 _GRAMMARS = {
     "json": "json_schema",
     "json_object": "json_object",
@@ -31,30 +32,14 @@ _GRAMMARS = {
 }
 
 
-class ChatCompletionRequest(ChatRequest, kw_only=True):
+def _with_unsupported(name: str, base: type[Generation]) -> type[Struct]:
     """The fields that it adds are read only to be refused."""
-
-    audio: Any = None
-    use_beam_search: Any = None
-    guided_json: Any = None
-    guided_regex: Any = None
-    guided_choice: Any = None
-    guided_grammar: Any = None
+    added = [(field, Any, None) for field in _UNSUPPORTED if field not in base.__struct_fields__]
+    return defstruct(name, added, bases=(base,), kw_only=True, module=__name__)
 
 
-class TextCompletionRequest(CompletionRequest, kw_only=True):
-    """The fields that it adds are read only to be refused."""
-
-    best_of: int | None = None
-    use_beam_search: Any = None
-    guided_json: Any = None
-    guided_regex: Any = None
-    guided_choice: Any = None
-    guided_grammar: Any = None
-
-    def __post_init__(self) -> None:
-        if self.best_of == (self.n or 1):
-            self.best_of = None
+ChatCompletionRequest = _with_unsupported("ChatCompletionRequest", ChatRequest)
+TextCompletionRequest = _with_unsupported("TextCompletionRequest", CompletionRequest)
 
 
 def wishes_of(
@@ -88,8 +73,13 @@ def in_request_terms(error: TokenlaneError, request: Generation) -> TokenlaneErr
 
 
 def _check(request: ChatRequest | CompletionRequest) -> None:
-    for name, mend in _UNSUPPORTED.items():
-        if (value := getattr(request, name, None)) is not None and value is not False:
+    honoured = {"best_of": request.n or 1, "modalities": ["text"], "vllm_xargs": {}}
+    if isinstance(request, CompletionRequest):
+        honoured["echo"] = True
+    for name in _UNSUPPORTED:
+        value = getattr(request, name)
+        if value is not None and value is not False and value != honoured.get(name):
+            mend = "Use structured_outputs" if name.startswith("guided_") else "Leave it out"
             raise InvalidInput(f"{name} is not supported on this route. {mend}.", param=name)
     if request.allowed_token_ids == []:
         raise InvalidInput(

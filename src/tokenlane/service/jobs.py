@@ -38,14 +38,26 @@ class Wishes:
 
 
 async def chat_jobs(
-    service: Service, prompt: Prompt, wishes: Wishes, *, must_call: bool, single_call: bool
+    service: Service,
+    prompt: Prompt,
+    wishes: Wishes,
+    *,
+    must_call: bool,
+    single_call: bool,
+    prefilled: bool,
 ) -> list[Job]:
     tokenizer, grammar = service.renderer.tokenizer, wishes.grammar
     if prompt.tools and (must_call or grammar):
+        if prefilled:
+            raise InvalidInput(
+                "A grammar for tool calls must hold from the reply's start. Turn "
+                "continue_final_message off, or leave the calls free.",
+                param="continue_final_message",
+            )
         prompt, grammar = with_calls(prompt, grammar, required=must_call, single=single_call)
     readers = [ReplyStream(tokenizer, prompt, **wishes.stops) for _ in range(wishes.n)]
     core, is_open = core_of(tokenizer), readers[0].in_reasoning
-    if grammar and (is_open or may_reason(core, prompt)):
+    if grammar and (is_open or (not prefilled and may_reason(core, prompt))):
         grammar = grammar | {"reply_format": prompt.reply_format, "in_reasoning": is_open}
     ends = prompt.reply_format.ends if prompt.reply_format else ()
     end_ids = [core.added_ids[end] for end in ends if end in core.added_ids]

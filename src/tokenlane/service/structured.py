@@ -6,7 +6,7 @@ from typing import Any
 from tokenlane.chat.plain import plain_copy
 from tokenlane.chat.prompt import Prompt, new_prompt, runs_of
 from tokenlane.chat.tools import tool_name
-from tokenlane.constraints.grammar import subschemas
+from tokenlane.constraints.grammar import checked_source, subschemas
 from tokenlane.errors import InvalidInput
 from tokenlane.formats import ReplyFormat
 from tokenlane.tokenizer.core import Core
@@ -73,7 +73,8 @@ def _call(name: str, key: str) -> Object:
 
 def _object_schema(grammar: Object) -> Object:
     schema = {"type": "object"} if grammar.get("json_object") else grammar.get("json_schema")
-    if not isinstance(schema, dict) or schema.get("type") != "object":
+    schema = None if schema is None else checked_source("json_schema", schema)
+    if not isinstance(schema, dict) or not _gives_objects(schema, schema):
         raise InvalidInput(
             'Beside tools, structured output must be a schema of the type "object". Use one, or '
             'set tool_choice to "none".',
@@ -82,12 +83,25 @@ def _object_schema(grammar: Object) -> Object:
     return schema
 
 
+def _gives_objects(schema: Any, root: Object, depth: int = 3) -> bool:
+    """An array could not be told from a list of calls."""
+    if not isinstance(schema, dict) or not depth:
+        return False
+    if "type" in schema:
+        return bool(schema["type"] == "object")
+    choices = schema.get("anyOf") or schema.get("oneOf")
+    match str(schema.get("$ref")).split("/"):
+        case ["#", section, name] if isinstance(root.get(section), dict):
+            choices = [root[section].get(name)]
+    return isinstance(choices, list) and all(_gives_objects(c, root, depth - 1) for c in choices)
+
+
 def _moved(schema: Object, key: str) -> Object:
     """A copy whose references still hold when it stands under `$defs`."""
     copy: Object = plain_copy(schema, "tools")
     for name in ("$schema", "$id"):
         copy.pop(name, None)
     for part in subschemas(copy):
-        if isinstance(target := part.get("$ref"), str) and target.startswith("#"):
+        if isinstance(target := part.get("$ref"), str) and target.split("/")[0] == "#":
             part["$ref"] = f"#/$defs/{key}{target[1:]}"
     return copy
