@@ -109,7 +109,9 @@ def test_wrapping_leaves_the_original_alone(gpt2):
     ours.add_tokens(["<a>"])
     assert ours.encode("<a><b>") == [50257, 27, 65, 29]
     assert host.encode("<a><b>") == [27, 64, 29, 50257]
-    assert wrap(ours) is ours
+    again = wrap(ours)
+    again.add_tokens(["<only in the copy>"])
+    assert (type(again), len(again)) == (type(ours), len(ours) + 1)
 
 
 def test_copies_and_edits_that_change_no_ids_share_the_encoder(gpt2, monkeypatch):

@@ -2,11 +2,14 @@ import asyncio
 import json
 import os
 import pty
+import signal
+import subprocess
+import sys
 
 import pytest
 
 from tests.cli.test_tokens import run
-from tests.support import load
+from tests.support import folder, load
 from tokenlane import InvalidInput, Renderer, TokenizerPool
 from tokenlane.service import bulk
 
@@ -65,6 +68,7 @@ def test_a_bom_crlf_and_blank_lines_change_nothing(lines, tmp_path):
         (b'{"text": "a", "messages": []}', "'text' and 'messages'"),
         (b'{"text": 3}', "not 3"),
         (b'[{"content": "a"}]', "role"),
+        (b'{"messages": [], "continue_final_message": "false"}', "true or false"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -104,3 +108,41 @@ def test_the_command_works_in_a_pipe_and_shows_a_bar_on_a_terminal():
     os.close(ours)
     assert done.stdout == b'{"count":2,"tokens":[15496,995]}\n'
     assert b"Encoding" in shown
+
+
+def test_only_a_line_feed_ends_a_line(tmp_path):
+    assert encode(tmp_path / "in.txt", "a\rb\r\n") == [row(load("smollm2").encode("a\rb"))]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
+def test_utf_16_is_refused(encoding, tmp_path):
+    with pytest.raises(InvalidInput, match="Convert the file to UTF-8"):
+        encode(tmp_path / "in.txt", "Hello\n".encode(encoding))
+
+
+def test_a_file_behind_dev_stdout_is_appended_to(tmp_path):
+    (tmp_path / "log").write_text("old\n")
+    with open(tmp_path / "log", "ab") as log:
+        run("encode", "gpt2", "--input", "-", "--output", "/dev/stdout", stdin=b"a", stdout=log)
+    assert (tmp_path / "log").read_text() == 'old\n{"count":1,"tokens":[64]}\n'
+
+
+@pytest.mark.parametrize("flags", [[], ["--input", "-"]])
+def test_closed_standard_input_is_named(flags):
+    done = run("encode", "gpt2", *flags, stdin=None, preexec_fn=lambda: os.close(0))
+    assert done.stderr.startswith(b"tokenlane: Standard input is closed")
+
+
+def test_ctrl_c_ends_a_wait_on_a_silent_pipe(tmp_path):
+    command = [sys.executable, "-m", "tokenlane", "encode", folder("gpt2"), "--input", "-"]
+    with subprocess.Popen(
+        [*command, "--output", tmp_path / "out"],
+        stdin=subprocess.PIPE,
+        # A shell starts background jobs with the signal ignored.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        process.stdin.write(b"a line\n" * 20_000)  # More than a pipe holds, so reading has begun.
+        process.stdin.flush()
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == 130
+    assert os.listdir(tmp_path) == []

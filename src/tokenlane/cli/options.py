@@ -1,7 +1,6 @@
 """Arguments and options that several commands take, and reading what they name."""
 
 import os
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +8,7 @@ from typer import Argument, Option
 
 from tokenlane.errors import InvalidInput
 from tokenlane.model.files import read_text
+from tokenlane.service.bulk_files import standard_input
 
 Model = Annotated[str, Argument(help="A hub id, a folder, a tokenizer.json or a GGUF file.")]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit of a hub repository.")]
@@ -32,7 +32,7 @@ def read_input(given: str | None, file: Path | None) -> str:
     if given is not None and given != "-":
         return given
     try:
-        return (file.read_bytes() if file else sys.stdin.buffer.read()).decode("utf-8-sig")
+        return (file.read_bytes() if file else standard_input().read()).decode("utf-8-sig")
     except OSError as error:
         raise InvalidInput(f"Cannot read {file}: {error.strerror}.", param="file") from error
     except UnicodeDecodeError as error:

@@ -6,7 +6,7 @@ import gc
 import signal
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
 import uvicorn
@@ -38,7 +38,7 @@ def serve(service: Service, http: HttpSettings, announce: Callable[[str], None])
 class Server(uvicorn.Server):
     def __init__(self, service: Service, http: HttpSettings) -> None:
         app = App(service, ROUTES, api_key=http.api_key, max_body_bytes=http.max_body_bytes)
-        self._service, self.metrics = service, app.metrics
+        self._service, self._http, self.metrics = service, http, app.metrics
         config = uvicorn.Config(
             app,
             http=Protocol,
@@ -55,7 +55,8 @@ class Server(uvicorn.Server):
     async def run_on(self, listener: socket.socket, on_ready: Callable[[], None]) -> None:
         async with self._service:
             _settle_memory()
-            listener.listen(self.config.backlog)
+            with _as_flag_error(self._http):  # Another server may have bound the port too.
+                listener.listen(self.config.backlog)
             with self._stopped_by_signals():
                 on_ready()
                 await self.serve([listener])
@@ -93,13 +94,20 @@ def url_of(http: HttpSettings, listener: socket.socket) -> str:
 
 
 def bind(http: HttpSettings) -> socket.socket:
-    listener = socket.socket(socket.AF_INET6 if ":" in http.host else socket.AF_INET)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    try:
+    with _as_flag_error(http), ExitStack() as on_failure:
+        family = socket.AF_INET6 if ":" in http.host else socket.AF_INET
+        listener = on_failure.enter_context(socket.socket(family))
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind((http.host, http.port))
+        on_failure.pop_all()
+    return listener
+
+
+@contextmanager
+def _as_flag_error(http: HttpSettings) -> Iterator[None]:
+    try:
+        yield
     except (OSError, OverflowError) as error:
-        listener.close()
         raise TokenlaneError(
             f"Cannot listen on {http.host}:{http.port} ({error}). Choose another --host or --port."
         ) from error
-    return listener

@@ -24,6 +24,7 @@ _SUFFIXES: dict[str, Format] = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
 }
 _JSON_START = re.compile(r'\s*(\[\s*\{|\{\s*")')
+_UTF_16 = re.compile(r"\0?[^\0]\0[^\0]\0")
 _FIELDS = ("text", "prompt", "messages")
 
 
@@ -85,6 +86,9 @@ async def encode_file(
 
 def render_request(renderer: Renderer, request: Any, add_generation_prompt: bool) -> Prompt:
     """`request` has the fields of a chat request."""
+    for flag in ("add_generation_prompt", "continue_final_message"):
+        if not isinstance(request.get(flag), bool | None):
+            raise InvalidInput(f"{flag} must be true or false.", param=flag)
     variables = request.get("chat_template_kwargs")
     if request.get("documents") is not None and isinstance(variables or {}, dict):
         variables = {**(variables or {}), "documents": request["documents"]}
@@ -114,6 +118,8 @@ def _blocks(file: TextIO) -> Iterator[_Block]:
             raise InvalidInput(f"Cannot read the input: {error}.", param="input") from error
         if not lines:
             return
+        if number == 1 and _UTF_16.match(lines[0]):
+            raise _bad_line(1, "It looks like UTF-16. Convert the file to UTF-8.")
         if len(lines[-1]) > MAX_LINE_CHARS:
             raise _bad_line(number + len(lines) - 1, f"It is over {MAX_LINE_CHARS} characters.")
         if not all(map(str.isspace, lines)):
@@ -143,7 +149,7 @@ def _encode_block(renderer: Renderer, block: _Block, recipe: Recipe) -> tuple[by
         if line.isspace():
             continue
         try:
-            row = _encode_line(renderer, line.removesuffix("\n"), recipe)
+            row = _encode_line(renderer, line.removesuffix("\n").removesuffix("\r"), recipe)
             rows.append(msgspec.json.encode(row))
         except InvalidInput as error:
             raise _bad_line(number, str(error)) from None

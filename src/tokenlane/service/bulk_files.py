@@ -1,27 +1,51 @@
 """The two files of a bulk job."""
 
+import io
 import os
+import select
 import shutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import TextIO
+from typing import Any, BinaryIO, TextIO
 
 from tokenlane.errors import InvalidInput
 
+# These name a descriptor that is already open, even where a plain file is behind it.
+_DESCRIPTORS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/")
 
-def open_input(path: Path | None) -> TextIO:
+
+class _Source(io.FileIO):
+    """A thread that waits on a silent pipe can be called off, or Ctrl-C would wait for it."""
+
+    called_off = False
+
+    def readinto(self, buffer: Any) -> int | None:
+        while os.name == "posix" and not select.select([self], [], [], 0.1)[0]:
+            if self.called_off:
+                return 0
+        return super().readinto(buffer)
+
+
+@contextmanager
+def open_input(path: Path | None) -> Iterator[TextIO]:
     """Bytes that are not UTF-8 come through as surrogates, so that their line can be named."""
     try:
-        return open(
-            path or sys.stdin.fileno(),
-            encoding="utf-8-sig",
-            errors="surrogateescape",
-            closefd=path is not None,
-        )
+        source = _Source(path or standard_input().fileno(), closefd=path is not None)
     except OSError as error:
         raise InvalidInput(f"Cannot read {path}: {error.strerror}.", param="input") from error
+    with io.TextIOWrapper(io.BufferedReader(source), "utf-8-sig", "surrogateescape", "\n") as file:
+        try:
+            yield file
+        finally:
+            source.called_off = True
+
+
+def standard_input() -> BinaryIO:
+    if sys.stdin is None:
+        raise InvalidInput("Standard input is closed. Name a file.", param="input")
+    return sys.stdin.buffer
 
 
 def position(file: TextIO) -> int:
@@ -35,7 +59,7 @@ def open_output(path: Path | None, source: Path | None) -> Iterator[Callable[[by
         with _writing(path):
             final = path and _file_to_replace(path, source)
             draft = final and final.with_name(f".{final.name:.50}.{os.urandom(4).hex()}.partial")
-            file = open(draft or path or sys.stdout.fileno(), "wb", closefd=bool(path))  # noqa: SIM115
+            file = open(draft or path or sys.stdout.fileno(), "ab", closefd=bool(path))  # noqa: SIM115
         if draft:
             cleanup.callback(draft.unlink, missing_ok=True)
         cleanup.callback(_close, file.close)
@@ -57,7 +81,7 @@ def open_output(path: Path | None, source: Path | None) -> Iterator[Callable[[by
 
 def _file_to_replace(path: Path, source: Path | None) -> Path | None:
     """None for a device or a pipe, which is written to as it is."""
-    if path.exists() and not path.is_file():
+    if os.path.abspath(path).startswith(_DESCRIPTORS) or (path.exists() and not path.is_file()):
         return None
     if source and path.exists() and path.samefile(source):
         raise InvalidInput(f"{path} is the input too. Choose another --output.", param="output")

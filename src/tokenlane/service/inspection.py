@@ -133,12 +133,15 @@ def _template_supports(info: ModelInfo, problems: list[str]) -> frozenset[str] |
         if not traits.written:
             problems.append("The chat template fails on a plain conversation.")
             return None
+        reply_format = detect(source, info.tokenizer_config).format
+        markers = reply_format and reply_format.reasoning_markers
         abilities = {
             "system": traits.system,
             "developer": traits.developer,
             "tools": traits.tools,
             "parallel_tool_calls": traits.tools and traits.parallel_calls,
-            "reasoning": traits.reasoning,
+            # Some templates only strip reasoning from the history, or keep it only beside calls.
+            "reasoning": traits.reasoning or bool(markers and markers[1] in source),
             "images": traits.images,
         }
         supported |= {ability for ability, present in abilities.items() if present}

@@ -5,6 +5,7 @@ object's own backend. It runs on our encoder, or on a stand-in of the host's cla
 backend to itself.
 """
 
+import copy
 import os
 import threading
 from collections.abc import Callable
@@ -111,7 +112,9 @@ def adapt(host: Any, *mixins: type) -> Any:
             "AutoTokenizer.from_pretrained returns, or a processor's .tokenizer.",
             param="hf_tokenizer",
         )
-    if isinstance(host, DropIn) or not isinstance(host, TokenizersBackend):
+    if isinstance(host, DropIn):
+        return copy.copy(host)
+    if not isinstance(host, TokenizersBackend):
         return host
     if not isinstance(host.backend_tokenizer, tokenizers.Tokenizer):
         raise LoadError(
