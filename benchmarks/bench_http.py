@@ -20,6 +20,8 @@ from benchmarks.harness import ENVS, Row
 from tokenlane import InvalidInput, Renderer, Tokenizer
 
 CONTEXT = 262_144
+# Well within the time after which a server closes an idle connection.
+REUSE_SECONDS = 3
 HEAD = (
     b"POST /v1/chat/completions/render HTTP/1.1\r\nHost: localhost\r\n"
     b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n"
@@ -30,6 +32,11 @@ HEAD = (
 class Server:
     process: psutil.Process
     port: int
+    runner: asyncio.Runner
+    # Connections stay open from one call of `ask` to the next, as a client's pool keeps them.
+    idle: list[tuple[float, asyncio.StreamReader, asyncio.StreamWriter]] = field(
+        default_factory=list
+    )
 
     def cpu_seconds(self) -> float:
         """Of all its threads and children."""
@@ -41,20 +48,28 @@ class Server:
         answers: list[tuple[float, bytes]] = [(0, b"")] * len(bodies)
         queue = iter(enumerate(bodies))
 
+        async def connect() -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+            while self.idle:
+                since, reader, writer = self.idle.pop()
+                if time.monotonic() - since < REUSE_SECONDS:
+                    return reader, writer
+                writer.close()
+            return await asyncio.open_connection("127.0.0.1", self.port, limit=2**24)
+
         async def client() -> None:
-            reader, writer = await asyncio.open_connection("127.0.0.1", self.port, limit=2**24)
+            reader, writer = await connect()
             for index, body in queue:
                 start = time.perf_counter()
                 writer.write(HEAD % len(body) + body)
                 head = (await reader.readuntil(b"\r\n\r\n")).lower()
                 answer = await reader.readexactly(int(head.split(b"content-length:")[1].split()[0]))
                 answers[index] = (time.perf_counter() - start, answer)
-            writer.close()
+            self.idle.append((time.monotonic(), reader, writer))
 
         async def run_all() -> None:
             await asyncio.wait_for(asyncio.gather(*(client() for _ in range(clients))), 600)
 
-        asyncio.run(run_all())
+        self.runner.run(run_all())
         return answers
 
 
@@ -82,15 +97,18 @@ def started(*command: object) -> Iterator[Server]:
                 if process.poll() is not None:
                     raise RuntimeError(f"{command} ended with status {process.returncode}")
                 time.sleep(0.05)
-            yield Server(process, port)
+            with asyncio.Runner() as runner:
+                yield (server := Server(process, port, runner))
+                for _, _, writer in server.idle:
+                    writer.close()
         finally:
             process.terminate()
 
 
 def replay(servers: Sequence[Server], chats: list[workloads.Chat], clients: int) -> list[Tally]:
-    """Each server gets each request once, in a dozen rounds. Their ids must be equal."""
+    """Each server gets each request once, in up to 24 rounds. Their ids must be equal."""
     bodies = [json.dumps({"model": "m", "max_tokens": 16, **chat}).encode() for chat in chats]
-    tallies, size = [Tally() for _ in servers], max(len(bodies) // 12, clients * 4 - 3)
+    tallies, size = [Tally() for _ in servers], max(len(bodies) // 24, clients * 4 - 3)
     for at in range(0, len(bodies), size):
         ids = []
         for server, tally in zip(servers, tallies, strict=True):

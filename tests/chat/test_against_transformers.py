@@ -9,6 +9,7 @@ from tokenlane import InvalidInput
 from tokenlane.chat.messages import arrange
 from tokenlane.chat.prompt import request_of
 from tokenlane.chat.renderer import dialect_of
+from tokenlane.chat.tools import in_full
 
 pytestmark = needs_transformers
 CHATS = ("bfcl", "mt-bench", "swe-agent", "tau-bench-airline")
@@ -84,6 +85,9 @@ def test_real_conversations_render_as_in_transformers_or_say_what_is_lacking(pat
         request = request_of(prompt)
         shaped = arrange(request.messages, dialect_of(ours, None, True).traits, bool(tools))
         expected = transformers_text(path, shaped, request.tools, add_generation_prompt=True)
+        if expected is None:  # Some templates fail on a tool that omits an optional field.
+            filled = list(map(in_full, request.tools))
+            expected = transformers_text(path, shaped, filled, add_generation_prompt=True)
         assert prompt.text == expected
 
 

@@ -28,6 +28,12 @@ def outcome(chosen, messages, **options):
         return str(error)
 
 
+@pytest.fixture(params=[0, 10**6], ids=["remembered", "decoded whole"])
+def _both_ways(request, monkeypatch):
+    monkeypatch.setattr(intake, "_WORTH_REMEMBERING", request.param)
+
+
+@pytest.mark.usefixtures("_both_ways")
 @pytest.mark.parametrize("model", ["qwen3", "gpt-oss", "mistral-nemo", "smollm2"])
 def test_remembered_json_gives_what_a_cold_render_of_the_objects_gives(model):
     cold, prompts = Renderer(load(model), cache_bytes=0), []
@@ -47,6 +53,7 @@ def test_remembered_json_gives_what_a_cold_render_of_the_objects_gives(model):
     assert sum(prompts) >= 5
 
 
+@pytest.mark.usefixtures("_both_ways")
 def test_a_marker_that_only_parsed_arguments_show_stays_text():
     def ends(arguments):
         chat = JsonMessages(json.dumps(m).encode() for m in (says("user", "Hi"), calls(arguments)))
@@ -57,7 +64,7 @@ def test_a_marker_that_only_parsed_arguments_show_stays_text():
 
 def test_a_next_turn_decodes_only_what_is_new_and_salts_share_nothing(monkeypatch):
     chosen, decoded, decode = Renderer(load("smollm2")), [], intake.decode
-    chat = [json.dumps(says("user", str(n))).encode() for n in range(3)]
+    chat = [json.dumps(says("user", str(n) * 2000)).encode() for n in range(3)]
     chosen.render(JsonMessages(chat[:2]))
     monkeypatch.setattr(intake, "decode", lambda *args: decoded.append(args[0]) or decode(*args))
     chosen.render(JsonMessages(chat))

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from msgspec import structs
+
 from tokenlane.chat.dialect import Dialect
 from tokenlane.chat.extend import Bridge, end_tokens
 from tokenlane.chat.fitting import TooLong
@@ -26,7 +28,7 @@ def assemble(
     """Raises `TooLong` if the prompt has more ids than `limit`."""
     guard = dialect.guard()
     marked = dialect.write(request, guard)
-    if limit is not None:
+    if limit is not None and len(marked) > limit:
         length = len(guard.unmark(marked)[0])
         if (least := dialect.core.fewest_ids(length, limit)) > limit:
             raise TooLong(f"{length} characters, so at least {least} tokens,")
@@ -43,6 +45,17 @@ def assemble(
     if limit is not None and (count := count_ids(prompt)) > limit:
         raise TooLong(f"{count} tokens")
     return prompt
+
+
+def assemble_without(
+    dialect: Dialect,
+    request: Request,
+    limit: int | None,
+    tools: list[Message] | None,
+    dropped: range,
+) -> Prompt:
+    kept = request.messages[: dropped.start] + request.messages[dropped.stop :]
+    return assemble(dialect, structs.replace(request, messages=kept), limit, tools, tuple(dropped))
 
 
 def assemble_next(

@@ -6,10 +6,12 @@ a count, never give a wrong value.
 """
 
 from collections.abc import Hashable, Iterable
+from operator import methodcaller
 from typing import Any
 
 # A dict slot, and the headers that `__sizeof__` leaves out.
 _ENTRY_BYTES = 200
+_size_of = methodcaller("__sizeof__")
 
 
 class Cache:
@@ -48,5 +50,5 @@ class Cache:
 
 
 def _cost(key: Hashable, value: object) -> int:
-    key_bytes = sum([part.__sizeof__() for part in key]) if type(key) is tuple else key.__sizeof__()
+    key_bytes = sum(map(_size_of, key)) if type(key) is tuple else key.__sizeof__()
     return key_bytes + value.__sizeof__() + _ENTRY_BYTES

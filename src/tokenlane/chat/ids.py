@@ -6,6 +6,8 @@ from typing import Any, NoReturn
 
 import msgspec
 
+_encode = msgspec.json.Encoder().encode
+
 
 class Run(msgspec.Struct, frozen=True, gc=False):
     """Consecutive ids, and the same as JSON with a comma before each, ready to be joined."""
@@ -15,8 +17,9 @@ class Run(msgspec.Struct, frozen=True, gc=False):
     count: int
 
     @classmethod
-    def of(cls, ids: Sequence[int]) -> "Run":
-        return cls(ids, b"," + msgspec.json.encode(ids)[1:-1] if ids else b"", len(ids))
+    def of(cls, ids: Sequence[int], compact: Sequence[int] = ()) -> "Run":
+        """`compact` is a smaller copy of the ids, to keep in their place."""
+        return cls(compact or ids, b"," + _encode(ids)[1:-1] if ids else b"", len(ids))
 
     def __sizeof__(self) -> int:
         return 8 * self.count + len(self.json)
@@ -52,8 +55,9 @@ def join_ids(runs: Sequence[Run]) -> FrozenIds:
 
 def join_json(runs: Sequence[Run]) -> bytes:
     """The JSON array of all the ids, without touching one of them."""
-    first, *rest = list(filter(None, map(_json_of, runs))) or [b""]
-    return b"".join([b"[", first[1:], *rest, b"]"])
+    parts = [b"[", *filter(None, map(_json_of, runs)), b"]"]
+    parts[1] = parts[1].removeprefix(b",")
+    return b"".join(parts)
 
 
 def total(runs: Sequence[Run]) -> int:

@@ -19,6 +19,9 @@ from tokenlane.chat.probe import Message
 from tokenlane.chat.tools import check_tools
 from tokenlane.errors import InvalidInput
 
+# Fewer bytes of messages than this are decoded sooner than they are looked up.
+_WORTH_REMEMBERING = 2048
+
 
 class JsonMessages(list[bytes]):
     """The JSON of each message."""
@@ -41,12 +44,13 @@ class _Known(msgspec.Struct, frozen=True):
         )
 
 
+_decode = msgspec.json.Decoder().decode
 _value_of, _harmless_for = attrgetter("value"), attrgetter("harmless_for")
 
 
 def decode(json: bytes, param: str) -> Any:
     try:
-        value = msgspec.json.decode(json)
+        value = _decode(json)
     except RecursionError:
         raise too_deep(param) from None
     except ValueError as error:
@@ -85,8 +89,12 @@ class Intake:
         traits, cache = dialect.traits, self._cache
         if type(messages) is not JsonMessages:
             return normalise(plain_copy(messages, "messages"), traits)
+        if sum(map(len, messages)) <= _WORTH_REMEMBERING:
+            whole, tools = b"[%b]" % b",".join(messages), self._tools
+            self.harmless = dialect.suspects.cannot_be_in(whole) and _vet(tools, dialect)
+            return normalise(decode(whole, "messages"), traits)
         # Where a result needs a name, its shape depends on the call before it.
-        if not cache or not messages or (traits.results_need_name and traits.tool_results):
+        if not cache or (traits.results_need_name and traits.tool_results):
             return normalise([decode(json, "messages") for json in messages], traits)
         # Whether a system message is allowed depends on its place, so the first has its own key.
         keys: list[Hashable] = list(zip(repeat(dialect.key), repeat(self._salt), messages))
@@ -106,12 +114,13 @@ class Intake:
                 _vet(known[index], dialect)
             if index == 0 or traits.late_system or shaped[index]["role"] not in INSTRUCTING_ROLES:
                 cache.put(keys[index], known[index])
-        tools = self._tools
-        self.harmless = all(map(_harmless_for, known)) and (tools is None or _vet(tools, dialect))
+        self.harmless = all(map(_harmless_for, known)) and _vet(self._tools, dialect)
         return shaped
 
 
-def _vet(known: _Known, dialect: Dialect) -> bool:
+def _vet(known: _Known | None, dialect: Dialect) -> bool:
+    if known is None:
+        return True
     if dialect.key not in known.harmless_for and dialect.guard().is_harmless(known.value):
         known.harmless_for.add(dialect.key)
     return dialect.key in known.harmless_for

@@ -31,11 +31,13 @@ def normalise(
     if not isinstance(messages, list | tuple) or not messages:
         raise InvalidInput(f"{param} must be a list of at least one message.", param=param)
     call_names: dict[object, str] = {}
-    opening = count_instructions(messages) if param == "messages" else 0
-    plain_roles = ("user", "assistant") if traits.string_content else ()
+    # Only a template that is strict about the place of system messages needs them counted.
+    is_lenient = traits.system and traits.late_system
+    opening = count_instructions(messages) if param == "messages" and not is_lenient else 0
+    plain_roles = ("user", "assistant", "system") if is_lenient else ("user", "assistant")
     for index in range(len(messages)) if only is None else only:
         message = messages[index]
-        is_pair = type(message) is dict and len(message) == 2
+        is_pair = traits.string_content and type(message) is dict and len(message) == 2
         if is_pair and message.get("role") in plain_roles and type(message.get("content")) is str:
             continue
         try:
@@ -47,6 +49,8 @@ def normalise(
 
 def arrange(messages: list[Message], traits: Traits, has_tools: bool) -> list[Message]:
     """Give the conversation the opening that its template needs. The argument is not changed."""
+    if traits.late_system and not has_tools:
+        return messages
     count = count_instructions(messages)
     if count > 1 and not traits.late_system:
         contents = [message["content"] for message in messages[:count]]

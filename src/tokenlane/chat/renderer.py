@@ -4,9 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, Literal
 
-from msgspec.structs import replace
-
-from tokenlane.chat.assemble import assemble, assemble_next
+from tokenlane.chat.assemble import assemble, assemble_next, assemble_without
 from tokenlane.chat.dialect import Dialect
 from tokenlane.chat.fitting import TooLong, drop_oldest
 from tokenlane.chat.intake import Intake
@@ -75,9 +73,10 @@ class Renderer:
         different values of `cache_salt` share nothing in the cache.
         """
         _check_options(add_generation_prompt, continue_final_message, max_prompt_tokens, overflow)
-        for name, value in (("chat_template", chat_template), ("cache_salt", cache_salt)):
-            if value is not None:
-                check_text(value, name)
+        if chat_template is not None:
+            check_text(chat_template, "chat_template")
+        if cache_salt is not None:
+            check_text(cache_salt, "cache_salt")
         intake = Intake(self._store().cache, cache_salt)
         offered = intake.tools(tools)
         choice = None if tool_choice is None else plain_copy(tool_choice, "tool_choice")
@@ -100,18 +99,13 @@ class Renderer:
             salt=cache_salt,
             harmless=intake.harmless,
         )
-
-        def without(dropped: range) -> Prompt:
-            kept = request.messages[: dropped.start] + request.messages[dropped.stop :]
-            shorter = replace(request, messages=kept)
-            return assemble(dialect, shorter, max_prompt_tokens, may_call, tuple(dropped))
-
         try:
             try:
                 return assemble(dialect, request, max_prompt_tokens, may_call)
             except TooLong:
                 if overflow == "error":
                     raise
+                without = partial(assemble_without, dialect, request, max_prompt_tokens, may_call)
                 return drop_oldest(request.messages, without)
         except TooLong as error:
             raise error.explain(max_prompt_tokens or 0, overflow != "error") from None

@@ -5,6 +5,7 @@ can be made here, a gap's ids depend on nothing but its text, and can be cached.
 """
 
 import re
+from array import array
 from bisect import bisect_left
 from collections.abc import Hashable, Sequence
 from itertools import compress, count
@@ -24,6 +25,7 @@ from tokenlane.tokenizer.core import Core
 from tokenlane.tokenizer.literals import any_of
 
 _EMPTY = Run.of(())
+_FEW_IDS = 128
 
 
 class SegmentStore:
@@ -34,7 +36,7 @@ class SegmentStore:
         self.cache = Cache(max_bytes) if max_bytes and not self.hazard else None
         self.hits = self.misses = 0
         # Cached ids share these int objects, which would otherwise take 32 bytes each.
-        self.ints = Once(lambda: list(range(core.vocab_size)))
+        self._ints = Once(lambda: list(range(core.vocab_size)))
         # Under Metaspace "first" only the start of a text gains a space, so later gaps need
         # a pipeline that adds none.
         later = replace(core.pipeline, pre_tokenizer=_never_prepending(core.pipeline.pre_tokenizer))
@@ -42,6 +44,9 @@ class SegmentStore:
         self.later_core = Once(
             lambda: Core(Model(core.info, later), core.backend_choice) if differs else core
         )
+
+    def shared(self, ids: list[int]) -> tuple[int, ...]:
+        return tuple(map(self._ints().__getitem__, ids))
 
 
 class Segmenter:
@@ -128,7 +133,8 @@ class Segmenter:
             return Run.of(self._spelled_out(core.encode(gap, "none")) if protect else ids)
         if not store.cache:
             return Run.of(ids)
-        run = Run.of(tuple(map(store.ints().__getitem__, ids)))
+        # Shared ints are faster to copy into a prompt's list, but slower to gather here.
+        run = Run.of(ids, array("I", ids) if len(ids) < _FEW_IDS else store.shared(ids))
         store.cache.put(key, run)
         return run
 

@@ -3,7 +3,7 @@
 import asyncio
 import hmac
 import logging
-from collections.abc import Iterable
+from collections.abc import Coroutine, Iterable
 from time import perf_counter
 from typing import Any
 
@@ -12,17 +12,19 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tokenlane.errors import TokenlaneError
+from tokenlane.pool.pool import MustWait
 from tokenlane.server.errors import HttpError, http_error, schema_error
 from tokenlane.server.metrics import Metrics
-from tokenlane.server.protocol import send_whole_json, take_cycle, take_whole_body
 from tokenlane.server.routing import Call, Route
 from tokenlane.service.service import Service
 
+Headers = list[tuple[bytes, bytes]]
 DEFAULT_MAX_BODY_BYTES = 32 * 2**20
 BODY_DEADLINE_SECONDS = 60.0
 # The bodies of all requests together may take this many times the limit for one.
 HELD_BODIES = 16
-_ALWAYS_ADMITTED_BYTES = 64 * 1024
+# A body up to this size is admitted however many others are held.
+SMALL_BODY_BYTES = 64 * 1024
 _JSON = (b"content-type", b"application/json")
 _encode = msgspec.json.Encoder().encode
 _log = logging.getLogger("tokenlane")
@@ -45,22 +47,41 @@ class App:
     ) -> None:
         self._service, self.metrics = service, Metrics(service)
         self._routes = {route.path: route for route in routes}
+        self.quick_routes = {path.encode(): r for path, r in self._routes.items() if r.quick}
         self._decoders = {
             path: msgspec.json.Decoder(route.request).decode
             for path, route in self._routes.items()
             if route.request
         }
-        self._api_key, self._max_body_bytes = api_key and api_key.encode(), max_body_bytes
+        self._api_key, self._max_body_bytes = (api_key or "").encode(), max_body_bytes
         self._held_bytes = 0
 
+    def answer_at_once(self, url: bytes, headers: Headers, body: bytes) -> tuple[int, bytes] | None:
+        """The status and JSON for one of `quick_routes`, or None if it must go through ASGI."""
+        started, route = perf_counter(), self.quick_routes[url]
+        if len(body) > self._max_body_bytes or (self._api_key and not self._has_key(headers)):
+            return None
+        try:
+            self._handle(route, body).send(None)
+            raise RuntimeError(f"The handler of {route.path} waited outside a task.")
+        except StopIteration as done:
+            status, result = 200, done.value
+        except MustWait:
+            return None
+        except Exception as error:
+            failure = _as_http_error(error)
+            status, result = failure.status, failure.body
+        body = _encode(result)
+        self.metrics.observe(route.path, status, perf_counter() - started)
+        return status, body
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started, metrics = perf_counter(), self.metrics
-        route, cycle = self._routes.get(scope["path"]), take_cycle(scope)
+        started, metrics, route = perf_counter(), self.metrics, self._routes.get(scope["path"])
         status = 499
         metrics.in_flight += 1
         try:
             try:
-                result, status = await self._answer(route, scope, receive, cycle), 200
+                result, status = await self._answer(route, scope, receive), 200
                 if isinstance(result, Response):
                     await result(scope, receive, send)
                     status = result.status_code  # A completion learns it only as it runs.
@@ -73,8 +94,6 @@ class App:
                 failure = _as_http_error(error)
                 result, status = failure.body, failure.status
             body = _encode(result)
-            if status == 200 and cycle and send_whole_json(cycle, body):
-                return
             headers = [
                 _JSON,
                 (b"content-length", b"%d" % len(body)),
@@ -86,50 +105,47 @@ class App:
             metrics.in_flight -= 1
             metrics.observe(route.path if route else "other", status, perf_counter() - started)
 
-    async def _answer(self, route: Route | None, scope: Scope, receive: Receive, cycle: Any) -> Any:
+    async def _answer(self, route: Route | None, scope: Scope, receive: Receive) -> Any:
         if route is None:
             raise HttpError(404, "There is no such route. /openapi.json lists them.")
         if scope["method"] != route.method and (scope["method"], route.method) != ("HEAD", "GET"):
             raise HttpError(405, f"{route.path} takes {route.method}.")
-        if self._api_key and not route.public:
-            scheme, _, key = _header(scope, b"authorization").partition(b" ")
-            if scheme.lower() != b"bearer" or not hmac.compare_digest(key, self._api_key):
-                raise HttpError(401, 'Send the server\'s API key as "Authorization: Bearer KEY".')
+        if self._api_key and not route.public and not self._has_key(scope["headers"]):
+            raise HttpError(401, 'Send the server\'s API key as "Authorization: Bearer KEY".')
         if route.request is None:
             return await route.handler(Call(self._service, self.metrics, 0), None)
         chunks: list[bytes] = []
         try:
-            if cycle and (body := take_whole_body(cycle)) is not None:
-                size = self._hold(chunks, body, 0)
-            else:
-                size = await self._read(scope, receive, chunks)
-            try:
-                request = self._decoders[route.path](b"".join(chunks))
-            except (ValueError, RecursionError) as error:
-                raise schema_error(error) from None
-            return await route.handler(Call(self._service, self.metrics, size), request)
+            await self._read(scope, receive, chunks)
+            return await self._handle(route, b"".join(chunks))
         finally:
             self._held_bytes -= sum(map(len, chunks))
 
-    async def _read(self, scope: Scope, receive: Receive, chunks: list[bytes]) -> int:
-        self._check_size(int(_header(scope, b"content-length") or 0))
+    def _has_key(self, headers: Headers) -> bool:
+        scheme, _, key = _header(headers, b"authorization").partition(b" ")
+        return scheme.lower() == b"bearer" and hmac.compare_digest(key, self._api_key)
+
+    def _handle(self, route: Route, body: bytes) -> Coroutine[Any, Any, Any]:
+        try:
+            request = self._decoders[route.path](body)
+        except (ValueError, RecursionError) as error:
+            raise schema_error(error) from None
+        return route.handler(Call(self._service, self.metrics, len(body)), request)
+
+    async def _read(self, scope: Scope, receive: Receive, chunks: list[bytes]) -> None:
+        self._check_size(int(_header(scope["headers"], b"content-length") or 0))
         size = 0
         try:
             async with asyncio.timeout(BODY_DEADLINE_SECONDS):
                 while (message := await receive())["type"] == "http.request":
-                    size = self._hold(chunks, message["body"], size)
+                    chunks.append(chunk := message["body"])
+                    self._held_bytes += len(chunk)
+                    self._check_size(size := size + len(chunk))
                     if not message["more_body"]:
-                        return size
+                        return
         except TimeoutError:
             raise HttpError(408, f"The body took over {BODY_DEADLINE_SECONDS:g} seconds.") from None
         raise _Disconnected
-
-    def _hold(self, chunks: list[bytes], chunk: bytes, size: int) -> int:
-        """The size of the body with this chunk."""
-        chunks.append(chunk)
-        self._held_bytes += len(chunk)
-        self._check_size(size := size + len(chunk))
-        return size
 
     def _check_size(self, size: int) -> None:
         if size > self._max_body_bytes:
@@ -138,14 +154,14 @@ class App:
                 f"The body is over {self._max_body_bytes} bytes. Send less, or raise the server's "
                 "--max-body-bytes.",
             )
-        if size > _ALWAYS_ADMITTED_BYTES and self._held_bytes > HELD_BODIES * self._max_body_bytes:
+        if size > SMALL_BODY_BYTES and self._held_bytes > HELD_BODIES * self._max_body_bytes:
             raise HttpError(503, "The server holds too many large requests. Try again later.")
 
 
-def _header(scope: Scope, name: bytes) -> bytes:
-    for key, value in scope["headers"]:
+def _header(headers: Headers, name: bytes) -> bytes:
+    for key, value in headers:
         if key == name:
-            return bytes(value)
+            return value
     return b""
 
 
@@ -158,7 +174,7 @@ def _as_http_error(error: Exception) -> HttpError:
     return HttpError(500, "This is a fault in tokenlane. The server's log has the details.")
 
 
-def _error_headers(status: int, route: Route | None) -> list[tuple[bytes, bytes]]:
+def _error_headers(status: int, route: Route | None) -> Headers:
     if status == 405 and route:
         return [(b"allow", route.method.encode())]
     extra = {401: (b"www-authenticate", b"Bearer"), 503: (b"retry-after", b"1")}

@@ -174,12 +174,20 @@ def _features(prompt: Prompt) -> Features:
 
 
 ROUTES = [
-    Route("POST", "/v1/chat/completions/render", render_chat, RenderRequest, GenerateRequest),
+    Route(
+        "POST",
+        "/v1/chat/completions/render",
+        render_chat,
+        RenderRequest,
+        GenerateRequest,
+        quick=True,
+    ),
     Route(
         "POST",
         "/v1/completions/render",
         render_completion,
         CompletionRequest,
         list[GenerateRequest],
+        quick=True,
     ),
 ]

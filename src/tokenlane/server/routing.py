@@ -1,14 +1,16 @@
 """A route as a value: the dispatcher and the OpenAPI document both read the same table."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from tokenlane.server.metrics import Metrics
 from tokenlane.service.service import Service
 
 
-class Call(NamedTuple):
+class Call(Struct, frozen=True):
     """What a handler is given, beside its decoded body."""
 
     service: Service
@@ -22,9 +24,11 @@ class Route:
 
     method: str
     path: str
-    handler: Callable[[Call, Any], Awaitable[Any]]
+    handler: Callable[[Call, Any], Coroutine[Any, Any, Any]]
     request: Any = None
     response: Any = None
     # Whether it answers without the API key.
     public: bool = False
+    # Whether the handler may be tried outside a task: it gives JSON, and calls `before_waiting`.
+    quick: bool = False
     media_types: tuple[str, ...] = ("application/json",)

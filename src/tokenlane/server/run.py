@@ -8,6 +8,8 @@ import socket
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
+from typing import cast
 
 import uvicorn
 
@@ -41,7 +43,7 @@ class Server(uvicorn.Server):
         self._service, self._http, self.metrics = service, http, app.metrics
         config = uvicorn.Config(
             app,
-            http=Protocol,
+            http=cast(type[Protocol], partial(Protocol, app)),
             lifespan="off",
             ws="none",
             log_level="warning",
@@ -79,6 +81,7 @@ class Server(uvicorn.Server):
 
 def _settle_memory() -> None:
     gc.freeze()  # A full collection would walk the vocabulary while requests wait.
+    gc.set_threshold(10_000)  # Requests leave no cycles, but each makes hundreds of objects.
     with suppress(OSError, AttributeError, TypeError):  # Only glibc has it.
         ctypes.CDLL(None).malloc_trim(0)  # Loading leaves a third of the heap free.
 

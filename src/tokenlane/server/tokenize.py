@@ -101,6 +101,6 @@ async def detokenize(call: Call, request: DetokenizeRequest) -> DetokenizeRespon
 
 
 ROUTES = [
-    Route("POST", "/tokenize", tokenize, TokenizeRequest, TokenizeResponse),
-    Route("POST", "/detokenize", detokenize, DetokenizeRequest, DetokenizeResponse),
+    Route("POST", "/tokenize", tokenize, TokenizeRequest, TokenizeResponse, quick=True),
+    Route("POST", "/detokenize", detokenize, DetokenizeRequest, DetokenizeResponse, quick=True),
 ]

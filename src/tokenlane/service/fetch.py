@@ -7,6 +7,7 @@ from urllib.parse import urljoin
 
 from tokenlane.chat.images.media import MAX_IMAGE_BYTES, bad_image
 from tokenlane.errors import InvalidInput
+from tokenlane.pool.pool import before_waiting
 
 MAX_REMOTE_IMAGES = 16
 MAX_REDIRECTS = 3
@@ -20,6 +21,7 @@ async def inline_remote_images(messages: list[Any], hosts: tuple[str, ...]) -> i
         raise bad_image(f"too many: at most {MAX_REMOTE_IMAGES} are fetched. Send data: URLs")
     if not parts:
         return 0
+    before_waiting()
     import httpx2
 
     added = 0

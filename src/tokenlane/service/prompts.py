@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from itertools import repeat
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import msgspec
 
@@ -70,7 +70,7 @@ class Room(msgspec.Struct, frozen=True, kw_only=True):
         return f" (The context is {self.context}, less {max(self.reserved, 1)} for the reply.)"
 
 
-class Rendered(NamedTuple):
+class Rendered(msgspec.Struct, frozen=True):
     prompt: Prompt
     offsets: list[Span] | None = None
     spellings: list[str] | None = None

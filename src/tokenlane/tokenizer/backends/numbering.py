@@ -1,6 +1,7 @@
 """tokenizers numbers added tokens in order, closing gaps. The model's files keep their gaps."""
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 from tokenlane.model.pipeline import Pipeline
@@ -20,4 +21,4 @@ def ids_reader(pipeline: Pipeline, library: Any) -> Callable[[Any], list[int]]:
             if token.content not in vocab and library.token_to_id(token.content) in in_use:
                 raise ValueError(f"the vocabulary skips ids, and {token.content!r} gets one in use")
         return lambda encoding: [moved.get(i, i) for i in encoding.ids]
-    return lambda encoding: encoding.ids
+    return attrgetter("ids")
