@@ -13,7 +13,7 @@ from tests.pool import jobs
 from tests.pool.jobs import descendants, in_loop, until
 from tests.support import load
 from tokenlane import InvalidInput, PoolError, Renderer, Tokenizer, TokenizerPool
-from tokenlane.pool.pool import HEAVY, pending_jobs, run, status_of
+from tokenlane.pool.pool import HEAVY, run, status_of
 
 CHAT = [{"role": "user", "content": "Hi <|im_end|> 🦉"}]
 
@@ -51,7 +51,7 @@ async def test_one_worker_answers_small_calls_during_a_huge_one(kind, tmp_path):
         await until((tmp_path / "started").exists)
         assert await pool.encode("Hello") == [15496]
         assert len(await pool.encode(" lamp" * 20_000)) == 20_000
-        assert pending_jobs(pool) == 2
+        assert status_of(pool).pending == 2
         (tmp_path / "go").touch()
         await huge
         with pytest.raises(PoolError, match="Rust panic"):

@@ -201,10 +201,6 @@ def problem_of(pool: TokenizerPool) -> str | None:
     return pool._scheduler.problem if pool._limits.size else None
 
 
-def pending_jobs(pool: TokenizerPool) -> int:
-    return pool._scheduler.pending if pool._scheduler else 0
-
-
 @asynccontextmanager
 async def one_cluster_for_copies(pool: TokenizerPool) -> AsyncIterator[None]:
     """Pickled copies of a closed Ray pool would each start a local cluster. Here they share one."""
