@@ -7,7 +7,11 @@ from tests.chat.helpers import TOOL
 from tests.serving import serve
 from tests.support import folder
 
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+# Left alone, Chromium calls its maker's hosts as it starts.
+LOOPBACK_ONLY = [
+    *("--disable-background-networking", "--disable-component-update", "--disable-sync"),
+    *("--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"),
+]
 
 
 def test_tokens_gives_text_bytes_and_the_control_flag(smollm2):
@@ -29,7 +33,7 @@ def browser():
     playwright = pytest.importorskip("playwright.sync_api")
     chromium = shutil.which("chromium") or pytest.skip("chromium is not on PATH")
     with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=chromium, args=QUIET)
+        yield driver.chromium.launch(executable_path=chromium, args=LOOPBACK_ONLY)
 
 
 @pytest.fixture
