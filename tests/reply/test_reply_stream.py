@@ -256,7 +256,7 @@ def test_interleaved_streams_stay_apart_and_leave_nothing_behind(tok, streams):
     try:
         before = sys.getallocatedblocks()
         interleave(streams)
-        assert not any(isinstance(thing, ReplyStream) for thing in gc.get_objects())
+        assert ReplyStream not in map(type, gc.get_objects())  # isinstance wakes lazy proxies.
         gc.collect()
         assert sys.getallocatedblocks() - before < 400
     finally:
