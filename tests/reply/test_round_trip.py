@@ -51,7 +51,7 @@ def test_each_shape_of_turn_comes_back(template):
 @each_template
 def test_many_turns_come_back(template):
     check(
-        template, tokenizer_for(template), turns()[len(template.stem) :: 80] + one_of_each_shape()
+        template, tokenizer_for(template), turns()[len(template.stem) :: 40] + one_of_each_shape()
     )
 
 

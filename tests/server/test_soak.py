@@ -62,7 +62,7 @@ def test_schemathesis_finds_no_500_and_no_answer_outside_the_document(qwen3, tmp
     checks = "not_a_server_error,content_type_conformance,response_schema_conformance"
     command = [
         *(Path(sys.executable).with_name("schemathesis"), "run", f"{qwen3.base_url}/openapi.json"),
-        *("--checks", checks, "--phases", "fuzzing", "--max-examples", "40", "--seed", "1"),
+        *("--checks", checks, "--phases", "fuzzing", "--max-examples", "60", "--seed", "1"),
         *("--suppress-health-check", "all"),
     ]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=280)
