@@ -10,6 +10,9 @@ from pathlib import Path
 
 import httpx
 
+# For peers' servers: they close an idle connection after 5 seconds, when httpx may still reuse it.
+NO_REUSE = {"Connection": "close"}
+
 
 class Server(httpx.Client):
     """A client of the server, which also knows its process."""

@@ -7,7 +7,7 @@ import pytest
 from tests.engines.llama import llama_server, write_gguf
 from tests.engines.proofs import GREEDY, Proofs
 from tests.engines.serving import QUESTION, Front, eventually, free_port
-from tests.serving import serve
+from tests.serving import NO_REUSE, serve
 from tests.support import HUB
 
 pytestmark = pytest.mark.full
@@ -30,8 +30,11 @@ class TestSmolLM2(Proofs):
     @pytest.fixture(scope="class")
     @staticmethod
     def llama(gguf):
-        with llama_server(gguf, port := free_port()), httpx.Client(timeout=120) as client:
-            client.base_url = f"http://127.0.0.1:{port}"
+        url = f"http://127.0.0.1:{(port := free_port())}"
+        with (
+            llama_server(gguf, port),
+            httpx.Client(base_url=url, timeout=120, headers=NO_REUSE) as client,
+        ):
             yield client
 
     @pytest.fixture(scope="class")

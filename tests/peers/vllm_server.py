@@ -16,6 +16,8 @@ from pathlib import Path
 
 import httpx
 
+from tests.serving import NO_REUSE
+
 ENVS = Path(__file__).parents[2] / ".venvs"
 _LOOPBACK_ONLY = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 _SETTINGS = {
@@ -69,7 +71,10 @@ def _start(env, *arguments, wait=900):
             start_new_session=True,
         )
         try:
-            with _relay(path) as url, Vllm(base_url=url, timeout=600, trust_env=False) as server:
+            with (
+                _relay(path) as url,
+                Vllm(base_url=url, timeout=600, trust_env=False, headers=NO_REUSE) as server,
+            ):
                 server.process, server.log = process, Path(log.name)
                 _wait_until_healthy(server, wait)
                 yield server

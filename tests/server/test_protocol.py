@@ -6,9 +6,11 @@ import socket
 import time
 from contextlib import contextmanager
 
+import httpx
 import pytest
 
-from tests.support import load
+from tests.serving import serve
+from tests.support import HUB, load
 
 
 def post(text, *headers):
@@ -87,11 +89,27 @@ def test_a_small_request_for_much_work_is_served_and_counted_once(smollm2):
     assert smollm2.metric("tokenlane_prompt_tokens_total") == before + 1000
 
 
-def test_an_idle_connection_is_closed_but_not_one_with_a_request_under_way(smollm2):
-    with connected(smollm2) as waiting, connected(smollm2) as idle:
+def test_an_idle_connection_outlasts_a_clients_own_limit(smollm2):
+    with connected(smollm2) as quick, connected(smollm2) as slow:
+        for pause in (0, httpx.Limits().keepalive_expiry + 1):
+            time.sleep(pause)
+            quick.send(post("Hello"))
+            slow.send(post(["Hello"] * 1000))
+            assert (quick.tokens(), slow.tokens()) == ([19556], [[19556]] * 1000)
+
+
+def test_an_idle_connection_is_closed_but_not_one_with_a_request_under_way():
+    with (
+        serve(HUB["smollm2"], "--keep-alive-timeout", 1) as server,
+        connected(server) as waiting,
+        connected(server) as quick,
+        connected(server) as slow,
+    ):
         waiting.send(post("Hello") + post("Hello")[:-3])
         assert waiting.tokens() == [19556]
-        idle.send(post("Hello"))
-        assert (idle.tokens(), idle.file.read()) == ([19556], b"")
+        quick.send(post("Hello"))
+        slow.send(post(["Hello"] * 1000))
+        assert (quick.tokens(), quick.file.read()) == ([19556], b"")
+        assert (slow.tokens(), slow.file.read()) == ([[19556]] * 1000, b"")
         waiting.send(post("Hello")[-3:])
         assert waiting.tokens() == [19556]

@@ -13,7 +13,12 @@ from tokenlane.pool.pool import (
     DEFAULT_START_TIMEOUT,
     TokenizerPool,
 )
-from tokenlane.service.settings import DEFAULT_REQUEST_SECONDS, EngineSettings, Settings
+from tokenlane.service.settings import (
+    DEFAULT_KEEP_ALIVE_SECONDS,
+    DEFAULT_REQUEST_SECONDS,
+    EngineSettings,
+    Settings,
+)
 from tokenlane.tokenizer.tokenizer import Tokenizer
 
 
@@ -30,6 +35,7 @@ def serve(
     port: flags.Port = 8000,
     api_server_count: flags.ApiServerCount = 1,
     max_body_bytes: flags.MaxBodyBytes = 32 * 2**20,
+    keep_alive_timeout: flags.KeepAliveTimeout = DEFAULT_KEEP_ALIVE_SECONDS,
     api_key: flags.ApiKey = None,
     trust_control_tokens: flags.TrustControlTokens = False,
     trust_request_chat_template: flags.TrustRequestChatTemplate = False,
@@ -80,7 +86,13 @@ def serve(
         trust_request_chat_template=trust_request_chat_template,
         allowed_media_domains=tuple(host.lower() for host in allowed_media_domains or ()),
     )
-    http = run.HttpSettings(host=host, port=port, api_key=api_key, max_body_bytes=max_body_bytes)
+    http = run.HttpSettings(
+        host=host,
+        port=port,
+        api_key=api_key,
+        max_body_bytes=max_body_bytes,
+        keep_alive_seconds=keep_alive_timeout,
+    )
     fleet.serve(
         fleet.Plan(renderer, pool, settings, http),
         api_server_count,

@@ -27,6 +27,9 @@ Host = Annotated[str, _http(help="The address to listen on.")]
 Port = Annotated[int, _http(min=0, max=65535, help="0 picks a free one.")]
 ApiServerCount = Annotated[int, _http(min=1, help="Server processes that share the port.")]
 MaxBodyBytes = Annotated[int, _http(min=1, help="Larger requests get a 413.")]
+KeepAliveTimeout = Annotated[
+    int, _http(min=1, help="The seconds that an idle connection stays open. Outlast your clients.")
+]
 
 ApiKey = Annotated[
     str | None, _trust(envvar="TOKENLANE_API_KEY", help="Require this bearer token.")

@@ -18,6 +18,7 @@ from tokenlane.server.app import DEFAULT_MAX_BODY_BYTES, App
 from tokenlane.server.protocol import Protocol
 from tokenlane.server.routes import ROUTES
 from tokenlane.service.service import Service
+from tokenlane.service.settings import DEFAULT_KEEP_ALIVE_SECONDS
 
 DRAIN_SECONDS = 30
 
@@ -28,6 +29,7 @@ class HttpSettings:
     port: int = 8000
     api_key: str | None = None
     max_body_bytes: int = DEFAULT_MAX_BODY_BYTES
+    keep_alive_seconds: int = DEFAULT_KEEP_ALIVE_SECONDS
 
 
 def serve(service: Service, http: HttpSettings, announce: Callable[[str], None]) -> None:
@@ -50,6 +52,7 @@ class Server(uvicorn.Server):
             access_log=False,
             proxy_headers=False,
             server_header=False,
+            timeout_keep_alive=http.keep_alive_seconds,
             timeout_graceful_shutdown=DRAIN_SECONDS,
         )
         super().__init__(config)

@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 
 DEFAULT_REQUEST_SECONDS = 600.0
+# A request is lost if the server closes a connection as the client reuses it. So the client must
+# give it up first: httpx and openai do after 5 seconds, load balancers often after 60, Go after 90.
+DEFAULT_KEEP_ALIVE_SECONDS = 120
 
 
 @dataclass(frozen=True, kw_only=True)
