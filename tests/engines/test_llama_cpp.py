@@ -30,7 +30,8 @@ class TestSmolLM2(Proofs):
     @pytest.fixture(scope="class")
     @staticmethod
     def llama(gguf):
-        url = f"http://127.0.0.1:{(port := free_port())}"
+        port = free_port()
+        url = f"http://127.0.0.1:{port}"
         with (
             llama_server(gguf, port),
             httpx.Client(base_url=url, timeout=120, headers=NO_REUSE) as client,

@@ -15,6 +15,7 @@ from tokenlane.pool.pool import (
 )
 from tokenlane.service.settings import (
     DEFAULT_KEEP_ALIVE_SECONDS,
+    DEFAULT_MAX_BODY_BYTES,
     DEFAULT_REQUEST_SECONDS,
     EngineSettings,
     Settings,
@@ -34,7 +35,7 @@ def serve(
     host: flags.Host = "127.0.0.1",
     port: flags.Port = 8000,
     api_server_count: flags.ApiServerCount = 1,
-    max_body_bytes: flags.MaxBodyBytes = 32 * 2**20,
+    max_body_bytes: flags.MaxBodyBytes = DEFAULT_MAX_BODY_BYTES,
     keep_alive_timeout: flags.KeepAliveTimeout = DEFAULT_KEEP_ALIVE_SECONDS,
     api_key: flags.ApiKey = None,
     trust_control_tokens: flags.TrustControlTokens = False,

@@ -17,9 +17,9 @@ from tokenlane.server.errors import HttpError, http_error, schema_error
 from tokenlane.server.metrics import Metrics
 from tokenlane.server.routing import Call, Route
 from tokenlane.service.service import Service
+from tokenlane.service.settings import DEFAULT_MAX_BODY_BYTES
 
 Headers = list[tuple[bytes, bytes]]
-DEFAULT_MAX_BODY_BYTES = 32 * 2**20
 BODY_DEADLINE_SECONDS = 60.0
 # The bodies of all requests together may take this many times the limit for one.
 HELD_BODIES = 16

@@ -14,11 +14,11 @@ from typing import cast
 import uvicorn
 
 from tokenlane.errors import TokenlaneError
-from tokenlane.server.app import DEFAULT_MAX_BODY_BYTES, App
+from tokenlane.server.app import App
 from tokenlane.server.protocol import Protocol
 from tokenlane.server.routes import ROUTES
 from tokenlane.service.service import Service
-from tokenlane.service.settings import DEFAULT_KEEP_ALIVE_SECONDS
+from tokenlane.service.settings import DEFAULT_KEEP_ALIVE_SECONDS, DEFAULT_MAX_BODY_BYTES
 
 DRAIN_SECONDS = 30
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+DEFAULT_MAX_BODY_BYTES = 32 * 2**20
 DEFAULT_REQUEST_SECONDS = 600.0
 # A request is lost if the server closes a connection as the client reuses it. So the client must
 # give it up first: httpx and openai do after 5 seconds, load balancers often after 60, Go after 90.
