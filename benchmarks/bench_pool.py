@@ -16,7 +16,7 @@ from pathlib import Path
 from benchmarks.harness import Row, in_env, real_text
 from tests.serving import serve
 from tokenlane import Tokenizer, TokenizerPool
-from tokenlane.service.bulk import Recipe, encode_file
+from tokenlane.tools.bulk import Recipe, encode_file
 
 THREADS = 8
 OPTIONS = [{}, {"max_length": 256}, {"add_special_tokens": False}, {"max_length": 1024}]

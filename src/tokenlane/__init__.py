@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 from tokenlane.errors import EngineError, InvalidInput, LoadError, PoolError, TokenlaneError
 
 if TYPE_CHECKING:
-    from tokenlane.chat.prompt import Prompt
     from tokenlane.chat.renderer import Renderer
     from tokenlane.constraints.bad_words import BadWords, bad_word_ids
     from tokenlane.constraints.compiler import GrammarCompiler
@@ -17,10 +16,11 @@ if TYPE_CHECKING:
     from tokenlane.engines.engine import Engine, Sampling, Step
     from tokenlane.formats import ReplyFormat
     from tokenlane.pool.pool import TokenizerPool
+    from tokenlane.prompt import Prompt
     from tokenlane.reply.detokenizer import Detokenizer
     from tokenlane.reply.reply_stream import ReplyStream
-    from tokenlane.service.inspection import ModelReport, inspect_model
     from tokenlane.tokenizer.tokenizer import Tokenizer
+    from tokenlane.tools.inspection import ModelReport, inspect_model
 
 __all__ = [
     "BadWords",
@@ -52,8 +52,8 @@ _HOMES = {
     "Engine": "engines.engine",
     "GrammarCompiler": "constraints.compiler",
     "Matcher": "constraints.matcher",
-    "ModelReport": "service.inspection",
-    "Prompt": "chat.prompt",
+    "ModelReport": "tools.inspection",
+    "Prompt": "prompt",
     "Renderer": "chat.renderer",
     "ReplyFormat": "formats",
     "ReplyStream": "reply.reply_stream",
@@ -62,7 +62,7 @@ _HOMES = {
     "Tokenizer": "tokenizer.tokenizer",
     "TokenizerPool": "pool.pool",
     "bad_word_ids": "constraints.bad_words",
-    "inspect_model": "service.inspection",
+    "inspect_model": "tools.inspection",
 }
 
 

@@ -6,9 +6,9 @@ import pytest
 from tests.chat.helpers import TOOL, calls, renderer, result, says, with_template
 from tests.support import DATA_MODELS, conversations, data_files, folder, needs_transformers
 from tokenlane import InvalidInput
+from tokenlane.chat.conversation import conversation_of
 from tokenlane.chat.messages import arrange
-from tokenlane.chat.prompt import request_of
-from tokenlane.chat.renderer import dialect_of
+from tokenlane.chat.renderer import chat_format_of
 from tokenlane.chat.tools import in_full
 
 pytestmark = needs_transformers
@@ -49,7 +49,7 @@ def test_text_equals_apply_chat_template(path):
         (exchange, [TOOL], {}),
     ]
     ours, compared = with_template(path.stem), 0
-    traits = dialect_of(ours, None, True).traits
+    traits = chat_format_of(ours, None, True).traits
     for messages, tools, options in cases[: 6 if traits.object_arguments else 5]:
         try:
             expected = host("smollm2").apply_chat_template(
@@ -82,8 +82,8 @@ def test_real_conversations_render_as_in_transformers_or_say_what_is_lacking(pat
                 path, with_objects(messages), tools, add_generation_prompt=True
             )
             continue
-        request = request_of(prompt)
-        shaped = arrange(request.messages, dialect_of(ours, None, True).traits, bool(tools))
+        request = conversation_of(prompt)
+        shaped = arrange(request.messages, chat_format_of(ours, None, True).traits, bool(tools))
         expected = transformers_text(path, shaped, request.tools, add_generation_prompt=True)
         if expected is None:  # Some templates fail on a tool that omits an optional field.
             filled = list(map(in_full, request.tools))
@@ -102,7 +102,7 @@ def with_objects(messages):
 
 @pytest.mark.parametrize("model", [*DATA_MODELS, "smollm2"])
 def test_ids_equal_apply_chat_template(model):
-    takes_tools = dialect_of(renderer(model), None, True).traits.tools
+    takes_tools = chat_format_of(renderer(model), None, True).traits.tools
     for chat in conversations("mt-bench")[:5] + conversations("bfcl")[:5] * takes_tools:
         tools = chat.get("tools")
         expected = host(model).apply_chat_template(

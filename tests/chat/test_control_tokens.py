@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tests.chat.helpers import TOOL, calls, renderer, result, says, with_template
 from tests.support import DATA_MODELS, load, tricky_text
 from tokenlane import Renderer
-from tokenlane.chat.renderer import dialect_of
+from tokenlane.chat.renderer import chat_format_of
 from tokenlane.tokenizer.tokenizer import core_of
 
 END = "<|im_end|>"
@@ -15,9 +15,9 @@ SYSTEM = says("system", "Be brief.")
 
 
 def control_ids(chosen, ids, but=()):
-    dialect = dialect_of(chosen, None, True)
-    spellings = map(dialect.core.spelling, ids)
-    return [s for s in spellings if s in dialect.markers.control and s not in but]
+    chat_format = chat_format_of(chosen, None, True)
+    spellings = map(chat_format.core.spelling, ids)
+    return [s for s in spellings if s in chat_format.markers.control and s not in but]
 
 
 @pytest.mark.parametrize(
@@ -117,19 +117,19 @@ def test_an_error_from_the_template_shows_no_mark():
 @pytest.mark.parametrize("model", [*DATA_MODELS, "smollm2"])
 def test_no_text_in_any_field_adds_a_control_token(model):
     chosen = renderer(model)
-    dialect = dialect_of(chosen, None, True)
-    used = sorted(m for m in dialect.markers.control if m in dialect.traits.written)
+    chat_format = chat_format_of(chosen, None, True)
+    used = sorted(m for m in chat_format.markers.control if m in chat_format.traits.written)
     halves = [half for m in used for half in (m[: len(m) // 2], m[len(m) // 2 :], m[1:-1])]
 
     def render(system, user, key, value, output):
         messages, tools = [says("system", system), says("user", user)], None
-        if dialect.traits.tools:
+        if chat_format.traits.tools:
             schema = {
                 "type": "object",
                 "properties": {key: {"type": "string", "description": value}},
             }
             tools = [{"type": "function", "function": TOOL["function"] | {"parameters": schema}}]
-        if dialect.traits.tool_calls:
+        if chat_format.traits.tool_calls:
             messages += [calls(json.dumps({key: value})), result(output)]
         return chosen.render(messages, tools=tools)
 
@@ -141,7 +141,7 @@ def test_no_text_in_any_field_adds_a_control_token(model):
     def check(fields):
         system, *others = fields
         assert control_ids(chosen, render("a", *others).ids) == expected
-        teachable = dialect.markers.teachable
+        teachable = chat_format.markers.teachable
         taught = control_ids(chosen, render(system, *"bcde").ids, but=teachable)
         assert taught == [marker for marker in expected if marker not in teachable]
 

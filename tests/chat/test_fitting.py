@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from tests.chat.helpers import TOOL, calls, renderer, result, says
 from tests.support import load
 from tokenlane import InvalidInput
-from tokenlane.chat.dialect import Dialect
+from tokenlane.chat.chat_format import ChatFormat
 from tokenlane.tokenizer.tokenizer import core_of
 
 SYSTEM = says("system", "Be brief.")
@@ -47,8 +47,8 @@ def test_a_call_is_not_parted_from_its_result():
 
 
 def test_renders_grow_with_the_logarithm(monkeypatch):
-    renders, write = [], Dialect.write
-    monkeypatch.setattr(Dialect, "write", lambda *args: renders.append(1) or write(*args))
+    renders, write = [], ChatFormat.write
+    monkeypatch.setattr(ChatFormat, "write", lambda *args: renders.append(1) or write(*args))
     renderer("smollm2").render(dialogue(1000), max_prompt_tokens=5000, overflow="drop_oldest")
     assert 2 < len(renders) <= 12
 

@@ -12,8 +12,8 @@ from PIL import Image, ImageFile
 from tests.chat.helpers import renderer, says
 from tests.support import data, folder, load, needs_transformers
 from tokenlane import InvalidInput, Renderer, Tokenizer
-from tokenlane.chat.dialect import Dialect
-from tokenlane.chat.images.layouts import LAYOUTS
+from tokenlane.chat.chat_format import ChatFormat
+from tokenlane.chat.media.layouts import LAYOUTS
 from tokenlane.chat.truncation import truncate
 
 IMAGE_ID = 49190
@@ -83,7 +83,7 @@ def test_truncation_can_take_an_image_away_whole():
 def test_images_that_announce_too_many_ids_are_refused_before_encoding(tmp_path, monkeypatch):
     ours = Renderer(Tokenizer.load(model_folder(tmp_path, "qwen3.5", "qwen3")))
     chat = [asks(*[huge_png(8000)] * 256)]
-    monkeypatch.setattr(Dialect, "encode", None)
+    monkeypatch.setattr(ChatFormat, "encode", None)
     with pytest.raises(InvalidInput, match="49152 tokens in its images, but the limit is 32768"):
         ours.render(chat, max_prompt_tokens=32768)
     with pytest.raises(InvalidInput, match="together they take"):

@@ -5,8 +5,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tests.chat.helpers import renderer, says
 from tokenlane import InvalidInput
-from tokenlane.chat.jinja import budget
-from tokenlane.chat.jinja.template import Template
+from tokenlane.chat.templates import budget
+from tokenlane.chat.templates.template import Template
 
 BIG = "{% set big = 'x' * 500000 %}"
 DOUBLE = "{% set n = namespace(v=START) %}{% for _ in range(99) %}{% set n.v = STEP %}{% endfor %}"

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from tests.chat.helpers import says
 from tests.support import BACKENDS, MODELS, folder, load, tricky_text
 from tokenlane import Renderer, Tokenizer
-from tokenlane.chat.prompt import ids_json
 from tokenlane.chat.renderer import store_of
+from tokenlane.prompt import ids_json
 from tokenlane.tokenizer.tokenizer import core_of
 
 VERBATIM = "{% for m in messages %}{{ m.content }}{% endfor %}"

@@ -19,10 +19,9 @@ from tokenlane import (
     Sampling,
     bad_word_ids,
 )
-from tokenlane.chat.images.media import Media
-from tokenlane.chat.prompt import new_prompt, runs_of
 from tokenlane.engines.llama_cpp import LlamaCppEngine
 from tokenlane.engines.vllm import VllmEngine
+from tokenlane.prompt import Media, new_prompt, runs_of
 from tokenlane.service.settings import EngineSettings
 from tokenlane.service.startup import make_engine
 

@@ -11,34 +11,34 @@ from itertools import takewhile
 
 from msgspec.structs import replace
 
-from tokenlane.chat.dialect import Dialect
+from tokenlane.chat.chat_format import ChatFormat
+from tokenlane.chat.conversation import Conversation
 from tokenlane.chat.guard import Guard
 from tokenlane.chat.messages import REASONING_FIELDS, normalise
-from tokenlane.chat.plain import plain_copy
-from tokenlane.chat.probe import Message
-from tokenlane.chat.request import Request
+from tokenlane.chat.templates.probe import Message
 from tokenlane.errors import InvalidInput
 from tokenlane.formats import ReplyFormat
 from tokenlane.formats.patterns import SLOT
+from tokenlane.plain import plain_copy
 from tokenlane.tokenizer.literals import any_of
 
 
 class Bridge:
     """`said` is the reply's text, without `end`, the token that ended it (if one did)."""
 
-    def __init__(self, dialect: Dialect, earlier: Request, said: str, end: str) -> None:
-        self._dialect, self._earlier, self._said, self._end = dialect, earlier, said, end
+    def __init__(self, chat_format: ChatFormat, earlier: Conversation, said: str, end: str) -> None:
+        self._chat_format, self._earlier, self._said, self._end = chat_format, earlier, said, end
         self._words, self._thoughts, self._no_name = (f"q{secrets.randbits(90)}q" for _ in range(3))
-        reply_format = dialect.reply_format
+        reply_format = chat_format.reply_format
         markers = reply_format and reply_format.reasoning_markers
         opener, self._closer = markers or ("<think>", "</think>")
         reasoning, closed, _ = said.partition(self._closer)
         self._reasoned = bool(closed and reasoning.replace(opener, "").strip())
 
-    def request(self, new_messages: list[Message]) -> Request:
+    def conversation(self, new_messages: list[Message]) -> Conversation:
         """The whole conversation, with the stand-in."""
         earlier = self._earlier
-        traits = self._dialect.traits
+        traits = self._chat_format.traits
         results = list(takewhile(_is_result, new_messages))
         reply: Message = {"role": "assistant", "content": None if results else self._words}
         if results:
@@ -60,9 +60,9 @@ class Bridge:
             harmless=False,
         )
 
-    def write(self, request: Request, guard: Guard, keep_history: bool) -> str:
+    def write(self, conversation: Conversation, guard: Guard, keep_history: bool) -> str:
         """The marked text that follows the reply and its end token."""
-        after = self._dialect.write(request, guard)
+        after = self._chat_format.write(conversation, guard)
         head, found, bridge = after.rpartition(self._words)
         if not found:
             raise InvalidInput(
@@ -70,8 +70,8 @@ class Bridge:
                 "Render the whole conversation instead.",
                 param="new_messages",
             )
-        ends = re.compile(any_of(end_tokens(self._dialect)))
-        if request.messages[len(self._earlier.messages) - self._is_prefill].get("tool_calls"):
+        ends = re.compile(any_of(end_tokens(self._chat_format)))
+        if conversation.messages[len(self._earlier.messages) - self._is_prefill].get("tool_calls"):
             if not (end := ends.search(bridge)):
                 raise _rewrites("ends a tool call with no end-of-turn token")
             bridge = bridge[end.start() :]
@@ -85,7 +85,7 @@ class Bridge:
         written_end = found_end[0] if found_end else ""
         if not keep_history:
             self._check_history(head, guard, written_end)
-        closed = self._end == written_end or self._dialect.markers.closes_replies
+        closed = self._end == written_end or self._chat_format.markers.closes_replies
         if self._end and written_end and closed:
             return bridge.lstrip().removeprefix(written_end)
         return bridge
@@ -95,7 +95,7 @@ class Bridge:
         return self._earlier.continue_final_message
 
     def _check_history(self, head: str, guard: Guard, written_end: str) -> None:
-        before = self._dialect.write(self._earlier, guard)
+        before = self._chat_format.write(self._earlier, guard)
         if not head.startswith(before):
             raise _rewrites("changes earlier turns once more follow")
         turn = head[len(before) :]
@@ -104,12 +104,12 @@ class Bridge:
             and (self._thoughts if self._reasoned else self._closer) not in turn
         ):
             raise _rewrites("removes the reply's reasoning")
-        if self._end and self._dialect.markers.closing and written_end != self._end:
+        if self._end and self._chat_format.markers.closing and written_end != self._end:
             raise _rewrites(f"does not end this reply with {self._end}")
 
     def _calls(self, results: list[Message]) -> list[Message]:
         """Some templates repeat a call's name in its result. It is known if there is only one."""
-        reply_format = self._dialect.reply_format
+        reply_format = self._chat_format.reply_format
         names = _called_names(reply_format, self._said) if reply_format else set()
         name = names.pop() if len(names) == 1 else self._no_name
         arguments = json.dumps({"key": self._words})
@@ -136,11 +136,11 @@ def _called_names(reply_format: ReplyFormat, said: str) -> set[str]:
     return set(re.findall(rf"(?:{longest_first})([\w./-]+)", said))
 
 
-def end_tokens(dialect: Dialect) -> set[str]:
+def end_tokens(chat_format: ChatFormat) -> set[str]:
     """Every token that can close an assistant's turn."""
-    core, reply_format = dialect.core, dialect.reply_format
+    core, reply_format = chat_format.core, chat_format.reply_format
     ends = {*map(core.spelling, core.end_ids), *(reply_format.ends if reply_format else ())}
-    return (ends | dialect.markers.closing) & core.added_ids.keys()
+    return (ends | chat_format.markers.closing) & core.added_ids.keys()
 
 
 def _is_result(message: object) -> bool:

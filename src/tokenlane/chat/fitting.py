@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from tokenlane.chat.messages import count_instructions
-from tokenlane.chat.probe import Message
+from tokenlane.chat.templates.probe import Message
 from tokenlane.errors import InvalidInput
 
 T = TypeVar("T")

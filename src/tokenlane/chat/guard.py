@@ -16,11 +16,11 @@ from itertools import accumulate, chain, pairwise, repeat
 from operator import contains
 from typing import Any
 
-from tokenlane.chat.jinja.template import Template
 from tokenlane.chat.markers import Markers
 from tokenlane.chat.messages import REASONING_FIELDS
-from tokenlane.chat.plain import levels
-from tokenlane.chat.probe import Message
+from tokenlane.chat.templates.probe import Message
+from tokenlane.chat.templates.template import Template
+from tokenlane.plain import levels
 from tokenlane.tokenizer.literals import any_of
 
 _ROLES = frozenset({"system", "developer", "user", "assistant", "tool"})

@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass
 
-from tokenlane.chat.jinja.template import Template
-from tokenlane.chat.probe import NEXT, REPLY, USER, Traits
+from tokenlane.chat.templates.probe import NEXT, REPLY, USER, Traits
+from tokenlane.chat.templates.template import Template
 from tokenlane.formats import ReplyFormat
 from tokenlane.tokenizer.core import Core
 from tokenlane.tokenizer.literals import any_of

@@ -12,9 +12,9 @@ from typing import Any
 
 import msgspec
 
-from tokenlane.chat.plain import MAX_NESTING, is_too_deep
-from tokenlane.chat.probe import Message, Traits
+from tokenlane.chat.templates.probe import Message, Traits
 from tokenlane.errors import InvalidInput
+from tokenlane.plain import MAX_NESTING, is_too_deep
 
 # Clients and templates know a message's reasoning by any of these names.
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")

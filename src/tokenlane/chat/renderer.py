@@ -5,19 +5,20 @@ from functools import lru_cache, partial
 from typing import Any, Literal
 
 from tokenlane.chat.assemble import assemble, assemble_next, assemble_without
-from tokenlane.chat.dialect import Dialect
+from tokenlane.chat.chat_format import ChatFormat
+from tokenlane.chat.conversation import Conversation, conversation_of, template_variables
 from tokenlane.chat.fitting import TooLong, drop_oldest
-from tokenlane.chat.intake import Intake
-from tokenlane.chat.plain import plain_copy
-from tokenlane.chat.prompt import Prompt, request_of
-from tokenlane.chat.request import Request, template_variables
+from tokenlane.chat.message_cache import MessageCache
 from tokenlane.chat.segments import SegmentStore
-from tokenlane.chat.tools import callable_tools, tools_for_template
+from tokenlane.chat.tools import tools_for_template
 from tokenlane.errors import InvalidInput
 from tokenlane.formats import ReplyFormat, resolve_format
 from tokenlane.once import Once
+from tokenlane.plain import plain_copy
+from tokenlane.prompt import Prompt, tools_of
 from tokenlane.tokenizer.checks import check_count, check_ids, check_text
 from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
+from tokenlane.tool_definitions import callable_tools
 
 DEFAULT_CACHE_BYTES = 64 * 2**20
 # Templates that calls bring with them stay compiled for a while.
@@ -44,7 +45,7 @@ class Renderer:
         # Nothing is built before the first render, so a lazy tokenizer stays unloaded.
         self._store = store = Once(lambda: SegmentStore(core_of(tokenizer), cache_bytes))
         self._compile = lru_cache(_OTHER_TEMPLATES)(
-            partial(_dialect, tokenizer, store, self._reply_format)
+            partial(_chat_format, tokenizer, store, self._reply_format)
         )
 
     @property
@@ -77,15 +78,15 @@ class Renderer:
             check_text(chat_template, "chat_template")
         if cache_salt is not None:
             check_text(cache_salt, "cache_salt")
-        intake = Intake(self._store().cache, cache_salt)
-        offered = intake.tools(tools)
+        message_cache = MessageCache(self._store().cache, cache_salt)
+        offered = message_cache.tools(tools)
         choice = None if tool_choice is None else plain_copy(tool_choice, "tool_choice")
         may_call = callable_tools(offered, choice)
-        dialect = dialect_of(self, chat_template, bool(offered))
-        request = Request(
-            messages=intake.messages(messages, dialect),
+        chat_format = chat_format_of(self, chat_template, bool(offered))
+        conversation = Conversation(
+            messages=message_cache.messages(messages, chat_format),
             tools=tools_for_template(
-                offered if may_call or dialect.traits.tools else None, dialect.traits
+                offered if may_call or chat_format.traits.tools else None, chat_format.traits
             ),
             variables=template_variables(template_kwargs, reasoning_effort, choice),
             add_generation_prompt=(
@@ -97,16 +98,18 @@ class Renderer:
             chat_template=chat_template,
             trusted=trust_control_tokens,
             salt=cache_salt,
-            harmless=intake.harmless,
+            harmless=message_cache.harmless,
         )
         try:
             try:
-                return assemble(dialect, request, max_prompt_tokens, may_call)
+                return assemble(chat_format, conversation, max_prompt_tokens, may_call)
             except TooLong:
                 if overflow == "error":
                     raise
-                without = partial(assemble_without, dialect, request, max_prompt_tokens, may_call)
-                return drop_oldest(request.messages, without)
+                without = partial(
+                    assemble_without, chat_format, conversation, max_prompt_tokens, may_call
+                )
+                return drop_oldest(conversation.messages, without)
         except TooLong as error:
             raise error.explain(max_prompt_tokens or 0, overflow != "error") from None
 
@@ -127,12 +130,14 @@ class Renderer:
             raise InvalidInput("prompt must be a Prompt, as render gives.", param="prompt")
         if not isinstance(new_messages, list | tuple) or not new_messages:
             raise InvalidInput("new_messages must be a list of messages.", param="new_messages")
-        request = request_of(prompt)
-        has_tools = bool(request.tools if request else prompt.tools)
-        dialect = dialect_of(self, request.chat_template if request else None, has_tools)
-        sampled = check_ids(sampled_ids, dialect.core.sampled_limit, "sampled_ids")
+        conversation = conversation_of(prompt)
+        has_tools = bool(conversation.tools if conversation else tools_of(prompt))
+        chat_format = chat_format_of(
+            self, conversation.chat_template if conversation else None, has_tools
+        )
+        sampled = check_ids(sampled_ids, chat_format.core.sampled_limit, "sampled_ids")
         new = plain_copy(new_messages, "new_messages")
-        return assemble_next(dialect, prompt, sampled, new, keep_history)
+        return assemble_next(chat_format, prompt, sampled, new, keep_history)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts with an empty cache."""
@@ -145,7 +150,7 @@ class Renderer:
         return build, (self._tokenizer,)
 
 
-def dialect_of(renderer: Renderer, chat_template: str | None, has_tools: bool) -> Dialect:
+def chat_format_of(renderer: Renderer, chat_template: str | None, has_tools: bool) -> ChatFormat:
     """For the rest of the package: the compiled template that a render would use."""
     return renderer._compile(source_of(renderer, chat_template, has_tools))
 
@@ -172,10 +177,10 @@ def store_of(renderer: Renderer) -> SegmentStore:
     return renderer._store()
 
 
-def _dialect(
+def _chat_format(
     tokenizer: Tokenizer, store: Once[SegmentStore], reply_format: ReplyFormat | None, source: str
-) -> Dialect:
-    return Dialect(core_of(tokenizer), store(), source, reply_format)
+) -> ChatFormat:
+    return ChatFormat(core_of(tokenizer), store(), source, reply_format)
 
 
 def _check_options(generate: bool | None, prefill: bool, limit: int | None, overflow: str) -> None:

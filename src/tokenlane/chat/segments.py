@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from tokenlane.chat.cache import Cache
 from tokenlane.chat.hazards import find_hazard
-from tokenlane.chat.ids import Run
+from tokenlane.id_runs import Run
 from tokenlane.model.load import Model
 from tokenlane.model.pipeline import AddedToken, Component, steps
 from tokenlane.once import Once

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from tokenlane.chat.ids import Run
-from tokenlane.chat.prompt import Prompt, count_ids, new_prompt
 from tokenlane.errors import InvalidInput
+from tokenlane.id_runs import Run
+from tokenlane.prompt import Prompt, count_ids, new_prompt
 from tokenlane.tokenizer.tokenizer import Side, Tokenizer
 
 
@@ -23,4 +23,4 @@ def truncate(tokenizer: Tokenizer, prompt: Prompt, count: int, side: Side) -> Pr
         )
     ids = prompt.ids[start : start + count]
     text = tokenizer.decode(ids)
-    return new_prompt([Run.of(ids)], like=prompt, text=text, media=media, _request=None)
+    return new_prompt([Run.of(ids)], like=prompt, text=text, media=media, _conversation=None)

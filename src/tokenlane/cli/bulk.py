@@ -12,7 +12,7 @@ from rich.progress import Progress, TextColumn
 from typer import Option
 
 from tokenlane.pool.pool import TokenizerPool
-from tokenlane.service import bulk
+from tokenlane.tools import bulk
 
 _flag = partial(Option, rich_help_panel="A whole file")
 

@@ -26,7 +26,7 @@ def doctor(
     start_timeout: pool_flags.StartTimeout = DEFAULT_START_TIMEOUT,
 ) -> None:
     """Check versions, the backend, transformers' ids and the pools, and say how to mend them."""
-    from tokenlane.service.doctor import examine
+    from tokenlane.tools.doctor import examine
 
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     pools = [pool_flags.pool_options(pool_type, pool_size, extra_config, ray_address)]

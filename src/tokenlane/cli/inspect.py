@@ -17,7 +17,7 @@ def inspect(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Show a model's modalities, context length, end ids and template, without its weights."""
-    from tokenlane.service.inspection import inspect_model
+    from tokenlane.tools.inspection import inspect_model
 
     report = inspect_model(model, revision=revision, modalities=modality or None).to_dict()
     if as_json:

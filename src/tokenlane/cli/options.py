@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from tokenlane.errors import InvalidInput
 from tokenlane.model.files import read_text
-from tokenlane.service.bulk_files import standard_input
+from tokenlane.tools.bulk_files import standard_input
 
 Model = Annotated[str, Argument(help="A hub id, a folder, a tokenizer.json or a GGUF file.")]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit of a hub repository.")]

@@ -2,7 +2,7 @@
 
 import sys
 
-from tokenlane.chat.renderer import DEFAULT_CACHE_BYTES, Renderer, dialect_of
+from tokenlane.chat.renderer import DEFAULT_CACHE_BYTES, Renderer, chat_format_of
 from tokenlane.cli import pool_flags
 from tokenlane.cli import serve_flags as flags
 from tokenlane.cli.options import ChatTemplate, Model, Revision, template_source
@@ -55,7 +55,7 @@ def serve(
     max_queue: pool_flags.MaxQueue = DEFAULT_MAX_QUEUE,
 ) -> None:
     """Serve a model's tokenizer and chat template over HTTP."""
-    from tokenlane.server import fleet, run
+    from tokenlane.server import run, supervisor
 
     if engine is None and (engine_url or skip_tokenizer_init):
         flag = "--engine-url" if engine_url else "--skip-tokenizer-init"
@@ -71,7 +71,7 @@ def serve(
             cache_bytes=segment_cache_mib << 20,
         )
         if chat_template is not None:
-            dialect_of(renderer, None, has_tools=False)  # A bad template ends start-up.
+            chat_format_of(renderer, None, has_tools=False)  # A bad template ends start-up.
         pool = TokenizerPool(renderer, **options)
     backend = renderer.tokenizer.backend if renderer else "no tokenizer"
     settings = Settings(
@@ -94,8 +94,8 @@ def serve(
         max_body_bytes=max_body_bytes,
         keep_alive_seconds=keep_alive_timeout,
     )
-    fleet.serve(
-        fleet.Plan(renderer, pool, settings, http),
+    supervisor.serve(
+        supervisor.Plan(renderer, pool, settings, http),
         api_server_count,
         lambda url: print(
             f"Serving {settings.model_names[0]} on {url} ({backend})", file=sys.stderr

@@ -21,8 +21,8 @@ from tokenlane.cli.options import (
 )
 from tokenlane.errors import InvalidInput
 from tokenlane.pool.pool import TokenizerPool
-from tokenlane.service.bulk import Recipe, render_request
 from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
+from tokenlane.tools.bulk import Recipe, render_request
 
 Text = Annotated[str | None, Argument(help="The text. Without it, standard input is read.")]
 Special = Annotated[bool, Option(help="Add the model's BOS and EOS.")]

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
-from tokenlane.constraints import trial
+from tokenlane.constraints import compile_guard
 from tokenlane.constraints.grammar import Kind, Reasoning, checked_source, for_llguidance
 from tokenlane.constraints.matcher import Matcher, check_state
 from tokenlane.constraints.spelling import encode_inside
@@ -91,10 +91,10 @@ class GrammarCompiler:
 
         core = self._core()
         is_small = len(grammar) <= _SAFE_CHARS
-        if not (is_small or trial.survives(grammar, core.vocab_size, core.added_ids)):
+        if not (is_small or compile_guard.survives(grammar, core.vocab_size, core.added_ids)):
             raise InvalidInput(
                 f"This {kind} is too complex: it refers too deeply, or takes over "
-                f"{trial.CPU_SECONDS} seconds to compile. Simplify it.",
+                f"{compile_guard.CPU_SECONDS} seconds to compile. Simplify it.",
                 param=kind,
             )
         limits = LLParserLimits(verbose_errors=False)

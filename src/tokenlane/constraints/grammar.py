@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
-from tokenlane.chat.plain import check_strings, plain_copy
 from tokenlane.errors import InvalidInput
+from tokenlane.plain import check_strings, plain_copy
 from tokenlane.tokenizer.checks import check_list, check_text
 from tokenlane.tokenizer.literals import any_of
 

@@ -4,10 +4,10 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
-from tokenlane.chat.prompt import Prompt
 from tokenlane.constraints.bad_words import BadWords
 from tokenlane.constraints.matcher import Matcher
 from tokenlane.errors import InvalidInput
+from tokenlane.prompt import Prompt
 from tokenlane.tokenizer.tokenizer import Tokenizer
 
 

@@ -11,8 +11,8 @@ from msgspec import Struct
 from tokenlane.constraints.grammar import subschemas
 from tokenlane.constraints.matcher import Matcher
 from tokenlane.engines.engine import Sampling, Step, refuse
-from tokenlane.engines.legs import BANNED, Steps
 from tokenlane.engines.remote import RemoteEngine
+from tokenlane.engines.resume import BANNED, Steps
 from tokenlane.tokenizer.tokenizer import Tokenizer
 
 _SAME_NAME = (

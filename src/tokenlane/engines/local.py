@@ -9,10 +9,10 @@ from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from tokenlane.chat.images.media import Media, bad_image
-from tokenlane.chat.prompt import Prompt
+from tokenlane.chat.media.picture import bad_image
 from tokenlane.engines.engine import Sampling, Step, refuse
 from tokenlane.errors import EngineError, LoadError
+from tokenlane.prompt import Media, Prompt
 from tokenlane.tokenizer.tokenizer import Tokenizer
 
 # Dividing by a lower temperature overflows, and leaves only the best token anyway.

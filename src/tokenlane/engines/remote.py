@@ -6,14 +6,14 @@ from abc import ABC, abstractmethod
 from contextlib import aclosing
 from typing import ClassVar
 
-from tokenlane.chat.prompt import Prompt
 from tokenlane.constraints.bad_words import BadWords
 from tokenlane.constraints.matcher import reasoning_of
-from tokenlane.engines import legs
+from tokenlane.engines import resume
 from tokenlane.engines.engine import Sampling, refuse
 from tokenlane.engines.http import Http, Refused, Unreachable
-from tokenlane.engines.legs import Steps
+from tokenlane.engines.resume import Steps
 from tokenlane.errors import EngineError, InvalidInput
+from tokenlane.prompt import Prompt
 from tokenlane.tokenizer.core import Core
 from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
 
@@ -94,14 +94,14 @@ class RemoteEngine(ABC):
     def _legs(self, prompt: list[int], sampling: Sampling) -> Steps:
         words, grammar = sampling.bad_words, sampling.grammar
         if words:
-            biased = legs.banning(sampling, words.banned_after([]))
+            biased = resume.banning(sampling, words.banned_after([]))
             room = self.max_biases and self.max_biases - len(sampling.stop_ids)
             if not self._needs_watching(words) and (not room or len(biased.logit_bias) <= room):
                 sampling = biased
             elif grammar:  # A second leg would begin the grammar again.
                 raise refuse(self.name, "bad_words", "these bad_words beside structured output")
             else:
-                return legs.without_words(
+                return resume.without_words(
                     self._leg,
                     prompt,
                     sampling,
@@ -110,7 +110,7 @@ class RemoteEngine(ABC):
                     max_biases=self.max_biases,
                 )
         if grammar and self._core and (reasoning := reasoning_of(grammar)):
-            return legs.after_reasoning(self._leg, prompt, sampling, reasoning, self._core)
+            return resume.after_reasoning(self._leg, prompt, sampling, reasoning, self._core)
         return self._leg(prompt, sampling)
 
     async def _once_loaded(self) -> int | None:

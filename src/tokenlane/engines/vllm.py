@@ -9,8 +9,8 @@ from msgspec import Struct
 
 from tokenlane.constraints.bad_words import BadWords
 from tokenlane.engines.engine import Sampling, Step
-from tokenlane.engines.legs import Steps
 from tokenlane.engines.remote import RemoteEngine
+from tokenlane.engines.resume import Steps
 from tokenlane.errors import EngineError
 
 _SAME_NAME = (

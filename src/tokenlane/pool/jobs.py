@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from tokenlane.chat.prompt import Prompt
-from tokenlane.chat.renderer import Renderer, dialect_of, store_of
+from tokenlane.chat.renderer import Renderer, chat_format_of, store_of
 from tokenlane.errors import InvalidInput, LoadError
+from tokenlane.prompt import Prompt
 from tokenlane.tokenizer.backends.accelerated import FIRST_NEED_CHARS
 from tokenlane.tokenizer.tokenizer import core_of
 
@@ -21,7 +21,7 @@ def warm(renderer: Renderer, *, encoder: bool = True) -> None:
         core.vocabulary().texts()
     with suppress(InvalidInput):  # So does a model with no chat template.
         for has_tools in (False, True):
-            dialect_of(renderer, None, has_tools)
+            chat_format_of(renderer, None, has_tools)
 
 
 def cache_counts(renderer: Renderer) -> dict[str, int]:

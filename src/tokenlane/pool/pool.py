@@ -10,11 +10,10 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from typing import Any, Literal, NamedTuple, Self, TypeVar, get_args
 
-from tokenlane.chat.jinja.budget import weigh
-from tokenlane.chat.plain import plain_copy
-from tokenlane.chat.prompt import Prompt
 from tokenlane.chat.renderer import Renderer
+from tokenlane.chat.templates.budget import weigh
 from tokenlane.errors import InvalidInput, PoolError
+from tokenlane.plain import plain_copy
 from tokenlane.pool import jobs
 from tokenlane.pool.backlog import LARGE_CHARS
 from tokenlane.pool.processes import ProcessWorker
@@ -24,6 +23,7 @@ from tokenlane.pool.remote import Setup, pack, unpack
 from tokenlane.pool.scheduler import CLOSED, Limits, Scheduler
 from tokenlane.pool.threads import ThreadWorker
 from tokenlane.pool.worker import Worker
+from tokenlane.prompt import Prompt
 from tokenlane.tokenizer.checks import check_count, check_list, check_text
 from tokenlane.tokenizer.tokenizer import Tokenizer
 

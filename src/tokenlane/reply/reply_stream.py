@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tokenlane.chat.prompt import Prompt
 from tokenlane.errors import InvalidInput
 from tokenlane.formats.table import FORMATS
+from tokenlane.prompt import Prompt, tools_of
 from tokenlane.reply.deltas import Delta, Transcript, arguments_delta
 from tokenlane.reply.machine import Machine, machines_of
 from tokenlane.reply.marks import GAP
@@ -68,7 +68,7 @@ class ReplyStream(Stream):
         )
         self._skip_special, self._stop_anywhere = skip_special_tokens, stop_anywhere
         self._marks, self._transcript = machine.marks, Transcript()
-        self._parser = Parser(machine, prompt.tools or ())
+        self._parser = Parser(machine, tools_of(prompt) or ())
         prime(self._parser, core, prompt)
         self._send_events()
         # With `stop_anywhere`: marked text that may begin a stop, and so is kept from the parser.
@@ -224,7 +224,7 @@ def _machine_for(core: Core, prompt: Prompt, parse_tools: bool | None) -> Machin
             "or Prompt.from_ids.",
             param="prompt",
         )
-    wanted = bool(prompt.tools if parse_tools is None else parse_tools)
+    wanted = bool(tools_of(prompt) if parse_tools is None else parse_tools)
     machine = machines_of(core).get(prompt.reply_format, wanted)
     if wanted and not machine.format.calls:
         names = ", ".join(sorted(name for name, known in FORMATS.items() if known.calls))

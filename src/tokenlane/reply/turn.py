@@ -1,6 +1,6 @@
 """What a prompt has already written of the assistant's turn."""
 
-from tokenlane.chat.prompt import Prompt, runs_of
+from tokenlane.prompt import Prompt, runs_of
 from tokenlane.reply.machine import Machine
 from tokenlane.reply.parser import Event, Parser
 from tokenlane.tokenizer.checks import check_ids

@@ -10,8 +10,8 @@ from msgspec import UNSET
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from tokenlane.chat.prompt import count_ids
 from tokenlane.errors import TokenlaneError
+from tokenlane.prompt import count_ids
 from tokenlane.server.errors import http_error
 from tokenlane.server.shapes import (
     Choice,

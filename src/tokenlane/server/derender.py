@@ -4,7 +4,6 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from tokenlane.chat.tools import callable_tools, check_tools
 from tokenlane.errors import InvalidInput
 from tokenlane.pool.pool import run
 from tokenlane.server.derender_wire import (
@@ -30,6 +29,7 @@ from tokenlane.server.shapes import (
 )
 from tokenlane.server.wire import STOP_OPTIONS, Generation, Object
 from tokenlane.service.derender import Progress, Sampled, read_chats, read_texts
+from tokenlane.tool_definitions import callable_tools, check_tools
 
 # Reading ids costs this many times what encoding a text of the same size in bytes does.
 _WEIGHT = 8

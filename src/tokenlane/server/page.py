@@ -9,8 +9,8 @@ from importlib.resources import files
 from msgspec import Struct
 from starlette.responses import HTMLResponse, Response
 
-from tokenlane.chat.prompt import count_ids
 from tokenlane.pool.pool import run
+from tokenlane.prompt import count_ids
 from tokenlane.server.routing import Call, Route
 from tokenlane.server.tokenize import TokenizeRequest, tokenized
 from tokenlane.service.viewing import TokenView, view_tokens

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
-from tokenlane.chat.intake import JsonMessages, JsonTools
-from tokenlane.chat.prompt import Prompt, count_ids, ids_json
+from tokenlane.chat.message_cache import JsonMessages, JsonTools
 from tokenlane.errors import InvalidInput
+from tokenlane.prompt import Prompt, count_ids, ids_json, tools_of
 from tokenlane.server.routing import Call, Route
 from tokenlane.server.sampling import model_defaults, sampling_params
 from tokenlane.server.wire import ChatRequest, CompletionRequest, Ids, Object, render_options
@@ -107,7 +107,7 @@ async def render_chat(call: Call, request: RenderRequest) -> GenerateRequest:
     prefill = request.continue_final_message
     result.parse_context = ParseContext(
         tools,
-        request.tool_choice or ("auto" if rendered.prompt.tools else "none"),
+        request.tool_choice or ("auto" if tools_of(rendered.prompt) else "none"),
         request.parallel_tool_calls,
         request.include_reasoning,
         {

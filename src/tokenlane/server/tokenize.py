@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import UNSET, Raw, Struct, UnsetType
 
-from tokenlane.chat.prompt import count_ids, ids_json
+from tokenlane.prompt import count_ids, ids_json
 from tokenlane.server.routing import Call, Route
 from tokenlane.server.wire import Ids, Object, Positive, Request, TokenId, render_options
 from tokenlane.service.prompts import Extras, Rendered, Room

@@ -10,9 +10,9 @@ from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing
 from typing import Any, NamedTuple, Protocol
 
-from tokenlane.chat.prompt import Prompt
 from tokenlane.engines.engine import Engine, Sampling, Step
 from tokenlane.errors import EngineError, InvalidInput, PoolError, TokenlaneError
+from tokenlane.prompt import Prompt
 from tokenlane.reply.stream import Reason
 from tokenlane.service.service import Counts, Service
 

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from tokenlane.chat.ids import Run
-from tokenlane.chat.prompt import new_prompt
-from tokenlane.chat.renderer import Renderer, dialect_of
+from tokenlane.chat.renderer import Renderer, chat_format_of
 from tokenlane.errors import InvalidInput
+from tokenlane.id_runs import Run
+from tokenlane.prompt import new_prompt
 from tokenlane.reply.deltas import Delta
 from tokenlane.reply.detokenizer import Detokenizer
 from tokenlane.reply.reply_stream import ReplyStream
@@ -51,12 +51,12 @@ def read_chats(
 ) -> list[tuple[list[Delta], Progress]]:
     reply_format = None
     with suppress(InvalidInput):  # A model with no chat template still has replies.
-        reply_format = dialect_of(renderer, chat_template, bool(tools)).reply_format
+        reply_format = chat_format_of(renderer, chat_template, bool(tools)).reply_format
     results = []
     for sampled in choices:
         ids = _prompt_ids(renderer, sampled)
         runs = [Run(ids, b"", len(ids))]  # Its JSON is never asked for.
-        prompt = new_prompt(runs, tools=tools, reply_format=reply_format)
+        prompt = new_prompt(runs, _tools=tools, reply_format=reply_format)
         reply = ReplyStream(renderer.tokenizer, prompt, **_with_engines_stop(options, sampled))
         (pushed, flushed), progress = _advance(renderer, reply, sampled)
         results.append((pushed + (flushed or []), progress))

@@ -5,7 +5,7 @@ import base64
 from typing import Any
 from urllib.parse import urljoin
 
-from tokenlane.chat.images.media import MAX_IMAGE_BYTES, bad_image
+from tokenlane.chat.media.picture import MAX_IMAGE_BYTES, bad_image
 from tokenlane.errors import InvalidInput
 from tokenlane.pool.pool import before_waiting
 

@@ -1,7 +1,7 @@
 """Prompts and replies for a server that has no tokenizer."""
 
-from tokenlane.chat.prompt import Prompt
 from tokenlane.engines.engine import Sampling
+from tokenlane.prompt import Prompt
 from tokenlane.reply.stream import Reason
 from tokenlane.service.prompts import Room
 from tokenlane.service.service import needs_tokenizer

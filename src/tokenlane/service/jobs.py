@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tokenlane.chat.prompt import Prompt, count_ids
 from tokenlane.chat.renderer import Renderer
 from tokenlane.constraints.bad_words import BadWords
 from tokenlane.constraints.matcher import Matcher
@@ -11,6 +10,7 @@ from tokenlane.engines.engine import Sampling
 from tokenlane.errors import InvalidInput
 from tokenlane.model.pipeline import MAX_TOKEN_ID
 from tokenlane.pool.pool import run
+from tokenlane.prompt import Prompt, count_ids
 from tokenlane.reply.detokenizer import Detokenizer
 from tokenlane.reply.reply_stream import ReplyStream
 from tokenlane.service.completion import Job, Reader

@@ -6,12 +6,13 @@ from typing import Any, Literal
 
 import msgspec
 
+from tokenlane.chat.conversation import conversation_of
 from tokenlane.chat.fitting import PromptTooLong
-from tokenlane.chat.ids import Run
-from tokenlane.chat.prompt import Prompt, count_ids, new_prompt, request_of, runs_of
 from tokenlane.chat.renderer import Renderer
 from tokenlane.chat.truncation import truncate
 from tokenlane.errors import InvalidInput
+from tokenlane.id_runs import Run
+from tokenlane.prompt import Prompt, count_ids, new_prompt, runs_of
 from tokenlane.tokenizer.backends import Span
 from tokenlane.tokenizer.checks import check_ids, check_text
 from tokenlane.tokenizer.core import CHUNK_CHARS
@@ -95,7 +96,7 @@ def chat_prompt(
         )
     except PromptTooLong as error:
         raise InvalidInput(f"{error}{room.explanation}", param=error.param) from None
-    kept_messages = request.messages if (request := request_of(prompt)) else ()
+    kept_messages = request.messages if (request := conversation_of(prompt)) else ()
     calls = sum(map(len, filter(None, map(dict.get, kept_messages, repeat("tool_calls")))))
     offsets = _chat_offsets(renderer, prompt) if extras.offsets else None
     if extras.add_special_tokens:

@@ -6,8 +6,8 @@ from functools import cached_property
 from itertools import chain
 from typing import Any, Self
 
-from tokenlane.chat.images.layouts import LAYOUTS
-from tokenlane.chat.intake import JsonMessages, decode
+from tokenlane.chat.media.layouts import LAYOUTS
+from tokenlane.chat.message_cache import JsonMessages, decode
 from tokenlane.chat.renderer import Renderer
 from tokenlane.constraints.compiler import GrammarCompiler
 from tokenlane.constraints.matcher import Matcher

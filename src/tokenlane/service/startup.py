@@ -9,6 +9,7 @@ from tokenlane.model.gguf.header import read_metadata
 from tokenlane.model.gguf.load import gguf_info
 from tokenlane.model.info import ModelInfo, read_info
 from tokenlane.model.load import holds_gguf, locate, tokenizer_config
+from tokenlane.model.modalities import folder_modalities
 from tokenlane.service.settings import EngineSettings
 
 
@@ -27,9 +28,9 @@ def make_engine(settings: EngineSettings, source: str, revision: str | None) -> 
         if url:
             raise InvalidInput("--engine local takes no --engine-url. Leave it out.")
         from tokenlane.engines.local import LocalEngine
-        from tokenlane.service.inspection import inspect_model
 
-        sees_images = "image" in inspect_model(source, revision=revision).modalities
+        folder, _ = locate(source, revision, inspecting=True)
+        sees_images = "image" in folder_modalities(folder)
         return LocalEngine(source, revision, sees_images=sees_images)
     if kind in ("vllm", "llama.cpp"):
         if not url:

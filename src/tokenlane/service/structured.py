@@ -3,13 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
-from tokenlane.chat.plain import plain_copy
-from tokenlane.chat.prompt import Prompt, new_prompt, runs_of
-from tokenlane.chat.tools import tool_name
 from tokenlane.constraints.grammar import checked_source, subschemas
 from tokenlane.errors import InvalidInput
 from tokenlane.formats import ReplyFormat
+from tokenlane.plain import plain_copy
+from tokenlane.prompt import Prompt, new_prompt, runs_of
 from tokenlane.tokenizer.core import Core
+from tokenlane.tool_definitions import tool_name
 
 Object = dict[str, Any]
 # Enough for the longest closer of reasoning, and the whitespace after it.

@@ -1,1 +1,1 @@
-"""Images in a prompt: their sizes, and the placeholder ids that a model gives them."""
+"""Kept for stored pickles. The code for images is in `chat/media/`."""

@@ -5,7 +5,7 @@ from functools import lru_cache, partial
 from itertools import chain
 from typing import Any, NamedTuple
 
-from tokenlane.chat.dialect import Dialect
+from tokenlane.chat.chat_format import ChatFormat
 from tokenlane.chat.renderer import DEFAULT_CACHE_BYTES
 from tokenlane.chat.segments import Segmenter, SegmentStore
 from tokenlane.errors import LoadError
@@ -94,9 +94,9 @@ class Loaded:
         return core.encode(text, match) if len(text) > CHUNK_CHARS else None
 
 
-def _for_template(core: Core, store: SegmentStore, source: str) -> tuple[Dialect, Segmenter]:
-    dialect = Dialect(core, store, source, None)
-    return dialect, Segmenter(core, store, dialect.markers.control)
+def _for_template(core: Core, store: SegmentStore, source: str) -> tuple[ChatFormat, Segmenter]:
+    chat_format = ChatFormat(core, store, source, None)
+    return chat_format, Segmenter(core, store, chat_format.markers.control)
 
 
 def _load(host: Any) -> Loaded | LoadError:

@@ -6,11 +6,11 @@ from typing import Any
 from transformers import TokenizersBackend
 
 from tokenlane.chat.guard import Guard
-from tokenlane.chat.ids import join_ids
-from tokenlane.chat.plain import check_strings, plain_copy
 from tokenlane.errors import InvalidInput
+from tokenlane.id_runs import join_ids
 from tokenlane.integrations.transformers._batch import ENCODE_WITH
 from tokenlane.integrations.transformers._snapshot import snapshot_of
+from tokenlane.plain import check_strings, plain_copy
 
 _SIGNATURE = inspect.signature(TokenizersBackend.apply_chat_template)
 
@@ -27,8 +27,8 @@ def protected_arguments(host: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
             param="protect_control_tokens",
         )
     source = host.get_chat_template(given.get("chat_template"), given.get("tools"))
-    dialect, segmenter = snapshot_of(host).encoder.required().for_template(source)
-    guard = dialect.guard()
+    chat_format, segmenter = snapshot_of(host).encoder.required().for_template(source)
+    guard = chat_format.guard()
 
     def encode(marked: str) -> list[int]:
         text, forged = guard.unmark(marked)

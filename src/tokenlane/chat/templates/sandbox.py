@@ -14,10 +14,10 @@ from jinja2.runtime import LoopContext, Macro, Undefined
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from tokenlane.chat.jinja.budget import Budget
-from tokenlane.chat.jinja.codegen import BoundedGenerator
-from tokenlane.chat.jinja.filters import bounded_filters
-from tokenlane.chat.jinja.loop import ListLoop, start_loop
+from tokenlane.chat.templates.budget import Budget
+from tokenlane.chat.templates.codegen import BoundedGenerator
+from tokenlane.chat.templates.filters import bounded_filters
+from tokenlane.chat.templates.loop import ListLoop, start_loop
 
 
 class Refusal(TemplateError):

@@ -4,7 +4,7 @@ import os
 from tests.cli.test_tokens import run
 from tests.pool.test_failures import BROKEN, break_workers
 from tests.support import folder, load, needs_transformers
-from tokenlane.service.doctor import examine
+from tokenlane.tools.doctor import examine
 
 
 def findings(source, pools=()):

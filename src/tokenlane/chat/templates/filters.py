@@ -8,7 +8,7 @@ import msgspec
 from jinja2 import pass_context
 from jinja2.filters import FILTERS
 
-from tokenlane.chat.jinja.budget import FREE_CHARS, Overrun
+from tokenlane.chat.templates.budget import FREE_CHARS, Overrun
 
 _Filter = Callable[..., Any]
 # These build nothing, or nothing that is not charged where it is kept.

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tokenlane.chat.images.media import bad_image
+from tokenlane.chat.media.picture import bad_image
 from tokenlane.model.info import ModelInfo
 
 Settings = dict[str, Any]

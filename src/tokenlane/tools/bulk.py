@@ -10,11 +10,11 @@ from typing import Any, Literal, NamedTuple, TextIO
 
 import msgspec
 
-from tokenlane.chat.prompt import Prompt, count_ids, ids_json
 from tokenlane.chat.renderer import Renderer
 from tokenlane.errors import InvalidInput, PoolError
 from tokenlane.pool.pool import TokenizerPool, run, status_of
-from tokenlane.service.bulk_files import open_input, open_output, position
+from tokenlane.prompt import Prompt, count_ids, ids_json
+from tokenlane.tools.bulk_files import open_input, open_output, position
 
 Format = Literal["text", "jsonl"]
 MAX_LINE_CHARS = 2**28

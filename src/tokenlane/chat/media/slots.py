@@ -5,9 +5,10 @@ import re
 from collections.abc import Sequence
 
 from tokenlane.chat.fitting import TooLong
-from tokenlane.chat.images.layouts import layout_of
-from tokenlane.chat.images.media import Media, bad_image, read_picture
-from tokenlane.chat.probe import Message
+from tokenlane.chat.media.layouts import layout_of
+from tokenlane.chat.media.picture import bad_image, read_picture
+from tokenlane.chat.templates.probe import Message
+from tokenlane.prompt import Media
 from tokenlane.tokenizer.core import Core
 
 MAX_IMAGES = 256

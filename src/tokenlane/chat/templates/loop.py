@@ -6,7 +6,7 @@ from typing import Any
 
 from jinja2.runtime import LoopContext, Undefined
 
-from tokenlane.chat.jinja.budget import Budget
+from tokenlane.chat.templates.budget import Budget
 
 
 class ListLoop(LoopContext):

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tokenlane.chat.jinja.budget import Overrun
-from tokenlane.chat.jinja.template import Template
+from tokenlane.chat.templates.budget import Overrun
+from tokenlane.chat.templates.template import Template
 from tokenlane.errors import InvalidInput
 
 Message = dict[str, Any]

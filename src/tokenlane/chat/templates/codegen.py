@@ -6,8 +6,8 @@ from typing import Any
 from jinja2 import nodes
 from jinja2.compiler import CodeGenerator, Frame, find_undeclared
 
-from tokenlane.chat.jinja.budget import FREE_CHARS
-from tokenlane.chat.jinja.shortcuts import PLAIN_METHODS, ShortcutGenerator
+from tokenlane.chat.templates.budget import FREE_CHARS
+from tokenlane.chat.templates.shortcuts import PLAIN_METHODS, ShortcutGenerator
 
 _TERMS_A_CHARGE = 8
 

@@ -3,28 +3,28 @@
 import secrets
 from typing import Any
 
+from tokenlane.chat.conversation import Conversation
 from tokenlane.chat.guard import Guard, Suspects
-from tokenlane.chat.ids import Run
-from tokenlane.chat.images.slots import without_urls
-from tokenlane.chat.jinja.budget import Overrun
-from tokenlane.chat.jinja.template import Template
 from tokenlane.chat.markers import find_markers
+from tokenlane.chat.media.slots import without_urls
 from tokenlane.chat.messages import REASONING_FIELDS, arrange
-from tokenlane.chat.probe import SIMPLE_TOOL, Message, probe
-from tokenlane.chat.request import Request
 from tokenlane.chat.segments import Segmenter, SegmentStore
+from tokenlane.chat.templates.budget import Overrun
+from tokenlane.chat.templates.probe import SIMPLE_TOOL, Message, probe
+from tokenlane.chat.templates.template import Template
 from tokenlane.chat.tools import in_full
 from tokenlane.errors import InvalidInput
 from tokenlane.formats import ReplyFormat, detect_format
+from tokenlane.id_runs import Run
 from tokenlane.tokenizer.core import Core
 
 
-class Dialect:
+class ChatFormat:
     def __init__(
         self, core: Core, store: SegmentStore, source: str, reply_format: ReplyFormat | None
     ) -> None:
         self.core, self._cache = core, store.cache
-        # Stands for this dialect in cache keys, without keeping it alive.
+        # Stands for this chat format in cache keys, without keeping it alive.
         self.key = object()
         self._template = template = Template(source)
         self._constants = {"documents": None, **core.info.named_tokens}
@@ -37,10 +37,10 @@ class Dialect:
     def guard(self) -> Guard:
         return Guard(self.suspects)
 
-    def write(self, request: Request, guard: Guard) -> str:
+    def write(self, conversation: Conversation, guard: Guard) -> str:
         """The prompt's text, with the guard's marks still in it."""
-        messages = arrange(request.messages, self.traits, bool(request.tools))
-        tools, variables = request.tools, request.variables
+        messages = arrange(conversation.messages, self.traits, bool(conversation.tools))
+        tools, variables = conversation.tools, conversation.variables
         if "documents" in variables and "documents" not in self._template.names:
             raise InvalidInput(
                 "This chat template lacks documents: it would ignore them. Put them in a message.",
@@ -48,23 +48,23 @@ class Dialect:
             )
         if self.traits.images:
             messages = list(map(without_urls, messages))
-        if not request.trusted:
-            if not request.harmless:
+        if not conversation.trusted:
+            if not conversation.harmless:
                 messages, tools = guard.messages(messages), tools and guard.value(tools)
             variables = variables and guard.value(variables)
-        if request.continue_final_message:
+        if conversation.continue_final_message:
             end_mark = f"{secrets.randbits(90)} "
             messages = [*messages[:-1], _with_end_mark(messages[-1], end_mark)]
         given = {
             "messages": messages,
             "tools": tools,
-            "add_generation_prompt": request.add_generation_prompt,
+            "add_generation_prompt": conversation.add_generation_prompt,
         }
         try:
-            text = self._run(self._constants | variables | given, request.salt)
+            text = self._run(self._constants | variables | given, conversation.salt)
         except InvalidInput as error:
             raise InvalidInput(guard.unmark(str(error))[0], param=error.param) from None
-        return _cut_at(text, end_mark) if request.continue_final_message else text
+        return _cut_at(text, end_mark) if conversation.continue_final_message else text
 
     def _run(self, variables: dict[str, Any], salt: str | None) -> str:
         try:
@@ -86,13 +86,17 @@ class Dialect:
                 param="tools",
             ) from None
 
-    def encode(self, marked: str, request: Request, guard: Guard) -> tuple[str, list[Run]]:
+    def encode(
+        self, marked: str, conversation: Conversation, guard: Guard
+    ) -> tuple[str, list[Run]]:
         """The text without marks, and its ids."""
         text, forged = guard.unmark(marked)
         try:
-            return text, self._segmenter.encode(text, forged, not request.trusted, request.salt)
+            return text, self._segmenter.encode(
+                text, forged, not conversation.trusted, conversation.salt
+            )
         except UnicodeEncodeError:
-            request.check_strings()
+            conversation.check_strings()
             raise InvalidInput(
                 "The chat template wrote half of a surrogate pair.", param="chat_template"
             ) from None

@@ -48,13 +48,13 @@ def serve(plan: Plan, count: int, announce: Callable[[str], None]) -> None:
 
     async def supervise(listener: socket.socket) -> None:
         async with one_cluster_for_copies(plan.pool) if plan.pool else nullcontext():
-            await _Fleet(plan, listener).run(count, announce)
+            await _Supervisor(plan, listener).run(count, announce)
 
     with run.bind(plan.http) as listener:
         asyncio.run(supervise(listener))
 
 
-class _Fleet:
+class _Supervisor:
     def __init__(self, plan: Plan, listener: socket.socket) -> None:
         self._listener, self._url = listener, run.url_of(plan.http, listener)
         self._orders = pickle.dumps((plan, listener.fileno()))

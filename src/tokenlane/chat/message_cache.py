@@ -12,12 +12,12 @@ from typing import Any
 import msgspec
 
 from tokenlane.chat.cache import Cache
-from tokenlane.chat.dialect import Dialect
+from tokenlane.chat.chat_format import ChatFormat
 from tokenlane.chat.messages import INSTRUCTING_ROLES, normalise
-from tokenlane.chat.plain import MAX_NESTING, is_too_deep, plain_copy, too_deep
-from tokenlane.chat.probe import Message
-from tokenlane.chat.tools import check_tools
+from tokenlane.chat.templates.probe import Message
 from tokenlane.errors import InvalidInput
+from tokenlane.plain import MAX_NESTING, is_too_deep, plain_copy, too_deep
+from tokenlane.tool_definitions import check_tools
 
 # Fewer bytes of messages than this are decoded sooner than they are looked up.
 _WORTH_REMEMBERING = 2048
@@ -34,7 +34,7 @@ class JsonTools(bytes):
 class _Known(msgspec.Struct, frozen=True):
     value: Any
     json_bytes: int
-    # The keys of the dialects whose guards have nothing to mark in it.
+    # The keys of the chat formats whose guards have nothing to mark in it.
     harmless_for: set[object]
 
     def __sizeof__(self) -> int:
@@ -60,7 +60,7 @@ def decode(json: bytes, param: str) -> Any:
     return value
 
 
-class Intake:
+class MessageCache:
     """Reads one call's tools and messages, whether they are JSON or a caller's own objects."""
 
     __slots__ = ("_cache", "_salt", "_tools", "harmless")
@@ -85,20 +85,20 @@ class Intake:
         offered: list[Message] | None = known.value
         return offered
 
-    def messages(self, messages: Any, dialect: Dialect) -> list[Message]:
-        traits, cache = dialect.traits, self._cache
+    def messages(self, messages: Any, chat_format: ChatFormat) -> list[Message]:
+        traits, cache = chat_format.traits, self._cache
         if type(messages) is not JsonMessages:
             return normalise(plain_copy(messages, "messages"), traits)
         if sum(map(len, messages)) <= _WORTH_REMEMBERING:
             whole, tools = b"[%b]" % b",".join(messages), self._tools
-            self.harmless = dialect.suspects.cannot_be_in(whole) and _vet(tools, dialect)
+            self.harmless = chat_format.suspects.cannot_be_in(whole) and _vet(tools, chat_format)
             return normalise(decode(whole, "messages"), traits)
         # Where a result needs a name, its shape depends on the call before it.
         if not cache or (traits.results_need_name and traits.tool_results):
             return normalise([decode(json, "messages") for json in messages], traits)
         # Whether a system message is allowed depends on its place, so the first has its own key.
-        keys: list[Hashable] = list(zip(repeat(dialect.key), repeat(self._salt), messages))
-        keys[0] = ("first", dialect.key, self._salt, messages[0])
+        keys: list[Hashable] = list(zip(repeat(chat_format.key), repeat(self._salt), messages))
+        keys[0] = ("first", chat_format.key, self._salt, messages[0])
         known = cache.get_young(keys)
         new = []
         for index in list(compress(count(), map(not_, known))):
@@ -108,19 +108,19 @@ class Intake:
             known[index] = found
         shaped = normalise(list(map(_value_of, known)), traits, only=new)
         for index in new:
-            if dialect.suspects.cannot_be_in(messages[index]):
-                known[index].harmless_for.add(dialect.key)
+            if chat_format.suspects.cannot_be_in(messages[index]):
+                known[index].harmless_for.add(chat_format.key)
             else:
-                _vet(known[index], dialect)
+                _vet(known[index], chat_format)
             if index == 0 or traits.late_system or shaped[index]["role"] not in INSTRUCTING_ROLES:
                 cache.put(keys[index], known[index])
-        self.harmless = all(map(_harmless_for, known)) and _vet(self._tools, dialect)
+        self.harmless = all(map(_harmless_for, known)) and _vet(self._tools, chat_format)
         return shaped
 
 
-def _vet(known: _Known | None, dialect: Dialect) -> bool:
+def _vet(known: _Known | None, chat_format: ChatFormat) -> bool:
     if known is None:
         return True
-    if dialect.key not in known.harmless_for and dialect.guard().is_harmless(known.value):
-        known.harmless_for.add(dialect.key)
-    return dialect.key in known.harmless_for
+    if chat_format.key not in known.harmless_for and chat_format.guard().is_harmless(known.value):
+        known.harmless_for.add(chat_format.key)
+    return chat_format.key in known.harmless_for

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from tests.chat.helpers import TOOL, calls, renderer, result, says
 from tests.support import load
 from tokenlane import InvalidInput, Renderer
-from tokenlane.chat import intake
-from tokenlane.chat.intake import JsonMessages, JsonTools
+from tokenlane.chat import message_cache
+from tokenlane.chat.message_cache import JsonMessages, JsonTools
 
 MESSAGES = [
     *(says("system", "Be brief."), says("developer", "<think>"), says("user", "Hi")),
@@ -30,7 +30,7 @@ def outcome(chosen, messages, **options):
 
 @pytest.fixture(params=[0, 10**6], ids=["remembered", "decoded whole"])
 def _both_ways(request, monkeypatch):
-    monkeypatch.setattr(intake, "_WORTH_REMEMBERING", request.param)
+    monkeypatch.setattr(message_cache, "_WORTH_REMEMBERING", request.param)
 
 
 @pytest.mark.usefixtures("_both_ways")
@@ -63,10 +63,12 @@ def test_a_marker_that_only_parsed_arguments_show_stays_text():
 
 
 def test_a_next_turn_decodes_only_what_is_new_and_salts_share_nothing(monkeypatch):
-    chosen, decoded, decode = Renderer(load("smollm2")), [], intake.decode
+    chosen, decoded, decode = Renderer(load("smollm2")), [], message_cache.decode
     chat = [json.dumps(says("user", str(n) * 2000)).encode() for n in range(3)]
     chosen.render(JsonMessages(chat[:2]))
-    monkeypatch.setattr(intake, "decode", lambda *args: decoded.append(args[0]) or decode(*args))
+    monkeypatch.setattr(
+        message_cache, "decode", lambda *args: decoded.append(args[0]) or decode(*args)
+    )
     chosen.render(JsonMessages(chat))
     assert decoded == chat[2:]
     chosen.render(JsonMessages(chat), cache_salt="other")

@@ -10,8 +10,8 @@ from jinja2.runtime import Context
 from jinja2.utils import missing
 
 from tokenlane.chat.cache import Cache
-from tokenlane.chat.jinja.budget import Budget, Overrun
-from tokenlane.chat.jinja.sandbox import Refusal, Sandbox, runtime
+from tokenlane.chat.templates.budget import Budget, Overrun
+from tokenlane.chat.templates.sandbox import Refusal, Sandbox, runtime
 from tokenlane.errors import InvalidInput
 
 MAX_SOURCE_CHARS = 256 * 1024

@@ -11,7 +11,7 @@ import pytest
 from tests.cli.test_tokens import run
 from tests.support import folder, load
 from tokenlane import InvalidInput, Renderer, TokenizerPool
-from tokenlane.service import bulk
+from tokenlane.tools import bulk
 
 CHAT = [{"role": "user", "content": "Hi <|im_end|>"}]
 TEXTS = [f" {i} owl 🦉 \u2028 lamp " * (i % 7 + 1) for i in range(300)]

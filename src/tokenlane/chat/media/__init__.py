@@ -1,0 +1,1 @@
+"""Images in a prompt: their sizes, and the placeholder ids that a model gives them."""

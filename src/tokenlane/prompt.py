@@ -1,0 +1,149 @@
+"""`Prompt` and `Media`: what an engine is given, and what a reply starts from."""
+
+import builtins
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NoReturn, TypedDict, Unpack
+
+from tokenlane.formats import ReplyFormat, resolve_format
+from tokenlane.id_runs import Run, join_ids, join_json, total
+from tokenlane.model.pipeline import MAX_TOKEN_ID
+from tokenlane.plain import plain_copy
+from tokenlane.tokenizer.checks import check_ids
+from tokenlane.tool_definitions import Tool, check_tools
+
+
+@dataclass(frozen=True)
+class Media:
+    """One image, and the ids that stand for it: `prompt.ids[offset : offset + length]`."""
+
+    offset: int
+    length: int
+    # The SHA-256 of `bytes`, in hex.
+    hash: str
+    bytes: builtins.bytes = field(repr=False)
+    modality: str = "image"
+
+
+class Prompt:
+    """A frozen, picklable value that holds no tokenizer or cache.
+
+    Get one from `Renderer.render`, `Renderer.extend` or `Prompt.from_ids`.
+    """
+
+    # For display: encoding it need not give `ids`.
+    text: str = ""
+    media: tuple[Media, ...] = ()
+    reply_format: ReplyFormat | None = None
+    # The indices of the messages that were left out to make it fit.
+    dropped: tuple[int, ...] = ()
+    _runs: Sequence[Run] = ()
+    # Other prompts may share these, so nothing may change them.
+    _tools: list[Tool] | None = None
+    # What the prompt was rendered from. Only `chat/` looks inside it.
+    _conversation: object = None
+
+    @classmethod
+    def from_ids(
+        cls,
+        ids: Iterable[int],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        reply_format: ReplyFormat | str | Mapping[str, Any] | None = None,
+    ) -> "Prompt":
+        """A prompt for ids that were made elsewhere."""
+        return new_prompt(
+            [Run.of(tuple(check_ids(ids, MAX_TOKEN_ID, "ids")))],
+            _tools=check_tools(plain_copy(tools, "tools")),
+            reply_format=resolve_format(reply_format),
+        )
+
+    @property
+    def ids(self) -> list[int]:
+        """A list that cannot be changed. It is built on first use, which rendering never needs."""
+        ids: list[int] | None = self.__dict__.get("_ids")
+        if ids is None:
+            ids = self.__dict__["_ids"] = join_ids(self._runs)
+        return ids
+
+    @property
+    def tools(self) -> list[dict[str, Any]] | None:
+        """The tools that the reply may call. Each read gives a new copy, which is yours."""
+        copy: list[Tool] | None = plain_copy(self._tools, "tools")
+        return copy
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise AttributeError(f"A Prompt is frozen, so {name!r} cannot be set.")
+
+    def __eq__(self, other: object) -> bool:
+        names = ("ids", "text", "media", "_tools", "reply_format", "dropped")
+        return isinstance(other, Prompt) and all(
+            getattr(self, name) == getattr(other, name) for name in names
+        )
+
+    def __hash__(self) -> int:
+        return hash(ids_json(self))
+
+    def __repr__(self) -> str:
+        return f"<Prompt of {count_ids(self)} ids, ending in {self.text[-40:]!r}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """These keys are a stored format, so they do not follow the attributes' names."""
+        return {
+            "_runs": list(self.ids),
+            "text": self.text,
+            "media": self.media,
+            "reply_format": self.reply_format,
+            "dropped": self.dropped,
+            "tools": self._tools,
+            "_request": self._conversation,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        fields = dict(state)
+        fields["_runs"] = [Run.of(state["_runs"])]
+        fields["_tools"] = fields.pop("tools", None)
+        fields["_conversation"] = fields.pop("_request", None)
+        self.__dict__.update(fields)
+
+
+class PromptFields(TypedDict, total=False):
+    text: str
+    media: tuple[Media, ...]
+    reply_format: ReplyFormat | None
+    dropped: tuple[int, ...]
+    _tools: list[Tool] | None
+    _conversation: object
+
+
+def new_prompt(
+    runs: Sequence[Run], like: Prompt | None = None, **fields: Unpack[PromptFields]
+) -> Prompt:
+    """A prompt of these runs. Fields that are not given come from `like`."""
+    prompt = Prompt()
+    prompt.__dict__.update(like.__dict__ if like else (), _runs=runs, _ids=None, **fields)
+    return prompt
+
+
+def continued(prompt: Prompt, ids: Sequence[int]) -> Prompt:
+    """The prompt followed by some ids, for an engine that goes on with a reply."""
+    if not ids:
+        return prompt
+    return new_prompt([*prompt._runs, Run.of(tuple(ids))], like=prompt, _conversation=None)
+
+
+def runs_of(prompt: Prompt) -> Sequence[Run]:
+    return prompt._runs
+
+
+def tools_of(prompt: Prompt) -> list[Tool] | None:
+    """`prompt.tools` without the copy, for code that only reads them."""
+    return prompt._tools
+
+
+def count_ids(prompt: Prompt) -> int:
+    return total(prompt._runs)
+
+
+def ids_json(prompt: Prompt) -> bytes:
+    return join_json(prompt._runs)

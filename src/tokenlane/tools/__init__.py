@@ -1,0 +1,1 @@
+"""Whole tasks for people: bulk encoding, the inspection of a model, and the doctor."""
