@@ -7,7 +7,7 @@ from typing import Any
 from tokenlane.chat.renderer import Renderer, chat_format_of, store_of
 from tokenlane.errors import InvalidInput, LoadError
 from tokenlane.prompt import Prompt
-from tokenlane.tokenizer.backends.accelerated import FIRST_NEED_CHARS
+from tokenlane.tokenizer.backends.fastokens import FIRST_NEED_CHARS
 from tokenlane.tokenizer.tokenizer import core_of
 
 

@@ -11,7 +11,7 @@ from tokenlane.chat.segments import Segmenter, SegmentStore
 from tokenlane.errors import LoadError
 from tokenlane.once import Once
 from tokenlane.tokenizer.backends import Match
-from tokenlane.tokenizer.backends.accelerated import FIRST_NEED_CHARS
+from tokenlane.tokenizer.backends.fastokens import FIRST_NEED_CHARS
 from tokenlane.tokenizer.core import CHUNK_CHARS, Core
 from tokenlane.tokenizer.literals import any_of
 from tokenlane.tokenizer.tokenizer import Side, Tokenizer, core_of

@@ -8,7 +8,7 @@ from vllm.tokenizers.hf import ThreadSafeHFTokenizerMixin
 
 from tokenlane.errors import LoadError
 from tokenlane.integrations.transformers._drop_in import adapt
-from tokenlane.tokenizer.backends.accelerated import FIRST_NEED_CHARS
+from tokenlane.tokenizer.backends.fastokens import FIRST_NEED_CHARS
 
 
 class Loader:

@@ -44,7 +44,7 @@ def choose_backend(pipeline: Pipeline) -> tuple[str, str]:
     """What "auto" means for a pipeline in this environment, and why."""
     import tokenizers
 
-    from tokenlane.tokenizer.backends.accelerated import why_not_fastokens
+    from tokenlane.tokenizer.backends.fastokens import why_not_fastokens
 
     if hasattr(tokenizers, "CompiledTokenizer"):
         return "tokenizers", "tokenizers 1.x is installed"
@@ -59,12 +59,12 @@ def choose_backend(pipeline: Pipeline) -> tuple[str, str]:
 def open_backend(pipeline: Pipeline, choice: str) -> Backend:
     import tokenizers
 
-    from tokenlane.tokenizer.backends.accelerated import Accelerated
-    from tokenlane.tokenizer.backends.classic import Classic
-    from tokenlane.tokenizer.backends.compiled import Compiled
+    from tokenlane.tokenizer.backends.fastokens import Fastokens
+    from tokenlane.tokenizer.backends.tokenizers_0 import Tokenizers0
+    from tokenlane.tokenizer.backends.tokenizers_1 import Tokenizers1
 
     try:
-        base = (Compiled if hasattr(tokenizers, "CompiledTokenizer") else Classic)(pipeline)
+        base = (Tokenizers1 if hasattr(tokenizers, "CompiledTokenizer") else Tokenizers0)(pipeline)
         with suppress(Exception):  # The libraries build their tables on first use, under a lock.
             base.encode("A é1.", "all")
     except (KeyboardInterrupt, SystemExit):
@@ -76,4 +76,4 @@ def open_backend(pipeline: Pipeline, choice: str) -> Backend:
         ) from error
     if choice == "auto":
         choice, _ = choose_backend(pipeline)
-    return Accelerated(pipeline, base) if choice == "fastokens" else base
+    return Fastokens(pipeline, base) if choice == "fastokens" else base

@@ -12,7 +12,7 @@ from tokenlane.tokenizer.backends import Match
 from tokenlane.tokenizer.backends.numbering import ids_reader
 
 
-class Compiled:
+class Tokenizers1:
     name = "tokenizers-1"
 
     def __init__(self, pipeline: Pipeline) -> None:

@@ -11,7 +11,7 @@ from tokenlane.tokenizer.backends import Match, Span
 from tokenlane.tokenizer.backends.numbering import ids_reader
 
 
-class Classic:
+class Tokenizers0:
     name = "tokenizers-0"
 
     def __init__(self, pipeline: Pipeline) -> None:

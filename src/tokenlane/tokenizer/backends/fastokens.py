@@ -34,7 +34,7 @@ def why_not_fastokens(pipeline: Pipeline) -> str | None:
     return None
 
 
-class Accelerated:
+class Fastokens:
     name = "fastokens"
 
     def __init__(self, pipeline: Pipeline, base: Backend) -> None:
