@@ -83,6 +83,17 @@ def test_a_result_bears_the_name_of_the_tool_that_was_called():
         chosen.extend(prompt, sample("gpt-oss", "<|call|>"), [result()])
 
 
+def test_arguments_that_look_like_a_header_do_not_hide_the_tools_name():
+    chosen = renderer("gpt-oss")
+    prompt = chosen.render([HI], tools=[TOOL])
+    said = (
+        "<|channel|>commentary to=functions.other <|constrain|>json<|message|>"
+        '{"url": "/flights?from=OSL&to=LIM"}<|call|>'
+    )
+    extended = chosen.extend(prompt, sample("gpt-oss", said), [result()])
+    assert "<|call|><|start|>functions.other to=assistant" in extended.text
+
+
 def test_a_reply_that_ends_with_another_token_is_closed_once():
     chosen, sampled = (
         renderer("gpt-oss"),

@@ -20,7 +20,8 @@ from tests.support import load, tricky_text
 from tokenlane import InvalidInput
 from tokenlane.formats.patterns import words
 from tokenlane.formats.table import FORMATS
-from tokenlane.reply.saved import resume, save
+from tokenlane.reply import saved
+from tokenlane.reply.reply_stream import reader_of
 
 # One call of `f` whose argument `s` is @, as JSON, or %, as bare text. Then one call of `g`.
 SAMPLES = {
@@ -50,6 +51,15 @@ SAMPLES = {
 }
 each_sample = pytest.mark.parametrize("name", SAMPLES)
 few_then_many = pytest.mark.parametrize("examples", [6, pytest.param(25, marks=pytest.mark.full)])
+
+
+def save(reply):
+    return saved.save(reader_of(reply))
+
+
+def resume(reply, state):
+    saved.resume(reader_of(reply), state)
+    reply.finish_reason = reader_of(reply).finish_reason
 
 
 @pytest.fixture(params=["ids", "text"])

@@ -6,7 +6,7 @@ from msgspec import structs
 
 from tokenlane.chat.chat_format import ChatFormat
 from tokenlane.chat.conversation import Conversation, conversation_of
-from tokenlane.chat.extend import Bridge, end_tokens
+from tokenlane.chat.extend import Bridge, called_names, end_tokens
 from tokenlane.chat.fitting import TooLong
 from tokenlane.chat.guard import Guard
 from tokenlane.chat.media.slots import Slots, find_images
@@ -75,9 +75,8 @@ def assemble_next(
     data = b"".join([table[i] for i in sampled[: len(sampled) - bool(end)] if i < len(table)])
     said = data.decode(errors="replace")
 
-    bridge = Bridge(
-        chat_format, conversation_of(prompt) or _stand_in(chat_format, prompt), said, end
-    )
+    earlier = conversation_of(prompt) or _stand_in(chat_format, prompt)
+    bridge = Bridge(chat_format, earlier, said, end, called_names(chat_format, prompt, sampled))
     conversation = bridge.conversation(new)
     marked = bridge.write(conversation, guard, keep_history)
     # Pipelines treat the start of a text apart, so a token goes first, and is then taken off.

@@ -17,18 +17,33 @@ from tokenlane.chat.guard import Guard
 from tokenlane.chat.messages import REASONING_FIELDS, normalise
 from tokenlane.chat.templates.probe import Message
 from tokenlane.errors import InvalidInput
-from tokenlane.formats import ReplyFormat
-from tokenlane.formats.patterns import SLOT
 from tokenlane.plain import plain_copy
+from tokenlane.prompt import Prompt, new_prompt, runs_of
+from tokenlane.reply.events import Transcript
+from tokenlane.reply.reader import ReplyReader, ReplyRules
+from tokenlane.reply.stream import Stops
 from tokenlane.tokenizer.literals import any_of
 
 
 class Bridge:
-    """`said` is the reply's text, without `end`, the token that ended it (if one did)."""
+    """What stands between a reply and the next one."""
 
-    def __init__(self, chat_format: ChatFormat, earlier: Conversation, said: str, end: str) -> None:
-        self._chat_format, self._earlier, self._said, self._end = chat_format, earlier, said, end
-        self._words, self._thoughts, self._no_name = (f"q{secrets.randbits(90)}q" for _ in range(3))
+    def __init__(
+        self, chat_format: ChatFormat, earlier: Conversation, said: str, end: str, called: set[str]
+    ) -> None:
+        """`said` is the reply's text, without `end`, the token that ended it (if one did).
+
+        `called` has the names of the tools that the reply calls.
+        """
+        self._chat_format = chat_format
+        self._earlier = earlier
+        self._said = said
+        self._end = end
+        self._called = called
+        # These stand for the reply's content, its reasoning, and a name that is not known.
+        self._words = _unique_word()
+        self._thoughts = _unique_word()
+        self._no_name = _unique_word()
         reply_format = chat_format.reply_format
         markers = reply_format and reply_format.reasoning_markers
         opener, self._closer = markers or ("<think>", "</think>")
@@ -109,9 +124,7 @@ class Bridge:
 
     def _calls(self, results: list[Message]) -> list[Message]:
         """Some templates repeat a call's name in its result. It is known if there is only one."""
-        reply_format = self._chat_format.reply_format
-        names = _called_names(reply_format, self._said) if reply_format else set()
-        name = names.pop() if len(names) == 1 else self._no_name
+        name = min(self._called) if len(self._called) == 1 else self._no_name
         arguments = json.dumps({"key": self._words})
         return [
             {
@@ -122,18 +135,18 @@ class Bridge:
         ]
 
 
-def _called_names(reply_format: ReplyFormat, said: str) -> set[str]:
-    """Whatever stands where this format puts a tool's name."""
-    leads = set()
-    for pattern in reply_format.calls:
-        before, has_name, _ = pattern.partition("{name}")
-        if not has_name:
-            leads |= {rf'"{re.escape(key)}"\s*:\s*"' for key in reply_format.name_keys}
-        elif literal := SLOT.split(before)[-1].split():
-            leads.add(rf"{re.escape(literal[-1])}\s*")
-    # The longest lead first, so that a namespace is not taken for part of a name.
-    longest_first = "|".join(sorted(leads, key=len, reverse=True)) or "(?!)"
-    return set(re.findall(rf"(?:{longest_first})([\w./-]+)", said))
+def called_names(chat_format: ChatFormat, prompt: Prompt, sampled: list[int]) -> set[str]:
+    """The tools that a reply calls, if its format is known."""
+    reply_format = prompt.reply_format or chat_format.reply_format
+    if not (reply_format and reply_format.calls):
+        return set()
+    prompt = new_prompt(runs_of(prompt), like=prompt, reply_format=reply_format)
+    # The caller may have sampled with any stops, so nothing ends the reply early here.
+    stops = Stops(min_tokens=len(sampled))
+    rules = ReplyRules(parse_tools=True, json_list=True)
+    reader = ReplyReader(chat_format.core, prompt, stops, rules)
+    transcript = Transcript(reader.read(sampled) + reader.end("stop"))
+    return {call.block.name for call in transcript.calls}
 
 
 def end_tokens(chat_format: ChatFormat) -> set[str]:
@@ -141,6 +154,10 @@ def end_tokens(chat_format: ChatFormat) -> set[str]:
     core, reply_format = chat_format.core, chat_format.reply_format
     ends = {*map(core.spelling, core.end_ids), *(reply_format.ends if reply_format else ())}
     return (ends | chat_format.markers.closing) & core.added_ids.keys()
+
+
+def _unique_word() -> str:
+    return f"q{secrets.randbits(90)}q"
 
 
 def _is_result(message: object) -> bool:

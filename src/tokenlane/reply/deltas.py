@@ -1,82 +1,51 @@
-"""A parser's events as OpenAI deltas, and the message that they add up to."""
+"""Events as OpenAI's deltas, and a transcript as its message."""
 
 from typing import Any
 
-from tokenlane.reply.parser import Kind
+from tokenlane.reply.events import Block, Transcript
 
-Delta = dict[str, Any]
+# These are plain dicts, as OpenAI's JSON has them.
+Object = dict[str, Any]
 
 
-class Transcript:
-    """Everything that has been sent."""
+def text_delta(block: Block, text: str) -> Object:
+    if block.kind == "call":
+        return {"tool_calls": [{"index": block.index, "function": {"arguments": text}}]}
+    return {block.kind: text}
 
-    __slots__ = ("_calls", "_new", "call_count", "parts")
 
-    def __init__(self, call_count: int = 0) -> None:
-        # "arguments" are those of the latest call.
-        self.parts: dict[Kind, list[str]] = {"content": [], "reasoning": [], "arguments": []}
-        self._calls: list[tuple[str, str, list[str]]] = []
-        self._new: list[tuple[Kind, list[str], int]] = []
-        # A stream that was resumed counts calls that it has not seen.
-        self.call_count = call_count
+def call_delta(block: Block, arguments: str = "") -> Object:
+    """The first delta of a call."""
+    return {"tool_calls": [{"index": block.index, **_call(block, arguments)}]}
 
-    def add(self, kind: Kind, text: str) -> None:
-        if not text:
-            return
-        if kind == "name":
-            (call_id,) = self._new.pop()[1]
-            self.parts["arguments"] = []
-            self._calls.append((call_id, text, self.parts["arguments"]))
-            self._new.append((kind, [call_id, text], self.call_count))
-            self.call_count += 1
-            return
-        if kind != "id":
-            self.parts[kind].append(text)
-        if self._new and self._new[-1][0] == kind:
-            self._new[-1][1].append(text)
+
+def joined_delta(transcript: Transcript) -> Object:
+    """One delta for a few events, with one entry for each call. Empty fields are left out."""
+    delta: Object = {}
+    for part in transcript.parts:
+        block = part.block
+        if block.kind == "call":
+            own = call_delta(block, part.text) if block.name else text_delta(block, part.text)
+            delta.setdefault("tool_calls", []).extend(own["tool_calls"])
         else:
-            self._new.append((kind, [text], self.call_count - 1))
-
-    def take_deltas(self) -> list[Delta]:
-        """What is new since the last time. Neighbours of one kind are joined."""
-        if not self._new:
-            return []
-        new, self._new = self._new, []
-        return [_delta(*entry) for entry in new]
-
-    def message(self) -> dict[str, Any]:
-        content, reasoning = ("".join(self.parts[kind]) for kind in ("content", "reasoning"))
-        return {
-            "role": "assistant",
-            "content": content or (None if reasoning or self._calls else ""),
-            "reasoning": reasoning or None,
-            "tool_calls": [_call(i, name, "".join(parts)) for i, name, parts in self._calls],
-        }
+            delta[block.kind] = delta.get(block.kind, "") + part.text
+    return delta
 
 
-def join_deltas(deltas: list[Delta]) -> Delta:
-    """One delta that says the same, with one entry for each call. It uses the deltas up."""
-    calls: dict[int, dict[str, Any]] = {}
-    for part in (part for delta in deltas for part in delta.get("tool_calls", ())):
-        if (call := calls.setdefault(part["index"], part)) is not part:
-            call["function"]["arguments"] += part["function"]["arguments"]
-    texts = {
-        kind: "".join([delta.get(kind, "") for delta in deltas]) or None
-        for kind in ("content", "reasoning")
+def message_of(transcript: Transcript) -> Object:
+    content: str | None = transcript.text_of("content")
+    reasoning = transcript.text_of("reasoning")
+    calls = [_call(part.block, part.text) for part in transcript.calls]
+    if not content and (reasoning or calls):
+        content = None
+    return {
+        "role": "assistant",
+        "content": content,
+        "reasoning": reasoning or None,
+        "tool_calls": calls,
     }
-    return {**texts, "tool_calls": list(calls.values())}
 
 
-def arguments_delta(index: int, text: str) -> Delta:
-    return {"tool_calls": [{"index": index, "function": {"arguments": text}}]}
-
-
-def _delta(kind: Kind, parts: list[str], index: int) -> Delta:
-    if kind == "name":
-        return {"tool_calls": [{"index": index, **_call(parts[0], parts[1], "")}]}
-    text = "".join(parts)
-    return arguments_delta(index, text) if kind == "arguments" else {kind: text}
-
-
-def _call(call_id: str, name: str, arguments: str) -> dict[str, Any]:
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+def _call(block: Block, arguments: str) -> Object:
+    function = {"name": block.name, "arguments": arguments}
+    return {"id": block.id, "type": "function", "function": function}

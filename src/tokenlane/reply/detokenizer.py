@@ -1,8 +1,8 @@
 """`Detokenizer`: one request's sampled ids to text."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from tokenlane.reply.stream import Reason, Stream, check_reason
+from tokenlane.reply.stream import Reason, Stops, Stream, check_reason
 from tokenlane.tokenizer.checks import check_list
 from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
 
@@ -10,7 +10,7 @@ from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
 class Detokenizer(Stream):
     """Streams text that never splits a character, and ends at an end id or a stop."""
 
-    __slots__ = ("_wakes",)
+    __slots__ = ("_quick", "_stop_chars")
 
     def __init__(
         self,
@@ -27,10 +27,7 @@ class Detokenizer(Stream):
         core = core_of(tokenizer)
         if not isinstance(prompt_ids, list):
             prompt_ids = check_list(prompt_ids, "prompt_ids", "token ids")
-        super().__init__(
-            core,
-            prompt_ids,
-            core.end_ids,
+        stops = Stops(
             skip_special_tokens=skip_special_tokens,
             stop=stop,
             stop_token_ids=stop_token_ids,
@@ -38,13 +35,17 @@ class Detokenizer(Stream):
             include_stop_str_in_output=include_stop_str_in_output,
             ignore_eos=ignore_eos,
         )
-        self._wakes = self._stops.first_chars
+        super().__init__(core, prompt_ids, core.end_ids, stops)
+        # A token of `_quick` that has none of `_stop_chars` is its text, and needs no other work.
+        # That table is empty while anything is held back.
+        self._quick: Sequence[str | None] = ()
+        self._stop_chars = self._stops.first_chars
 
     def push(self, ids: int | Iterable[int]) -> str:
         """The new text. After the end there is none."""
         if type(ids) is int and 0 <= ids < len(self._quick):
             text = self._quick[ids]
-            if text and (not self._wakes or self._wakes.isdisjoint(text)):
+            if text and (not self._stop_chars or self._stop_chars.isdisjoint(text)):
                 self.token_count += 1
                 return text
         text = "".join(map(self._step, self._checked(ids)))
@@ -66,5 +67,6 @@ class Detokenizer(Stream):
         return self._until_stop(self._decoder.push(token_id))
 
     def _end(self, reason: str, text: str) -> str:
-        self.finish_reason, self._quick = reason, ()
+        self.finish_reason = reason
+        self._quick = ()
         return self._until_stop(text + self._decoder.flush()) + self._stops.flush()

@@ -19,6 +19,7 @@ Anything else leads to the mode in brackets.
 """
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import lru_cache
 from typing import Literal
 from weakref import WeakKeyDictionary
@@ -26,8 +27,8 @@ from weakref import WeakKeyDictionary
 from tokenlane.errors import InvalidInput
 from tokenlane.formats import ReplyFormat, detect
 from tokenlane.formats.patterns import AT_START, split, words
-from tokenlane.reply.marks import Marks
 from tokenlane.reply.scanner import Rule, Scanner
+from tokenlane.reply.stand_ins import StandIns
 from tokenlane.tokenizer.core import Core
 
 Mode = Literal[
@@ -59,12 +60,22 @@ MAX_MACHINES = 64
 class Machine:
     """Never changes, so all the streams of a tokenizer and a format share one."""
 
-    def __init__(self, marks: Marks, reply_format: ReplyFormat, parse_tools: bool) -> None:
-        self.format, self.marks, self.parse_tools = reply_format, marks, parse_tools
-        self.quote = marks.mark(reply_format.quote)
+    def __init__(
+        self, stand_ins: StandIns, reply_format: ReplyFormat, parse_tools: bool, json_list: bool
+    ) -> None:
+        self.format = reply_format
+        self.stand_ins = stand_ins
+        self.parse_tools = parse_tools
+        self.quote = stand_ins.as_sampled(reply_format.quote)
+        rules = _rules(reply_format, stand_ins, parse_tools)
+        # The machine that takes over if the reply opens with a JSON list of calls.
+        self.json_list: Machine | None = None
+        if json_list:
+            self.json_list = Machine(stand_ins, _as_json_list(reply_format), True, False)
+            rules["opening"].append(Rule("json_list", " [ {", "call"))
         self.scanners = {
-            mode: Scanner(rules, marks, anchored=mode in FALLS_TO)
-            for mode, rules in _rules(reply_format, marks, parse_tools).items()
+            mode: Scanner(own_rules, stand_ins, anchored=mode in FALLS_TO)
+            for mode, own_rules in rules.items()
         }
 
 
@@ -80,18 +91,24 @@ class Machines:
         }
 
         @lru_cache(MAX_MACHINES)
-        def build(reply_format: ReplyFormat, parse_tools: bool) -> Machine:
-            marks = Marks(tokens, _markers(reply_format, parse_tools))
-            return Machine(marks, reply_format, parse_tools)
+        def build(reply_format: ReplyFormat, parse_tools: bool, json_list: bool) -> Machine:
+            stand_ins = StandIns(tokens, _markers(reply_format, parse_tools))
+            return Machine(stand_ins, reply_format, parse_tools, json_list)
 
         self._build = build
 
-    def get(self, reply_format: ReplyFormat | None, parse_tools: bool) -> Machine:
+    def get(
+        self, reply_format: ReplyFormat | None, parse_tools: bool, json_list: bool = False
+    ) -> Machine:
+        """With no format, the model's own is used."""
         own, fault = self._own[parse_tools]
         form = reply_format or own
+        json_list = json_list and parse_tools
+        if json_list and not (form and form.calls):
+            return self._build(_as_json_list(form or _PLAIN), True, False)
         if fault and (form is None or (parse_tools and not form.calls)):
             raise InvalidInput(fault, param="reply_format")
-        return self._build(form or _PLAIN, parse_tools)
+        return self._build(form or _PLAIN, parse_tools, json_list)
 
 
 _MACHINES: WeakKeyDictionary[Core, Machines] = WeakKeyDictionary()
@@ -101,17 +118,29 @@ def machines_of(core: Core) -> Machines:
     return _MACHINES.get(core) or _MACHINES.setdefault(core, Machines(core))
 
 
+def _as_json_list(form: ReplyFormat) -> ReplyFormat:
+    """The same reasoning and ends, with calls as `[{"name": ..., "arguments": ...}]`."""
+    return replace(
+        form,
+        call_lists="^[{calls}]",
+        calls="{call}",
+        separator=",",
+        name_keys="name",
+        argument_keys="arguments",
+    )
+
+
 def _markers(form: ReplyFormat, parse_tools: bool) -> list[str]:
     tools = (*form.calls, *form.call_lists, *form.pairs, form.quote) if parse_tools else ()
     return [word for pattern in (*form.reasoning, *form.ignore, *tools) for word in words(pattern)]
 
 
-def _rules(form: ReplyFormat, marks: Marks, parse_tools: bool) -> dict[Mode, list[Rule]]:
+def _rules(form: ReplyFormat, stand_ins: StandIns, parse_tools: bool) -> dict[Mode, list[Rule]]:
     thoughts = [split(pattern) for pattern in form.reasoning]
     think = [Rule("think", head.removeprefix(AT_START)) for head, _, _ in thoughts]
     answer = [Rule("answer", tail) for _, _, tail in thoughts]
     # Amid content, an opener that is only spelled is more likely talk about the marker.
-    think_by_id = [rule for rule in think if marks.mark(rule.pattern) != rule.pattern]
+    think_by_id = [rule for rule in think if stand_ins.as_sampled(rule.pattern) != rule.pattern]
     drop_at_start, drop = _by_place(Rule("drop", marker) for marker in form.ignore)
     at_start, anywhere = _by_place(_call_starts(form) if parse_tools else ())
     rules: dict[Mode, list[Rule]] = {

@@ -1,4 +1,4 @@
-"""Marked text to reasoning, content and tool calls. `machine.py` lists the modes.
+"""Raw text to reasoning, content and tool calls. `machine.py` lists the modes.
 
 Nothing that a model writes makes it raise. A call that breaks off before its name is complete
 is text. After that it is a call, and what cannot be read stays in its arguments as written.
@@ -20,9 +20,9 @@ from tokenlane.reply.machine import FALLS_TO, Machine
 from tokenlane.reply.parser_state import ParserState, Unnamed
 from tokenlane.reply.scanner import SPACES, Marker
 
-# A call begins with an "id" event and a "name" event. The text of an event is marked.
+# A call begins with an "id" piece and a "name" piece. The text of a piece is raw.
 Kind = Literal["content", "reasoning", "id", "name", "arguments"]
-Event = tuple[Kind, str]
+Piece = tuple[Kind, str]
 
 _TYPES = {"string": ["string"], "json": ["array", "boolean", "null", "number", "object"]}
 _IN_CALL = ("body", "pairs", "value", "last_value", "broken")
@@ -32,9 +32,12 @@ _JSON_SYNTAX = frozenset('"{}[]<`')
 
 class Parser:
     def __init__(self, machine: Machine, tools: Sequence[Any]) -> None:
-        self.machine, self._tools = machine, tools
+        self.machine = machine
+        self._scanners = machine.scanners
+        self._format = machine.format
+        self._tools = tools
         self.state = ParserState()
-        self.events: list[Event] = []
+        self.pieces: list[Piece] = []
 
     def feed(self, text: str, final: bool = False) -> None:
         state = self.state
@@ -51,7 +54,7 @@ class Parser:
         if state.unnamed:
             self._abandon(state.unnamed)
         elif isinstance(state.body, Envelope):
-            self._write(state.body.flush(self.machine.format))
+            self._write(state.body.flush(self._format))
         elif reader := state.body or state.value:
             self._write(reader.flush())
         if is_complete:
@@ -61,11 +64,19 @@ class Parser:
     def in_call(self) -> bool:
         return self.state.mode in _IN_CALL and not self.state.unnamed
 
-    def can_be_in(self, state: ParserState) -> bool:
-        """Whether a state from outside is one that this parser can go on from."""
+    def go_to(self, state: ParserState) -> bool:
+        """Take over a state from outside, and say whether this parser can go on from it."""
+        self.state = state
+        if state.in_json_list and not self.machine.json_list:
+            return False
+        self._read_as_json_list(state.in_json_list)
         if state.mode == "body":
             return state.body is not None and self.machine.parse_tools
-        return state.mode in self.machine.scanners and not (state.body or state.unnamed)
+        return state.mode in self._scanners and not (state.body or state.unnamed)
+
+    def forget(self) -> None:
+        """Drop the open call and whatever is held back."""
+        self.state = ParserState(mode="content")
 
     def passage(self) -> tuple[Kind, frozenset[str]] | None:
         """If text now passes through unchanged: as what, and which characters end that."""
@@ -73,9 +84,9 @@ class Parser:
         if state.held or state.padding or state.borrowed or state.unnamed:
             return None
         if state.mode == "content" or state.mode == "reasoning":
-            return state.mode, self.machine.scanners[state.mode].first_chars
+            return state.mode, self._scanners[state.mode].first_chars
         if state.mode == "value" and state.value and state.value.is_string:
-            return "arguments", self._wakes_in_value
+            return "arguments", self._chars_ending_value
         body = state.body
         if isinstance(body, Loose) and body.open_quote and not body.held:
             return "arguments", _ESCAPED | {body.open_quote[0]}
@@ -86,8 +97,8 @@ class Parser:
         return None
 
     @cached_property
-    def _wakes_in_value(self) -> frozenset[str]:
-        return _ESCAPED | self.machine.scanners["value"].first_chars
+    def _chars_ending_value(self) -> frozenset[str]:
+        return _ESCAPED | self._scanners["value"].first_chars
 
     @cached_property
     def _parameters(self) -> dict[str, Any]:
@@ -107,7 +118,7 @@ class Parser:
     def _scan(self, text: str, final: bool) -> str:
         """Take one step, and give the text that is left."""
         state = self.state
-        end, found = self.machine.scanners[state.mode].find(text, final)
+        end, found = self._scanners[state.mode].find(text, final)
         if end and state.mode in FALLS_TO:
             state.mode = FALLS_TO[state.mode]
             return text
@@ -127,11 +138,13 @@ class Parser:
             self._write(text)
         else:
             text, state.borrowed = text[state.borrowed :], max(state.borrowed - len(text), 0)
-            self.events.append(("reasoning" if state.in_reasoning else "content", text))
+            self.pieces.append(("reasoning" if state.in_reasoning else "content", text))
 
     def _act(self, marker: Marker, match: re.Match[str]) -> None:
         state = self.state
-        if marker.action == "call":
+        if marker.action == "json_list":
+            self._read_as_json_list(True)
+        if marker.action in ("call", "json_list"):
             self._end_call()
             self._begin_call(marker, match)
             return
@@ -149,6 +162,12 @@ class Parser:
             case "close" | "leave":
                 self._end_call()
                 state.mode, state.padding = "between" if marker.action == "close" else "after", " "
+
+    def _read_as_json_list(self, is_list: bool) -> None:
+        machine = self.machine.json_list if is_list and self.machine.json_list else self.machine
+        self._scanners = machine.scanners
+        self._format = machine.format
+        self.state.in_json_list = is_list
 
     def _begin_call(self, marker: Marker, match: re.Match[str]) -> None:
         state, slots = self.state, match.groupdict()
@@ -169,8 +188,8 @@ class Parser:
         if unnamed.is_weak and name not in self._parameters:
             return False
         state, own_id = self.state, given_id or secrets.token_hex(5)[:9]
-        call_id = self.machine.format.call_id.replace("{id}", own_id).replace("{name}", name)
-        self.events += [("id", call_id), ("name", name)]
+        call_id = self._format.call_id.replace("{id}", own_id).replace("{name}", name)
+        self.pieces += [("id", call_id), ("name", name)]
         state.name, state.unnamed, state.has_arguments = name, None, False
         state.in_reasoning, state.borrowed = False, 0
         self._write("".join(unnamed.arguments))
@@ -180,12 +199,13 @@ class Parser:
         state = self.state
         state.mode = "reasoning" if state.in_reasoning else "content"
         state.unnamed = state.body = None
+        self._read_as_json_list(False)
         self._emit("".join(unnamed.text))
 
     def _read(self, body: JsonValue | Envelope | Loose, text: str) -> str:
         state = self.state
         if isinstance(body, Envelope):
-            arguments, rest = body.read(text, self.machine.format)
+            arguments, rest = body.read(text, self._format)
             if unnamed := state.unnamed:
                 unnamed.arguments.append(arguments)
                 if not (body.name and self._announce(unnamed, body.name)):
@@ -228,4 +248,4 @@ class Parser:
     def _write(self, arguments: str) -> None:
         if arguments:
             self.state.has_arguments = True
-            self.events.append(("arguments", arguments))
+            self.pieces.append(("arguments", arguments))

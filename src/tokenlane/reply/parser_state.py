@@ -29,6 +29,8 @@ class ParserState(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True
     padding: Short = ""
     # How many characters of the held text are the prompt's, and so are never sent.
     borrowed: Count = 0
+    # Whether the calls come as a JSON list, and not in the format's own way.
+    in_json_list: bool = False
     # The open call.
     name: str = ""
     has_arguments: bool = False

@@ -1,4 +1,4 @@
-"""Finds markers in marked text, and the text that could still become one.
+"""Finds markers in raw text, and the text that could still become one.
 
 Every slot and every run of whitespace in a marker is bounded, so what is held back is too.
 """
@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from tokenlane.formats.patterns import SLOT
-from tokenlane.reply.marks import MARKS, Marks
+from tokenlane.reply.stand_ins import STAND_INS, StandIns
 
 SPACES = " \t\r\n"
 _OPTIONAL = {" ": f"[{SPACES}]{{0,32}}+", "\n": "\n?"}
@@ -17,11 +17,13 @@ _NAME = r"\w./:\-"
 _SLOTS = {
     "name": (f"[{_NAME}]", "{1,128}"),
     "id": (r"[\w\-]", "{1,64}"),
-    "key": (f'[^<>"\n{MARKS}]', "{1,128}"),
-    "skip": (f"[^\n{MARKS}]", "{0,64}?"),
+    "key": (f'[^<>"\n{STAND_INS}]', "{1,128}"),
+    "skip": (f"[^\n{STAND_INS}]", "{0,64}?"),
 }
 
-Action = Literal["think", "answer", "drop", "call", "close", "leave", "pair", "end_value"]
+Action = Literal[
+    "think", "answer", "drop", "call", "json_list", "close", "leave", "pair", "end_value"
+]
 
 
 class Rule(NamedTuple):
@@ -37,14 +39,14 @@ class Rule(NamedTuple):
 class Marker:
     """A rule, compiled for one tokenizer."""
 
-    def __init__(self, rule: Rule, marks: Marks) -> None:
+    def __init__(self, rule: Rule, stand_ins: StandIns) -> None:
         self.action, self.body = rule.action, rule.body
         pattern = rule.pattern.rstrip(" \n")
         # Whitespace after a marker is dropped as it comes, so that the marker acts at once.
         self.padding = rule.pattern[len(pattern) :]
         # With no word in it, as Llama's "{", a marker could as well begin an ordinary answer.
         self.is_weak = not any(map(str.isalpha, SLOT.sub("", pattern)))
-        atoms, ahead = _atoms(pattern, marks), _atoms(rule.before.rstrip(" \n"), marks)
+        atoms, ahead = _atoms(pattern, stand_ins), _atoms(rule.before.rstrip(" \n"), stand_ins)
         self.regex = re.compile("".join(map(_capturing, atoms)) + _lookahead(atoms, ahead))
         self.partial = _partial(atoms + ahead)
         first = next(at for at, atom in enumerate(atoms) if atom not in _OPTIONAL)
@@ -54,8 +56,8 @@ class Marker:
 class Scanner:
     """The earliest marker wins, and of two that start together, the first listed."""
 
-    def __init__(self, rules: Iterable[Rule], marks: Marks, anchored: bool) -> None:
-        self._markers = [Marker(rule, marks) for rule in dict.fromkeys(rules)]
+    def __init__(self, rules: Iterable[Rule], stand_ins: StandIns, anchored: bool) -> None:
+        self._markers = [Marker(rule, stand_ins) for rule in dict.fromkeys(rules)]
         self.first_chars = frozenset("".join(marker.first_chars for marker in self._markers))
         wholes = [re.sub(r"\(\?P<\w+>", "(?:", marker.regex.pattern) for marker in self._markers]
         whole = re.compile("|".join(wholes) or "(?!)")
@@ -75,10 +77,12 @@ class Scanner:
         return hold, None
 
 
-def _atoms(pattern: str, marks: Marks) -> list[str]:
+def _atoms(pattern: str, stand_ins: StandIns) -> list[str]:
     """Single characters, and the names of slots."""
     parts = enumerate(SLOT.split(pattern))
-    return [atom for at, part in parts for atom in ([part] if at % 2 else marks.mark(part))]
+    return [
+        atom for at, part in parts for atom in ([part] if at % 2 else stand_ins.as_sampled(part))
+    ]
 
 
 def _whole(atom: str) -> str:

@@ -1,7 +1,9 @@
-"""What both streams share: whole characters, and every way in which a reply ends."""
+"""What the readers of text and of chats share: whole characters, and each way to end."""
 
 from collections.abc import Iterable, Sequence
 from typing import Literal, get_args
+
+from msgspec import Struct
 
 from tokenlane.errors import InvalidInput
 from tokenlane.reply.stops import StopMatcher, check_stops
@@ -13,6 +15,17 @@ Reason = Literal["length", "abort", "error", "stop"]
 REASONS: tuple[Reason, ...] = get_args(Reason)
 
 
+class Stops(Struct, frozen=True, kw_only=True):
+    """Where a reply ends, and what its text leaves out."""
+
+    stop: str | Iterable[str] | None = ()
+    stop_token_ids: Iterable[int] | None = ()
+    min_tokens: int = 0
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+
+
 class Stream:
     __slots__ = (
         "__weakref__",
@@ -21,7 +34,6 @@ class Stream:
         "_end_ids",
         "_include_stop",
         "_min_tokens",
-        "_quick",
         "_stop_ids",
         "_stops",
         "_texts",
@@ -31,32 +43,22 @@ class Stream:
     )
 
     def __init__(
-        self,
-        core: Core,
-        prompt_ids: Sequence[int],
-        end_ids: frozenset[int],
-        *,
-        skip_special_tokens: bool,
-        stop: str | Iterable[str] | None,
-        stop_token_ids: Iterable[int] | None,
-        min_tokens: int,
-        include_stop_str_in_output: bool,
-        ignore_eos: bool,
+        self, core: Core, prompt_ids: Sequence[int], end_ids: frozenset[int], stops: Stops
     ) -> None:
-        check_count(min_tokens, "min_tokens")
-        stop_ids = [] if stop_token_ids is None else stop_token_ids
-        self._core, self._min_tokens = core, min_tokens
-        self._decoder = TextDecoder(core, prompt_ids, skip_special_tokens)
-        self._stops = StopMatcher(check_stops(stop), include_stop_str_in_output)
-        self._include_stop = include_stop_str_in_output
+        check_count(stops.min_tokens, "min_tokens")
+        stop_ids = [] if stops.stop_token_ids is None else stops.stop_token_ids
+        self._core = core
+        self._min_tokens = stops.min_tokens
+        self._decoder = TextDecoder(core, prompt_ids, stops.skip_special_tokens)
+        self._include_stop = stops.include_stop_str_in_output
+        self._stops = StopMatcher(check_stops(stops.stop), self._include_stop)
         self._stop_ids = frozenset(check_ids(stop_ids, core.sampled_limit, "stop_token_ids"))
-        self._end_ids = frozenset() if ignore_eos else end_ids
-        # The shared texts of ordinary tokens. They are of no use if one of those ends the reply.
+        self._end_ids = frozenset() if stops.ignore_eos else end_ids
+        # The texts of ordinary tokens, by id. The shortcuts that use them do not look for stop
+        # ids, so they get no texts if an ordinary token is one.
         texts = core.vocabulary().texts()
-        hidden = any(i < len(texts) and texts[i] for i in self._stop_ids)
-        self._texts: Sequence[str | None] = () if hidden else texts
-        # `_texts` while nothing is pending or held back, else nothing.
-        self._quick: Sequence[str | None] = ()
+        has_ordinary_stop = any(i < len(texts) and texts[i] for i in self._stop_ids)
+        self._texts: Sequence[str | None] = () if has_ordinary_stop else texts
         self.finish_reason: str | None = None
         self.stop_reason: str | int | None = None
         # The ids taken so far. The one that ends the reply is the last.
@@ -91,7 +93,8 @@ class Stream:
     def _until_stop(self, text: str) -> str:
         text = self._stops.push(text, self.token_count > self._min_tokens)
         if self._stops.matched:
-            self.finish_reason, self.stop_reason = "stop", self._stops.matched
+            self.finish_reason = "stop"
+            self.stop_reason = self._stops.matched
         return text
 
 

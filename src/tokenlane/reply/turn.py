@@ -2,7 +2,7 @@
 
 from tokenlane.prompt import Prompt, runs_of
 from tokenlane.reply.machine import Machine
-from tokenlane.reply.parser import Event, Parser
+from tokenlane.reply.parser import Parser, Piece
 from tokenlane.tokenizer.checks import check_ids
 from tokenlane.tokenizer.core import Core
 
@@ -19,11 +19,11 @@ def prime(parser: Parser, core: Core, prompt: Prompt) -> None:
     if form.reasoning or parser.machine.parse_tools:
         parser.state.padding, text = _turn_so_far(parser.machine, core, prompt)
         parser.feed(text)
-    state, events = parser.state, parser.events
+    state, pieces = parser.state, parser.pieces
     if parser.in_call:
-        del events[: _last_call(events)]
+        del pieces[: _last_call(pieces)]
     else:
-        events.clear()
+        pieces.clear()
         state.borrowed = len(state.held) + sum(
             map(len, state.unnamed.text if state.unnamed else ())
         )
@@ -48,23 +48,23 @@ def _last_ids(prompt: Prompt, count: int) -> list[int]:
     return ids
 
 
-def _last_call(events: list[Event]) -> int:
-    return max(at for at, (kind, _) in enumerate(events) if kind == "id")
+def _last_call(pieces: list[Piece]) -> int:
+    return max(at for at, (kind, _) in enumerate(pieces) if kind == "id")
 
 
 def _turn_so_far(machine: Machine, core: Core, prompt: Prompt) -> tuple[str, str]:
-    """The whitespace that may open the turn, and its marked text.
+    """The whitespace that may open the turn, and its raw text.
 
     It reads backwards in growing windows, so a long prompt costs no more than a short one.
     """
     starts = {
-        machine.marks.mark(start.rstrip()): start[len(start.rstrip()) :]
+        machine.stand_ins.as_sampled(start.rstrip()): start[len(start.rstrip()) :]
         for start in machine.format.turn_starts
     }
     size = 8
     while True:
         ids = check_ids(_last_ids(prompt, size), core.sampled_limit, "prompt")
-        text, boundary = _marked_text(machine, core, ids)
+        text, boundary = _raw_text(machine, core, ids)
         ends = {at + len(s): starts[s] for s in starts if (at := text.rfind(s)) >= 0}
         end = max(ends, default=-1)
         if end >= boundary:
@@ -74,14 +74,20 @@ def _turn_so_far(machine: Machine, core: Core, prompt: Prompt) -> tuple[str, str
         size *= 8
 
 
-def _marked_text(machine: Machine, core: Core, ids: list[int]) -> tuple[str, int]:
+def _raw_text(machine: Machine, core: Core, ids: list[int]) -> tuple[str, int]:
     """The text, and where its last special token that is no marker ends. No turn spans that."""
-    vocabulary, marks = core.vocabulary(), machine.marks.by_id
-    text, boundary, run = "", 0, bytearray()
+    vocabulary = core.vocabulary()
+    text = ""
+    boundary = 0
+    # The bytes of the ordinary tokens since the last added one.
+    run = bytearray()
     for token_id in ids:
-        if token_id in marks or token_id in vocabulary.special_ids or token_id in core.end_ids:
-            text += run.decode(errors="ignore") + (marks.get(token_id) or core.spelling(token_id))
-            boundary, run = boundary if token_id in marks else len(text), bytearray()
+        stand_in = machine.stand_ins.by_id.get(token_id)
+        if stand_in or token_id in vocabulary.special_ids or token_id in core.end_ids:
+            text += run.decode(errors="ignore") + (stand_in or core.spelling(token_id))
+            run.clear()
+            if not stand_in:
+                boundary = len(text)
         elif token_id < core.vocab_size:
             run += vocabulary.bytes[token_id]
     return text + run.decode(errors="ignore"), boundary
@@ -90,5 +96,5 @@ def _marked_text(machine: Machine, core: Core, ids: list[int]) -> tuple[str, int
 def _open_reasoning(machine: Machine, text: str) -> str:
     """With no known start of a turn, only reasoning markers can be trusted."""
     markers = machine.format.reasoning_markers
-    at = text.rfind(machine.marks.mark(markers[0])) if markers else -1
+    at = text.rfind(machine.stand_ins.as_sampled(markers[0])) if markers else -1
     return text[at:] if at >= 0 else ""

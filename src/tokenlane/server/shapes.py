@@ -5,7 +5,6 @@ from itertools import accumulate
 
 from msgspec import UNSET, Struct, UnsetType
 
-from tokenlane.reply.deltas import Delta, join_deltas
 from tokenlane.server.wire import ChatRequest, Object
 
 # For each sampled id, (bytes, logprob) of itself and then of the best.
@@ -36,7 +35,7 @@ class Completion(Struct, kw_only=True):
     dropped_messages: tuple[int, ...] | UnsetType = UNSET
 
 
-def message_of(deltas: list[Delta], request: ChatRequest | None, is_chunk: bool) -> Object:
+def message_of(deltas: list[Object], request: ChatRequest | None, is_chunk: bool) -> Object:
     """A message or a delta, without its role."""
     message = join_deltas(deltas)
     calls = message.pop("tool_calls")
@@ -93,3 +92,16 @@ def _name(data: bytes) -> str:
         return data.decode()
     except UnicodeDecodeError:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def join_deltas(deltas: list[Object]) -> Object:
+    """One delta that says the same, with one entry for each call. It uses the deltas up."""
+    calls: dict[int, Object] = {}
+    for part in (part for delta in deltas for part in delta.get("tool_calls", ())):
+        if (call := calls.setdefault(part["index"], part)) is not part:
+            call["function"]["arguments"] += part["function"]["arguments"]
+    texts = {
+        kind: "".join([delta.get(kind, "") for delta in deltas]) or None
+        for kind in ("content", "reasoning")
+    }
+    return {**texts, "tool_calls": list(calls.values())}

@@ -31,7 +31,9 @@ class Reader(Protocol):
 
     finish_reason: str | None
     stop_reason: str | int | None
-    token_count: int
+
+    @property
+    def token_count(self) -> int: ...
 
     def push(self, ids: list[int]) -> Any: ...
     def finish(self, reason: Reason) -> Any: ...

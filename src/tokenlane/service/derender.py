@@ -9,9 +9,9 @@ from tokenlane.chat.renderer import Renderer, chat_format_of
 from tokenlane.errors import InvalidInput
 from tokenlane.id_runs import Run
 from tokenlane.prompt import new_prompt
-from tokenlane.reply.deltas import Delta
+from tokenlane.reply.deltas import Object
 from tokenlane.reply.detokenizer import Detokenizer
-from tokenlane.reply.reply_stream import ReplyStream
+from tokenlane.reply.reply_stream import ReplyStream, reader_of
 from tokenlane.reply.saved import resume, save
 from tokenlane.reply.stream import REASONS
 from tokenlane.tokenizer.checks import check_ids
@@ -48,7 +48,7 @@ def read_chats(
     options: dict[str, Any],
     tools: list[dict[str, Any]] | None,
     chat_template: str | None,
-) -> list[tuple[list[Delta], Progress]]:
+) -> list[tuple[list[Object], Progress]]:
     reply_format = None
     with suppress(InvalidInput):  # A model with no chat template still has replies.
         reply_format = chat_format_of(renderer, chat_template, bool(tools)).reply_format
@@ -80,8 +80,10 @@ def read_texts(
 
 def _advance(renderer: Renderer, stream: S, sampled: Sampled) -> tuple[tuple[Any, Any], Progress]:
     """What `push` gave, and what `finish` gave if the engine has finished."""
+    inner = reader_of(stream) if isinstance(stream, ReplyStream) else stream
     if sampled.state is not None:
-        resume(stream, sampled.state)
+        resume(inner, sampled.state)
+        stream.finish_reason = inner.finish_reason
     was_open, count = stream.finish_reason is None, stream.token_count
     limit = core_of(renderer.tokenizer).sampled_limit
     pushed, flushed = stream.push(check_ids(sampled.ids, limit, "token_ids")), None
@@ -97,7 +99,7 @@ def _advance(renderer: Renderer, stream: S, sampled: Sampled) -> tuple[tuple[Any
         *(reasons if was_open else (None, None)),
         taken=stream.token_count - count,
         token_bytes={token_id: stream.token_bytes(token_id) for token_id in sampled.scored_ids},
-        state=save(stream),
+        state=save(inner),
     )
 
 

@@ -4,12 +4,12 @@ import re
 
 import msgspec
 
-from tokenlane.reply.marks import MARKS
+from tokenlane.reply.stand_ins import STAND_INS
 
 _IN_STRING = re.compile(r'["\\]')
 # JSON has no "<", backtick or marker outside its strings, so these show a value left unclosed.
-_NESTED = re.compile(rf'["{{}}\[\]<`{MARKS}]')
-_OUTERMOST = re.compile(rf'["{{}}\[\]<`{MARKS},\s]')
+_NESTED = re.compile(rf'["{{}}\[\]<`{STAND_INS}]')
+_OUTERMOST = re.compile(rf'["{{}}\[\]<`{STAND_INS},\s]')
 
 
 class JsonValue(msgspec.Struct, tag=True):
