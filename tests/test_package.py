@@ -33,7 +33,8 @@ def test_importing_does_nothing():
     assert run(sys.executable, "-c", code) == "1 True set()\n"
 
 
-def test_every_public_name_is_there_and_no_other():
+def test_every_listed_name_is_there_and_no_other():
+    """`released/test_surface.py` checks that no name leaves the list."""
     assert [getattr(tokenlane, name).__name__ for name in tokenlane.__all__] == tokenlane.__all__
     with pytest.raises(AttributeError):
         tokenlane.Core  # noqa: B018
