@@ -30,7 +30,7 @@ def assemble(
     if limit is not None and len(marked) > limit:
         length = len(guard.unmark(marked)[0])
         if (least := chat_format.core.fewest_ids(length, limit)) > limit:
-            raise TooLong(f"{length} characters, so at least {least} tokens,")
+            raise TooLong(least, f"{length} characters, so at least {least} tokens,")
     text, runs, media = _encode(
         chat_format, conversation, guard, marked, conversation.messages, limit
     )
@@ -44,7 +44,7 @@ def assemble(
         _conversation=conversation,
     )
     if limit is not None and (count := count_ids(prompt)) > limit:
-        raise TooLong(f"{count} tokens")
+        raise TooLong(count, f"{count} tokens")
     return prompt
 
 

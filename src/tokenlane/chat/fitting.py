@@ -13,11 +13,15 @@ T = TypeVar("T")
 class PromptTooLong(InvalidInput):
     """What a caller gets for `TooLong`."""
 
+    # How many tokens the prompt has at least.
+    count = 0
+
 
 class TooLong(Exception):
     """`size` reads as in "the prompt has 9000 tokens"."""
 
-    def __init__(self, size: str) -> None:
+    def __init__(self, count: int, size: str) -> None:
+        self.count = count
         self.size = size
 
     def explain(self, limit: int, may_drop: bool) -> InvalidInput:
@@ -26,9 +30,11 @@ class TooLong(Exception):
             if may_drop
             else 'Shorten it, or pass overflow="drop_oldest".'
         )
-        return PromptTooLong(
+        error = PromptTooLong(
             f"The prompt has {self.size} but the limit is {limit}. {mend}", param="messages"
         )
+        error.count = self.count
+        return error
 
 
 def drop_oldest(messages: list[Message], build: Callable[[range], T]) -> T:

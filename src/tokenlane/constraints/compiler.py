@@ -4,10 +4,16 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from tokenlane.constraints import compile_guard
-from tokenlane.constraints.grammar import Kind, Reasoning, checked_source, for_llguidance
+from tokenlane.constraints.grammar import (
+    Kind,
+    Reasoning,
+    Unsupported,
+    checked_source,
+    for_llguidance,
+)
 from tokenlane.constraints.matcher import Matcher, check_state
 from tokenlane.constraints.spelling import encode_inside
 from tokenlane.errors import InvalidInput
@@ -24,6 +30,18 @@ CACHED_GRAMMARS = 64
 _THREADS = 2
 # Up to this size, llguidance's own limits bound its stack and its time.
 _SAFE_CHARS = 2048
+
+
+class GrammarOptions(TypedDict, total=False):
+    """The options of `GrammarCompiler.compile`."""
+
+    json_schema: Mapping[str, Any] | str | None
+    json_object: bool
+    regex: str | None
+    choice: Sequence[str] | None
+    lark: str | None
+    reply_format: ReplyFormat | str | None
+    in_reasoning: bool
 
 
 class GrammarCompiler:
@@ -73,7 +91,7 @@ class GrammarCompiler:
         start = self._cached_start(kind, for_llguidance(kind, source, reasoning, core.added_ids))
         return Matcher(start.deep_copy(), core, kind, source, reasoning)
 
-    async def compile_async(self, **options: Any) -> Matcher:
+    async def compile_async(self, **options: Unpack[GrammarOptions]) -> Matcher:
         """`compile`, on a thread of the compiler's own."""
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self._threads(), partial(self.compile, **options))
@@ -92,7 +110,7 @@ class GrammarCompiler:
         core = self._core()
         is_small = len(grammar) <= _SAFE_CHARS
         if not (is_small or compile_guard.survives(grammar, core.vocab_size, core.added_ids)):
-            raise InvalidInput(
+            raise Unsupported(
                 f"This {kind} is too complex: it refers too deeply, or takes over "
                 f"{compile_guard.CPU_SECONDS} seconds to compile. Simplify it.",
                 param=kind,
@@ -146,7 +164,7 @@ def _vocabulary(core: Core) -> "LLTokenizer":
     from llguidance import LLTokenizer, TokenizerWrapper
 
     if not (end_ids := sorted(i for i in core.end_ids if i < core.vocab_size)):
-        raise InvalidInput(
+        raise Unsupported(
             f"{core.info.name} has no end token, so a grammar could never end its reply. Set "
             "eos_token in its tokenizer_config.json.",
             param="tokenizer",

@@ -19,6 +19,10 @@ _MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _NESTED_SCHEMAS = ("anyOf", "oneOf", "allOf", "prefixItems", "items", "additionalProperties")
 
 
+class Unsupported(InvalidInput):
+    """A grammar that may be sound, and that is beyond llguidance or our limits."""
+
+
 class Reasoning(NamedTuple):
     """What may stand before the answer."""
 
@@ -33,7 +37,7 @@ def checked_source(kind: Kind, given: Any) -> Any:
     """A private copy: a schema as a dict, choices as a list, and the rest as text."""
     source = plain_copy(_parsed(given) if kind == "json_schema" else given, kind)
     if len(json.dumps(source, ensure_ascii=False)) > MAX_CHARS:
-        raise InvalidInput(f"{kind} is over {MAX_CHARS} characters. Simplify it.", param=kind)
+        raise Unsupported(f"{kind} is over {MAX_CHARS} characters. Simplify it.", param=kind)
     check_strings(source, kind)
     if kind == "json_schema":
         _check_schema(source)
@@ -84,7 +88,7 @@ def _check_schema(schema: Any) -> None:
     lists = [part.get(key) for part in subschemas(schema) for key in ("properties", "required")]
     counts = [len(names) if isinstance(names, dict | list) else 0 for names in lists]
     if (count := max(sum(counts[::2]), sum(counts[1::2]))) > MAX_PROPERTIES:
-        raise InvalidInput(
+        raise Unsupported(
             f"The schema has {count} properties, and the limit is {MAX_PROPERTIES}. Simplify it.",
             param="json_schema",
         )

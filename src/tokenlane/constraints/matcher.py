@@ -1,14 +1,18 @@
 """`Matcher`: where one reply stands in a grammar."""
 
+import re
 from typing import TYPE_CHECKING, Any
 
-from tokenlane.constraints.grammar import Kind, Reasoning
+from tokenlane.constraints.grammar import Kind, Reasoning, Unsupported
 from tokenlane.errors import InvalidInput
 from tokenlane.tokenizer.checks import check_id
 from tokenlane.tokenizer.core import Core
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
+
+# How llguidance words a refusal of what it lacks, as against a grammar that is malformed.
+_LACKS = re.compile(r"(?i)unimplemented|supported|unknown (format|common)|too |limit|exceed|fuel")
 
 
 class Matcher:
@@ -70,4 +74,5 @@ def check_state(state: "LLMatcher", kind: Kind) -> None:
     """llguidance never raises: a refusal is a state."""
     if state.is_error():
         cause = " ".join(state.get_error().split())
-        raise InvalidInput(f"This {kind} cannot be used: {cause:.300}. Change it.", param=kind)
+        error = Unsupported if _LACKS.search(cause) else InvalidInput
+        raise error(f"This {kind} cannot be used: {cause:.300}. Change it.", param=kind)

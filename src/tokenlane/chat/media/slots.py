@@ -44,7 +44,7 @@ class Slots:
             self._texts.append(self._layout.expand(settings, width, height))
             count += self._texts[-1].count("<")
             if limit is not None and count > limit:
-                raise TooLong(f"at least {count} tokens in its images,")
+                raise TooLong(count, f"at least {count} tokens in its images,")
             if count > MAX_IMAGE_IDS:
                 raise bad_image(f"too many: together they take over {MAX_IMAGE_IDS} tokens")
 
