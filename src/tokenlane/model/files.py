@@ -11,7 +11,9 @@ from typing import Any
 from tokenlane.errors import LoadError
 from tokenlane.model.layout import HEADER
 
-# From an offset and a count to that many bytes of a file, or fewer at its end.
+# The JSON object in one of a model's config files. Each family has keys of its own.
+Config = dict[str, Any]
+# Given an offset and a count, it reads that many bytes of a file, or fewer at the end.
 ReadAt = Callable[[int, int], bytes]
 
 MAX_FILE_BYTES = 256 * 2**20
@@ -87,15 +89,18 @@ class Folder:
 
     def header_of(self, name: str) -> Path | None:
         """The file itself, or else the start of it that was fetched from the hub."""
-        return next((self.path / file for file in (name, name + HEADER) if self.has(file)), None)
+        for file in (name, name + HEADER):
+            if self.has(file):
+                return self.path / file
+        return None
 
-    def json(self, name: str) -> dict[str, Any]:
+    def json(self, name: str) -> Config:
         """The JSON object in a file, or an empty one if there is no such file."""
         if not self.has(name):
             return {}
         path = self.path / name
         try:
-            # Not msgspec: configs that Python wrote can hold Infinity and NaN.
+            # Configs that Python wrote can hold Infinity and NaN, which msgspec would refuse.
             value = json.loads(read_text(path))
         except (ValueError, RecursionError) as error:
             raise LoadError(f"{path} is not valid JSON ({error}). Download it again.") from error

@@ -12,6 +12,7 @@ from tokenlane.errors import LoadError
 from tokenlane.model import layout
 from tokenlane.model.files import Folder
 from tokenlane.model.gguf.header import header_bytes
+from tokenlane.model.loaders import vocabulary_files
 from tokenlane.model.weights import safetensors_header
 
 if TYPE_CHECKING:
@@ -72,7 +73,7 @@ def _cached(cache: Path, revision: str, file: str | None, inspecting: bool) -> P
     if file:
         return folder.header_of(file)
     names = folder.names()
-    usable = layout.gguf_models(names) or layout.vocabulary_files(names)
+    usable = layout.gguf_models(names) or vocabulary_files(names)
     return folder.path if usable or (inspecting and "config.json" in names) else None
 
 
@@ -81,7 +82,7 @@ def _wanted(repository: str, names: set[str], file: str | None, inspecting: bool
     names = set(filter(_SAFE_PATH.fullmatch, names))
     if file and file not in names:
         raise LoadError(f"{repository} has no file {file}. Check the name.")
-    vocabulary = [file] if file else list(layout.vocabulary_files(names))
+    vocabulary = [file] if file else list(vocabulary_files(names))
     if not vocabulary and names.isdisjoint(layout.CONFIGS):
         raise LoadError(f"{repository} has no tokenizer and no configs. Name a language model.")
     if any(map(layout.is_gguf, vocabulary)):

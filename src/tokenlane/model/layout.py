@@ -22,32 +22,21 @@ WEIGHTS = "model.safetensors"
 # In the hub cache, the metadata of a large file that was not downloaded has its name plus this.
 HEADER = ".header"
 
-# The first set of files that is complete holds the vocabulary.
-_VOCABULARIES = (
-    ("tokenizer.json",),
-    ("tokenizer.model",),
-    ("spiece.model",),
-    ("vocab.json", "merges.txt"),
-    ("vocab.txt",),
-)
 _NOT_A_MODEL = re.compile(r"mmproj|imatrix\.gguf|-(?!00001)\d{5}-of-\d{5}\.gguf|^mtp-|^\.", re.I)
 _FROM_QUANTIZATION_ON = re.compile(
     r"(^|[-._])((UD|i1)-)?([IT]?Q\d|B?FP?(8|16|32)|MXFP4|NVFP4|00001-of-|gguf).*", re.I
 )
 
 
-def vocabulary_files(names: Collection[str]) -> tuple[str, ...]:
-    """The files that hold the vocabulary, the main one first. Empty if there are none."""
-    for files in _VOCABULARIES:
-        if all(name in names for name in files):
-            return files
+def only_gguf_model(names: Collection[str]) -> str | None:
+    """The GGUF file to load from among these, if there is one."""
     models = gguf_models(names)
     if len(models) > 1:
         raise LoadError(
             f"There are GGUF files of several models ({', '.join(models[:3])}). "
             "Add the name of one to the path or the hub id, after a slash."
         )
-    return tuple(models)
+    return models[0] if models else None
 
 
 def gguf_models(names: Collection[str]) -> list[str]:

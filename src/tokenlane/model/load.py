@@ -2,17 +2,18 @@
 
 import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tokenlane.errors import LoadError
 from tokenlane.model import hub, layout
 from tokenlane.model.added_tokens import apply_config
-from tokenlane.model.files import Folder, open_ranges, read_bytes
+from tokenlane.model.files import Config, Folder, open_ranges
 from tokenlane.model.gguf.header import MAGIC, read_metadata
 from tokenlane.model.gguf.load import load_gguf
 from tokenlane.model.info import ModelInfo, read_info
-from tokenlane.model.older_files import read_older, refuse_remote_code
-from tokenlane.model.pipeline import Pipeline, parse_pipeline
+from tokenlane.model.loaders import LOADERS, loader_for, main_file, vocabulary_files
+from tokenlane.model.older_files import refuse_remote_code
+from tokenlane.model.pipeline import Pipeline
 
 
 class Model(NamedTuple):
@@ -25,10 +26,8 @@ def load_model(source: str, revision: str | None = None) -> Model:
     folder, file = locate(source, revision)
     if file is None:
         refuse_remote_code(source, tokenizer_config(folder))
-        raise LoadError(
-            f"{source} has no tokenizer.json, tokenizer.model, vocab.json with merges.txt, "
-            "vocab.txt or GGUF file. Name a model that has one."
-        )
+        known = ", ".join(" with ".join(loader.files) for loader in LOADERS)
+        raise LoadError(f"{source} has no {known} or GGUF file. Name a model that has one.")
     return read_model(source, file)
 
 
@@ -36,14 +35,15 @@ def locate(
     source: str, revision: str | None, *, inspecting: bool = False
 ) -> tuple[Folder, Path | None]:
     """A model's folder, and the file that holds its vocabulary, if there is one."""
-    path = Path(os.path.expanduser(source)) if "\0" not in source else None
-    if not source or path is None or not os.path.exists(path):
+    if "\0" not in source and os.path.exists(os.path.expanduser(source)):
+        path = Path(os.path.expanduser(source))
+    else:
         path = hub.fetch(source, revision, inspecting=inspecting)
     if not path.is_dir():
-        file = path.with_name("vocab.json") if path.name == "merges.txt" else path
-        nested = layout.is_gguf(path.name) and layout.is_quantization(path.parent.name)
-        return Folder(path.parents[1] if nested else path.parent), file
-    names = layout.vocabulary_files(Folder(path).names())
+        if layout.is_gguf(path.name) and layout.is_quantization(path.parent.name):
+            return Folder(path.parents[1]), path
+        return Folder(path.parent), main_file(path)
+    names = vocabulary_files(Folder(path).names())
     return Folder(path), path / names[0] if names else None
 
 
@@ -52,11 +52,7 @@ def read_model(name: str, file: Path) -> Model:
     if holds_gguf(file):
         return Model(*load_gguf(name, read_metadata(file)))
     folder = Folder(file.parent)
-    config = tokenizer_config(folder)
-    if file.suffix == ".model" or file.name in ("vocab.json", "vocab.txt"):
-        pipeline, config = read_older(file, config)
-    else:
-        pipeline = parse_pipeline(read_bytes(file), str(file))
+    pipeline, config = loader_for(file).read(file, tokenizer_config(folder))
     pipeline = apply_config(pipeline, config)
     return Model(read_info(name, folder, config, pipeline.added_tokens), pipeline)
 
@@ -67,5 +63,5 @@ def holds_gguf(file: Path) -> bool:
         return layout.is_gguf(file.name) or read(0, len(MAGIC)) == MAGIC
 
 
-def tokenizer_config(folder: Folder) -> dict[str, Any]:
+def tokenizer_config(folder: Folder) -> Config:
     return folder.json("special_tokens_map.json") | folder.json("tokenizer_config.json")

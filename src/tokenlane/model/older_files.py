@@ -1,8 +1,6 @@
 """The files from before `tokenizer.json`. They hold a vocabulary; a class held the rest."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -10,12 +8,10 @@ from msgspec.structs import replace
 from tokenlane.errors import LoadError
 from tokenlane.model import components
 from tokenlane.model.added_tokens import named_tokens
-from tokenlane.model.files import Folder, read_text
+from tokenlane.model.files import Config, Folder, read_text
 from tokenlane.model.gguf.splits import SPLITS
 from tokenlane.model.pipeline import AddedToken, Pipeline
 from tokenlane.model.sentencepiece import read_sentencepiece
-
-Config = dict[str, Any]
 
 # Families are tokenizer classes or, where the config names none, model types.
 _SENTENCEPIECE = {"", "llama", "mistral", "mixtral", "phi3", "gemma", "gemma2", "t5", "mt5"}
@@ -28,32 +24,43 @@ _ADDED = "added_tokens_decoder"
 _BOTH_ENDS = {"add_bos_token": True, "add_eos_token": True}
 
 
-def read_older(file: Path, config: Config) -> tuple[Pipeline, Config]:
-    """The pipeline, and the tokenizer config with its family's defaults filled in."""
+def read_sentencepiece_model(file: Path, config: Config) -> tuple[Pipeline, Config]:
+    # A file of this name comes from fairseq, whose ids differ from those in the file.
+    is_renumbered = file.name == "sentencepiece.bpe.model"
+    family = _known_family(file, config, set() if is_renumbered else _SENTENCEPIECE)
+    added = _added_tokens_file(Folder(file.parent))
+    pipeline, defaults = read_sentencepiece(file)
+    if family in ("t5", "mt5"):
+        added |= _sentinels(pipeline, config, family)
+    return pipeline, defaults | {_ADDED: added} | config
+
+
+def read_vocab_and_merges(file: Path, config: Config) -> tuple[Pipeline, Config]:
+    family = _known_family(file, config, _GPT2 | _ROBERTA | _QWEN2)
     folder = Folder(file.parent)
+    pipeline, defaults = _byte_level(folder, config, family)
+    return pipeline, defaults | {_ADDED: _added_tokens_file(folder)} | config
+
+
+def read_wordpiece_vocab(file: Path, config: Config) -> tuple[Pipeline, Config]:
+    _known_family(file, config, _BERT)
+    return _wordpiece(file, {_ADDED: _added_tokens_file(Folder(file.parent))} | config)
+
+
+def _known_family(file: Path, config: Config, known: set[str]) -> str:
+    """The model's family. Raises if it is not one of those whose rules are known."""
     refuse_remote_code(str(file.parent), config)
-    family = _family(config, folder)
-    # These come from fairseq, which numbers the pieces otherwise than the file does.
-    renumbered = file.name == "sentencepiece.bpe.model"
-    added = _added_tokens_file(folder)
-    if file.suffix == ".model" and family in _SENTENCEPIECE and not renumbered:
-        pipeline, defaults = read_sentencepiece(file)
-        if family in ("t5", "mt5"):
-            added = added | _sentinels(pipeline, config, family)
-    elif file.name == "vocab.txt" and family in _BERT:
-        return _wordpiece(file, {_ADDED: added} | config)
-    elif file.name == "vocab.json" and family in _GPT2 | _ROBERTA | _QWEN2:
-        pipeline, defaults = _byte_level(folder, config, family)
-    else:
+    family = _family(config, Folder(file.parent))
+    if family not in known:
         raise LoadError(
             f"{file} does not decide the ids: its tokenizer class ({family or 'unnamed'}) adds "
             "rules that tokenlane does not know. Save a tokenizer.json with transformers' "
             "save_pretrained, and load that."
         )
-    return pipeline, defaults | {_ADDED: added} | config
+    return family
 
 
-def refuse_remote_code(origin: str, config: Mapping[str, Any]) -> None:
+def refuse_remote_code(origin: str, config: Config) -> None:
     code = config.get("auto_map")
     if isinstance(code, list) or (isinstance(code, dict) and "AutoTokenizer" in code):
         raise LoadError(

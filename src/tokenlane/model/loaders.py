@@ -1,0 +1,60 @@
+"""The kinds of file that hold a vocabulary, and the function that reads each.
+
+A new kind is one more row of `LOADERS`. Folders, hub downloads and error messages all follow the
+table. GGUF has no row, since such a file can have any name and replaces the configs as well.
+"""
+
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import NamedTuple
+
+from tokenlane.model import layout, older_files
+from tokenlane.model.files import Config, read_bytes
+from tokenlane.model.pipeline import Pipeline, parse_pipeline
+
+
+class Loader(NamedTuple):
+    # The files that it needs. The first is the main one, which `read` is given.
+    files: tuple[str, ...]
+    # From the main file and the tokenizer config, to the pipeline and that config with any
+    # defaults filled in.
+    read: Callable[[Path, Config], tuple[Pipeline, Config]]
+    # It also reads a file of any other name that ends in this, if the user names that file.
+    suffix: str | None = None
+
+
+def _read_tokenizer_json(file: Path, config: Config) -> tuple[Pipeline, Config]:
+    return parse_pipeline(read_bytes(file), str(file)), config
+
+
+_TOKENIZER_JSON = Loader(("tokenizer.json",), _read_tokenizer_json)
+# A folder is read by the first row whose files it has.
+LOADERS = (
+    _TOKENIZER_JSON,
+    Loader(("tokenizer.model",), older_files.read_sentencepiece_model, suffix=".model"),
+    Loader(("spiece.model",), older_files.read_sentencepiece_model),
+    Loader(("vocab.json", "merges.txt"), older_files.read_vocab_and_merges),
+    Loader(("vocab.txt",), older_files.read_wordpiece_vocab),
+)
+
+
+def vocabulary_files(names: Collection[str]) -> tuple[str, ...]:
+    """Which of a folder's files hold the vocabulary, the main one first. Empty if none does."""
+    for loader in LOADERS:
+        if all(name in names for name in loader.files):
+            return loader.files
+    gguf = layout.only_gguf_model(names)
+    return (gguf,) if gguf else ()
+
+
+def loader_for(file: Path) -> Loader:
+    """A file that no row claims is taken for a `tokenizer.json` under another name."""
+    by_name = [loader for loader in LOADERS if file.name in loader.files]
+    by_suffix = [loader for loader in LOADERS if file.suffix == loader.suffix]
+    return [*by_name, *by_suffix, _TOKENIZER_JSON][0]
+
+
+def main_file(file: Path) -> Path:
+    """A user may name any of a loader's files, such as merges.txt."""
+    files = loader_for(file).files
+    return file.with_name(files[0]) if file.name in files else file
