@@ -1,4 +1,4 @@
-"""Every error that tokenlane raises. Each message says what was wrong and how to mend it."""
+"""Every error that tokenlane raises. Each message says what was wrong and how to fix it."""
 
 
 class TokenlaneError(Exception):

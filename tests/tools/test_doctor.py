@@ -29,8 +29,8 @@ def test_a_conflict_and_a_missing_model_each_get_a_mend(monkeypatch, tmp_path):
     found = findings(tmp_path)
     assert found["conflicts"].level == found["model"].level == "problem"
     assert "2.0 is installed" in found["conflicts"].text
-    assert found["conflicts"].mend.startswith('pip install "jinja2')
-    assert "tokenizer.json" in found["model"].mend
+    assert found["conflicts"].fix.startswith('pip install "jinja2')
+    assert "tokenizer.json" in found["model"].fix
 
 
 def test_a_pool_that_cannot_start_is_a_problem(monkeypatch, tmp_path):

@@ -1,6 +1,8 @@
 """The `tokenlane` command: it parses flags, calls the library and prints."""
 
 import sys
+from importlib import metadata
+from typing import Annotated
 
 import typer
 
@@ -23,6 +25,24 @@ for command in (
     doctor.doctor,
 ):
     app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tokenlane {metadata.version('tokenlane')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _flags_before_the_command(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version and exit."
+        ),
+    ] = False,
+) -> None:
+    """Typer takes the program's own flags from this signature."""
 
 
 def main() -> None:

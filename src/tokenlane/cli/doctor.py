@@ -25,21 +25,23 @@ def doctor(
     ray_address: pool_flags.RayAddress = None,
     start_timeout: pool_flags.StartTimeout = DEFAULT_START_TIMEOUT,
 ) -> None:
-    """Check versions, the backend, transformers' ids and the pools, and say how to mend them."""
+    """Check versions, the backend, transformers' ids and the pools, and say how to fix them."""
     from tokenlane.tools.doctor import examine
 
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    pools = [pool_flags.pool_options(pool_type, pool_size, extra_config, ray_address)]
-    pools[0]["start_timeout"] = start_timeout
-    if pool_type is None and pools[0]["kind"] == "thread":
-        pools.append(pools[0] | {"kind": "process"})
-    findings, console = [], Console(soft_wrap=True)
+    chosen = pool_flags.pool_options(pool_type, pool_size, extra_config, ray_address)
+    chosen["start_timeout"] = start_timeout
+    pools = [chosen]
+    if pool_type is None and chosen["kind"] == "thread":
+        pools.append({**chosen, "kind": "process"})
+    findings = []
+    console = Console(soft_wrap=True)
     for finding in examine(model, revision, pools):
         findings.append(finding)
         if not as_json:
             level = (f"{finding.level:<9}", _COLOURS[finding.level])
-            mend = f"\n{'':<23}Mend: {finding.mend}" if finding.mend else ""
-            console.print(Text.assemble(level, f"{finding.topic:<14}{finding.text}{mend}"))
+            fix = f"\n{'':<23}Fix: {finding.fix}" if finding.fix else ""
+            console.print(Text.assemble(level, f"{finding.topic:<14}{finding.text}{fix}"))
     if as_json:
-        print_json([finding._asdict() for finding in findings])
+        print_json([finding.to_dict() for finding in findings])
     raise Exit(int(any(finding.level == "problem" for finding in findings)))

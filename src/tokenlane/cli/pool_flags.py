@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from tokenlane.errors import InvalidInput
-from tokenlane.pool.pool import Kind
+from tokenlane.pool.options import Kind, PoolOptions
 
 
 def _flag(*names: str, **settings: Any) -> Any:
@@ -53,11 +53,13 @@ MaxQueue = Annotated[
 
 def pool_options(
     kind: Kind | None, size: int | None, extra_config: str | None, ray_address: str | None
-) -> dict[str, Any]:
-    """The keywords of `TokenizerPool`."""
+) -> PoolOptions:
     ray_flags = {"--tokenizer-pool-extra-config": extra_config, "--ray-address": ray_address}
     for flag, value in ray_flags.items():
-        if value is not None and (kind := kind or "ray") != "ray":
+        if value is None:
+            continue
+        kind = kind or "ray"
+        if kind != "ray":
             raise InvalidInput(
                 f"{flag} is for Ray, but --tokenizer-pool-type is {kind}. Leave one of them out."
             )
@@ -69,7 +71,7 @@ def pool_options(
     }
 
 
-def _json_object(text: str) -> dict[str, Any]:
+def _json_object(text: str) -> dict[str, object]:
     try:
         if isinstance(value := json.loads(text), dict):
             return value

@@ -61,7 +61,13 @@ def serve(
         flag = "--engine-url" if engine_url else "--skip-tokenizer-init"
         raise InvalidInput(f"{flag} needs --engine: local, vllm or llama.cpp.")
     options = pool_flags.pool_options(pool_type, pool_size, extra_config, ray_address)
-    options.update(max_queue=max_queue, start_timeout=start_timeout, call_timeout=call_timeout)
+    options["max_queue"] = max_queue
+    options["start_timeout"] = start_timeout
+    options["call_timeout"] = call_timeout
+        "max_queue": max_queue,
+        "start_timeout": start_timeout,
+        "call_timeout": call_timeout,
+    }
     renderer = pool = None
     if not skip_tokenizer_init:
         renderer = Renderer(

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
-from typing import Any, Literal, NamedTuple, Self, TypeVar, get_args
+from typing import Any, Final, NamedTuple, Self, TypeVar, Unpack, get_args
 
 from tokenlane.chat.renderer import Renderer
 from tokenlane.chat.templates.budget import weigh
@@ -16,6 +16,7 @@ from tokenlane.errors import InvalidInput, PoolError
 from tokenlane.plain import plain_copy
 from tokenlane.pool import jobs
 from tokenlane.pool.backlog import LARGE_CHARS
+from tokenlane.pool.options import DecodeOptions, EncodeOptions, Kind, RenderOptions
 from tokenlane.pool.processes import ProcessWorker
 from tokenlane.pool.ray_actors import RayWorker, actor_class, check_actor_options
 from tokenlane.pool.ray_session import ray_session
@@ -28,15 +29,15 @@ from tokenlane.tokenizer.checks import check_count, check_list, check_text
 from tokenlane.tokenizer.tokenizer import Tokenizer
 
 T = TypeVar("T")
-Kind = Literal["thread", "process", "ray"]
 DEFAULT_MAX_QUEUE = 1024
 DEFAULT_START_TIMEOUT = 60.0
 DEFAULT_CALL_TIMEOUT = 30.0
-# For work that could take any time, whatever its length.
+# The size to give for work that could take any time, however short its input is.
 HEAVY = 2**31
-# About two milliseconds of work, in characters.
+# How many characters each backend encodes in about two milliseconds.
 _INLINE_CHARS = {"tokenizers-0": 2 * 1024, "tokenizers-1": 64 * 1024, "fastokens": 32 * 1024}
 _MOST_BY_DEFAULT = 8
+_NESTED_OPTIONS: Final = ("tools", "tool_choice", "template_kwargs")
 
 
 class TokenizerPool:
@@ -76,7 +77,8 @@ class TokenizerPool:
             starts_at_once=cores() if kind == "process" else size,
         )
         self._renderer = source if isinstance(source, Renderer) else Renderer(source)
-        self._kind, self._is_remote = kind, kind != "thread" and size > 0
+        self._kind = kind
+        self._is_remote = kind != "thread" and size > 0
         self._ray_address, self._actor_options = ray_address, dict(actor_options or {})
         self._cleanup: AsyncExitStack | None = None
         self._scheduler: Scheduler | None = None
@@ -89,7 +91,7 @@ class TokenizerPool:
         self._cleanup = cleanup = AsyncExitStack()
         try:
             await asyncio.to_thread(jobs.warm, self._renderer, encoder=not self._is_remote)
-            scheduler = Scheduler(await self._hire(cleanup), self._limits)
+            scheduler = Scheduler(await self._worker_factory(cleanup), self._limits)
             cleanup.push_async_callback(scheduler.close)
             await scheduler.start()
         except BaseException:
@@ -103,32 +105,36 @@ class TokenizerPool:
 
     async def __aexit__(self, *exception: object) -> None:
         """Calls that are not finished raise `PoolError`."""
-        cleanup, self._cleanup = self._cleanup, None
+        cleanup = self._cleanup
+        self._cleanup = None
         self._scheduler, self._inline_chars = None, -math.inf
         if cleanup is not None:
             await cleanup.aclose()
 
-    async def encode(self, text: str, **options: Any) -> list[int]:
+    async def encode(self, text: str, **options: Unpack[EncodeOptions]) -> list[int]:
         """As `Tokenizer.encode`."""
         if not isinstance(text, str):
             check_text(text, "text")
         return await run(self, jobs.encode, text, options, chars=len(text))
 
-    async def decode(self, ids: Iterable[int], **options: Any) -> str:
+    async def decode(self, ids: Iterable[int], **options: Unpack[DecodeOptions]) -> str:
         """As `Tokenizer.decode`."""
         ids = check_list(ids, "ids", "token ids")
         return await run(self, jobs.decode, ids, options, chars=4 * len(ids))
 
-    async def render(self, messages: Sequence[Any], **options: Any) -> Prompt:
+    async def render(self, messages: Sequence[object], **options: Unpack[RenderOptions]) -> Prompt:
         """As `Renderer.render`."""
-        if self._is_remote:  # The caller's classes may be unknown to a worker.
+        if self._is_remote:
+            # A worker may not be able to import the caller's classes, so it gets plain values.
             messages = plain_copy(messages, "messages")
-            for name in options.keys() & {"tools", "tool_choice", "template_kwargs"}:
-                options[name] = plain_copy(options[name], name)
+            for name in _NESTED_OPTIONS:
+                if name in options:
+                    options[name] = plain_copy(options[name], name)
+        # A template that comes with the call may be slow, however short the messages are.
         chars = HEAVY if options.get("chat_template") else weigh([messages, options], LARGE_CHARS)
         return await run(self, jobs.render, messages, options, chars=chars)
 
-    async def _hire(self, cleanup: AsyncExitStack) -> Callable[[], Worker]:
+    async def _worker_factory(self, cleanup: AsyncExitStack) -> Callable[[], Worker]:
         if not self._is_remote:
             return partial(ThreadWorker, self._renderer, [])
         setup = await asyncio.to_thread(
@@ -147,6 +153,7 @@ class MustWait(Exception):
 
 
 def before_waiting() -> None:
+    """The server first tries a request outside any task, where it cannot wait for anything."""
     if asyncio.current_task() is None:
         raise MustWait
 
@@ -184,14 +191,20 @@ class Status(NamedTuple):
 def status_of(pool: TokenizerPool) -> Status:
     cache = Counter(jobs.cache_counts(pool._renderer))
     if (scheduler := pool._scheduler) is None:
-        return Status(pool._limits.size, 0, 0, 0, 0, cache)
+        return Status(pool._limits.size, workers=0, pending=0, losses=0, retries=0, cache=cache)
     if pool._is_remote:
         cache["max_bytes"] = 0  # The parent's own cache stands idle.
     cache.update({name: scheduler.past_counts[name] for name in ("hits", "misses")})
     for worker in scheduler.workers:
         cache.update(worker.counts)
-    totals = scheduler.pending, scheduler.losses, scheduler.retries
-    return Status(pool._limits.size, len(scheduler.workers), *totals, cache)
+    return Status(
+        size=pool._limits.size,
+        workers=len(scheduler.workers),
+        pending=scheduler.pending,
+        losses=scheduler.losses,
+        retries=scheduler.retries,
+        cache=cache,
+    )
 
 
 def problem_of(pool: TokenizerPool) -> str | None:
@@ -217,8 +230,10 @@ async def one_cluster_for_copies(pool: TokenizerPool) -> AsyncIterator[None]:
 
 
 def cores() -> int:
-    """Those that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The number of cores that this process may use."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def _check_kind(kind: str, ray_address: str | None, actor_options: object) -> None:

@@ -55,6 +55,7 @@ class Session:
             self.ray.init(self.address, **quiet)
             return
         self.ray.init(self.address, include_dashboard=False, **quiet)
+        # Ray has no public way to tell whether `init` started a cluster or found a running one.
         self.is_ours = bool(getattr(self.ray._private.worker._global_node, "head", False))
 
 

@@ -154,7 +154,7 @@ def _encode_block(renderer: Renderer, block: _Block, recipe: Recipe) -> tuple[by
         except InvalidInput as error:
             raise _bad_line(number, str(error)) from None
         except UnicodeEncodeError:
-            raise _bad_line(number, "Its id has half of a surrogate pair. Mend it.") from None
+            raise _bad_line(number, "Its id has half of a surrogate pair. Fix it.") from None
         tokens += row["count"]
     return b"\n".join([*rows, b""]), Progress(len(rows), tokens, block.bytes_read)
 

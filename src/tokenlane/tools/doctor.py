@@ -2,15 +2,16 @@
 
 import asyncio
 import platform
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from importlib import metadata
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from packaging.requirements import Requirement
 
 from tokenlane.errors import TokenlaneError
 from tokenlane.model.load import locate
 from tokenlane.pool.jobs import encode
+from tokenlane.pool.options import PoolOptions
 from tokenlane.pool.pool import HEAVY, TokenizerPool, run
 from tokenlane.pool.remote import version_of
 from tokenlane.pool.worker import describe
@@ -18,7 +19,7 @@ from tokenlane.tokenizer.backends import choose_backend
 from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
 
 _PACKAGES = ("tokenlane", "tokenizers", "fastokens", "transformers", "ray")
-# Texts on which pipelines are known to part.
+# Texts that different pipelines for one vocabulary are known to encode differently.
 _PROBES = (
     "Hello, world!",
     "a  1",
@@ -32,9 +33,9 @@ _PROBES = (
     "🦉 👩‍👧",
     "",
 )
-_POOL_MENDS = {
-    "thread": "Until that is mended, --tokenizer-pool-size 0 needs no workers.",
-    "process": "Until that is mended, use --tokenizer-pool-type thread.",
+_POOL_FIXES = {
+    "thread": "Until that is fixed, --tokenizer-pool-size 0 needs no workers.",
+    "process": "Until that is fixed, use --tokenizer-pool-type thread.",
     "ray": "On one machine, --tokenizer-pool-type process does the same without Ray.",
 }
 
@@ -43,12 +44,14 @@ class Finding(NamedTuple):
     level: Literal["ok", "warning", "problem"]
     topic: str
     text: str
-    mend: str | None = None
+    fix: str | None = None
+
+    def to_dict(self) -> dict[str, str | None]:
+        """The keys of `doctor --json`, which programs rely on."""
+        return {"level": self.level, "topic": self.topic, "text": self.text, "mend": self.fix}
 
 
-def examine(
-    source: str, revision: str | None, pools: Sequence[Mapping[str, Any]]
-) -> Iterator[Finding]:
+def examine(source: str, revision: str | None, pools: Sequence[PoolOptions]) -> Iterator[Finding]:
     """`pools` holds the keywords of each pool to try."""
     found = [f"{name} {version_of(name) or 'absent'}" for name in _PACKAGES]
     yield Finding("ok", "versions", ", ".join([f"Python {platform.python_version()}", *found]))
@@ -59,14 +62,14 @@ def examine(
         yield Finding("problem", "model", "It cannot be loaded.", str(error))
         return
     except ImportError as error:
-        mend = "Reinstall it: pip install --force-reinstall tokenlane"
-        yield Finding("problem", "model", f"A library is broken ({describe(error)}).", mend)
+        fix = "Reinstall it: pip install --force-reinstall tokenlane"
+        yield Finding("problem", "model", f"A library is broken ({describe(error)}).", fix)
         return
     yield Finding("ok", "model", f"{source} loads, with {tokenizer.vocab_size:,} ids.")
     yield _backend(tokenizer)
     yield _against_transformers(tokenizer, source, revision)
     for options in pools:
-        yield asyncio.run(_trial(tokenizer, options))
+        yield asyncio.run(_try_pool(tokenizer, options))
 
 
 def _conflicts() -> Iterator[Finding]:
@@ -96,10 +99,10 @@ def _backend(tokenizer: Tokenizer) -> Finding:
     text = f"{tokenizer.backend}, because {reason}."
     if tokenizer.backend != "tokenizers-0":
         return Finding("ok", "backend", text)
-    mend = 'Run tokenlane without transformers, and pip install "tokenizers>=1".'
+    fix = 'Run tokenlane without transformers, and pip install "tokenizers>=1".'
     if not version_of("fastokens"):
-        mend += ' Beside transformers, pip install "tokenlane[transformers]" adds fastokens.'
-    return Finding("warning", "backend", f"{text} It is exact, but the slowest.", mend)
+        fix += ' Beside transformers, pip install "tokenlane[transformers]" adds fastokens.'
+    return Finding("warning", "backend", f"{text} It is exact, but the slowest.", fix)
 
 
 def _against_transformers(tokenizer: Tokenizer, source: str, revision: str | None) -> Finding:
@@ -115,8 +118,8 @@ def _against_transformers(tokenizer: Tokenizer, source: str, revision: str | Non
         theirs = _transformers_ids(str(folder.path), probes)
     except Exception as error:  # Whatever a broken installation raises is the finding.
         cause = " ".join(describe(error).split())
-        mend = 'tokenlane works without it. To mend it: pip install -U "tokenlane[transformers]"'
-        return Finding("warning", topic, f"It cannot load this model ({cause:.300}).", mend)
+        fix = 'tokenlane works without it. To fix it: pip install -U "tokenlane[transformers]"'
+        return Finding("warning", topic, f"It cannot load this model ({cause:.300}).", fix)
     ours = tokenizer.encode_batch(probes)
     differing = [trio for trio in zip(probes, theirs, ours, strict=True) if trio[1] != trio[2]]
     if not differing:
@@ -138,14 +141,14 @@ def _transformers_ids(folder: str, texts: list[str]) -> list[list[int]]:
     return [host.encode(text) for text in texts]
 
 
-async def _trial(tokenizer: Tokenizer, options: Mapping[str, Any]) -> Finding:
+async def _try_pool(tokenizer: Tokenizer, options: PoolOptions) -> Finding:
     topic, text = f"{options['kind']} pool", " ".join(_PROBES)
     try:
         async with TokenizerPool(tokenizer, **options) as pool:
             ids = await run(pool, encode, text, {}, chars=HEAVY)
     except TokenlaneError as error:
-        return Finding("problem", topic, str(error), _POOL_MENDS[options["kind"]])
+        return Finding("problem", topic, str(error), _POOL_FIXES[options["kind"]])
     if ids != tokenizer.encode(text):
-        mend = "Install the same packages wherever workers run."
-        return Finding("problem", topic, "A worker gives other ids than this process.", mend)
+        fix = "Install the same packages wherever workers run."
+        return Finding("problem", topic, "A worker gives other ids than this process.", fix)
     return Finding("ok", topic, "It starts, and gives the right ids.")

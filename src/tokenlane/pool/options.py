@@ -1,0 +1,51 @@
+"""The keywords of the pool and of its calls, spelled out so that type checkers can check them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal, TypedDict
+
+from tokenlane.tokenizer.tokenizer import Side
+
+Kind = Literal["thread", "process", "ray"]
+
+
+class PoolOptions(TypedDict, total=False):
+    """The keywords of `TokenizerPool`."""
+
+    kind: Kind
+    size: int | None
+    max_queue: int
+    start_timeout: float
+    call_timeout: float
+    ray_address: str | None
+    actor_options: Mapping[str, object] | None
+
+
+class EncodeOptions(TypedDict, total=False):
+    """The keywords of `Tokenizer.encode`."""
+
+    add_special_tokens: bool
+    split_special_tokens: bool
+    max_length: int | None
+    truncation_side: Side
+
+
+class DecodeOptions(TypedDict, total=False):
+    """The keywords of `Tokenizer.decode`."""
+
+    skip_special_tokens: bool
+
+
+class RenderOptions(TypedDict, total=False):
+    """The keywords of `Renderer.render`."""
+
+    tools: Sequence[object] | None
+    tool_choice: str | Mapping[str, object] | None
+    add_generation_prompt: bool | None
+    continue_final_message: bool
+    reasoning_effort: str | None
+    template_kwargs: Mapping[str, object] | None
+    chat_template: str | None
+    max_prompt_tokens: int | None
+    overflow: Literal["error", "drop_oldest"]
+    trust_control_tokens: bool
+    cache_salt: str | None
