@@ -64,10 +64,6 @@ def serve(
     options["max_queue"] = max_queue
     options["start_timeout"] = start_timeout
     options["call_timeout"] = call_timeout
-        "max_queue": max_queue,
-        "start_timeout": start_timeout,
-        "call_timeout": call_timeout,
-    }
     renderer = pool = None
     if not skip_tokenizer_init:
         renderer = Renderer(
