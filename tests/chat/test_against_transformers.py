@@ -7,7 +7,7 @@ from tests.chat.helpers import TOOL, calls, renderer, result, says, with_templat
 from tests.support import DATA_MODELS, conversations, data_files, folder, needs_transformers
 from tokenlane import InvalidInput
 from tokenlane.chat.conversation import conversation_of
-from tokenlane.chat.messages import arrange
+from tokenlane.chat.history import arrange
 from tokenlane.chat.renderer import chat_format_of
 from tokenlane.chat.tools import in_full
 

@@ -141,8 +141,6 @@ def test_tojson_keeps_order_and_characters():
 
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
-NULLABLE = {"name": "f", "parameters": {"properties": {"a": {"type": ["string", "null"]}}}}
-TWO_CALLS = calls() | {"tool_calls": calls()["tool_calls"] * 2}
 
 
 @pytest.mark.parametrize(
@@ -151,17 +149,11 @@ TWO_CALLS = calls() | {"tool_calls": calls()["tool_calls"] * 2}
         ("smollm2", [HI], {"tools": [TOOL]}, "lacks tools"),
         ("smollm2", [says("user", [IMAGE])], {}, "lacks images"),
         ("smollm2", [HI, calls()], {}, "lacks tool calls"),
-        ("gpt-oss", [HI, TWO_CALLS], {}, "lacks parallel tool calls"),
-        ("gpt-oss", [HI, says("system", "x")], {}, "lacks system messages after"),
         ("qwen3", [says("narrator", "x")], {}, "lacks the role 'narrator'"),
-        ("Qwen3-Coder", [HI, calls("{")], {}, "not a JSON object"),
-        ("mistral-nemo", [HI, HI], {}, "roles must alternate"),
         ("smollm2", [says("user", [{"type": "input_audio"}])], {}, "'input_audio'"),
         ("smollm2", [says("user", b"Hi")], {}, "decode bytes"),
-        ("qwen3", [HI, calls('{"a":' * 600 + '"<"' + "}" * 600)], {}, "nested over 64"),
         ("qwen3", [HI], {"template_kwargs": {"documents": []}}, "lacks documents"),
         ("Qwen3.5-4B", [says("system", "a"), says("system", [IMAGE]), HI], {}, "cannot contain"),
-        ("NousResearch-Hermes-3-Llama-3.1-8B-tool_use", [HI], {"tools": [NULLABLE]}, "schemas"),
         ("smollm2", [], {}, "at least one"),
         ("smollm2", ["Hi"], {}, r"messages\[0\] must be an object"),
         ("smollm2", [says("user", 7)], {}, "not a string"),

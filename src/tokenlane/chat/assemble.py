@@ -26,14 +26,14 @@ def assemble(
 ) -> Prompt:
     """Raises `TooLong` if the prompt has more ids than `limit`."""
     guard = chat_format.guard()
-    marked = chat_format.write(conversation, guard)
-    if limit is not None and len(marked) > limit:
-        length = len(guard.unmark(marked)[0])
+    tagged = chat_format.write(conversation, guard)
+    if limit is not None and len(tagged) > limit:
+        length = len(guard.untag(tagged)[0])
         if (least := chat_format.core.fewest_ids(length, limit)) > limit:
             raise TooLong(least, f"{length} characters, so at least {least} tokens,")
-    text, runs, media = _encode(
-        chat_format, conversation, guard, marked, conversation.messages, limit
-    )
+    # Images are placed in the order in which the template wrote them.
+    shown = chat_format.arranged(conversation) if chat_format.traits.images else []
+    text, runs, media = _encode(chat_format, conversation, guard, tagged, shown, limit)
     prompt = new_prompt(
         runs,
         text=text,
@@ -78,11 +78,11 @@ def assemble_next(
     earlier = conversation_of(prompt) or _stand_in(chat_format, prompt)
     bridge = Bridge(chat_format, earlier, said, end, called_names(chat_format, prompt, sampled))
     conversation = bridge.conversation(new)
-    marked = bridge.write(conversation, guard, keep_history)
+    tagged = bridge.write(conversation, guard, keep_history)
     # Pipelines treat the start of a text apart, so a token goes first, and is then taken off.
     lead = end or _lead(chat_format)
     text, runs, media = _encode(
-        chat_format, conversation, guard, lead + marked, conversation.messages[-len(new) :]
+        chat_format, conversation, guard, lead + tagged, conversation.messages[-len(new) :]
     )
     skipped = 1 if lead else 0
     shift = count_ids(prompt) + len(sampled) - skipped
@@ -99,14 +99,14 @@ def _encode(
     chat_format: ChatFormat,
     conversation: Conversation,
     guard: Guard,
-    marked: str,
+    tagged: str,
     messages: list[Message],
     limit: int | None = None,
 ) -> tuple[str, list[Run], tuple[Media, ...]]:
     if not (chat_format.traits.images and (images := find_images(messages))):
-        return *chat_format.encode(marked, conversation, guard), ()
+        return *chat_format.encode(tagged, conversation, guard), ()
     slots = Slots(chat_format.core, images, limit)
-    text, runs = chat_format.encode(slots.expand(marked), conversation, guard)
+    text, runs = chat_format.encode(slots.expand(tagged), conversation, guard)
     return text, runs, slots.locate(join_ids(runs))
 
 

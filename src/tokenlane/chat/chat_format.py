@@ -1,46 +1,62 @@
 """One template on one tokenizer: everything that is learnt once and shared by its renders."""
 
 import secrets
+from dataclasses import replace
+from itertools import chain
 from typing import Any
 
+from tokenlane.chat.calls_as_text import can_write_calls
 from tokenlane.chat.conversation import Conversation
+from tokenlane.chat.fitting import TooMuchHistory
 from tokenlane.chat.guard import Guard, Suspects
+from tokenlane.chat.history import arrange, take_turns
 from tokenlane.chat.markers import find_markers
 from tokenlane.chat.media.slots import without_urls
-from tokenlane.chat.messages import REASONING_FIELDS, arrange
+from tokenlane.chat.messages import REASONING_FIELDS
 from tokenlane.chat.segments import Segmenter, SegmentStore
 from tokenlane.chat.templates.budget import Overrun
-from tokenlane.chat.templates.probe import SIMPLE_TOOL, Message, probe
+from tokenlane.chat.templates.probe import SIMPLE_TOOL, Message, Traits, probe
 from tokenlane.chat.templates.template import Template
-from tokenlane.chat.tools import in_full
+from tokenlane.chat.tools import simpler_forms
 from tokenlane.errors import InvalidInput
 from tokenlane.formats import ReplyFormat, detect_format
 from tokenlane.id_runs import Run
 from tokenlane.tokenizer.core import Core
+
+# A template that passes its bounds on more messages than this is not itself to blame.
+_MANY_MESSAGES = 64
 
 
 class ChatFormat:
     def __init__(
         self, core: Core, store: SegmentStore, source: str, reply_format: ReplyFormat | None
     ) -> None:
-        self.core, self._cache = core, store.cache
-        # Stands for this chat format in cache keys, without keeping it alive.
+        self.core = core
+        self._cache = store.cache
+        # This stands for the chat format in cache keys, without keeping it alive.
         self.key = object()
-        self._template = template = Template(source)
+        self._template = Template(source)
         self._constants = {"documents": None, **core.info.named_tokens}
-        self.traits = probe(template, self._constants)
         self.reply_format = reply_format or detect_format(source, core.info.tokenizer_config)
-        self.markers = find_markers(core, template, self.traits, self.reply_format)
-        self.suspects = Suspects(self.markers, template)
+        self.traits = _with_call_notation(probe(self._template, self._constants), self.reply_format)
+        self.markers = find_markers(core, self._template, self.traits, self.reply_format)
+        self.suspects = Suspects(self.markers, self._template)
         self._segmenter = Segmenter(core, store, self.markers.control)
 
     def guard(self) -> Guard:
         return Guard(self.suspects)
 
+    def arranged(self, conversation: Conversation) -> list[Message]:
+        """The messages in the order in which the template gets them."""
+        has_tools = bool(conversation.tools)
+        for_reply = conversation.add_generation_prompt
+        return arrange(conversation.messages, self.traits, has_tools, for_reply)
+
     def write(self, conversation: Conversation, guard: Guard) -> str:
-        """The prompt's text, with the guard's marks still in it."""
-        messages = arrange(conversation.messages, self.traits, bool(conversation.tools))
-        tools, variables = conversation.tools, conversation.variables
+        """The prompt's text, with the guard's tags still in it."""
+        messages = self.arranged(conversation)
+        tools = conversation.tools
+        variables = conversation.variables
         if "documents" in variables and "documents" not in self._template.names:
             raise InvalidInput(
                 "This chat template lacks documents: it would ignore them. Put them in a message.",
@@ -50,11 +66,12 @@ class ChatFormat:
             messages = list(map(without_urls, messages))
         if not conversation.trusted:
             if not conversation.harmless:
-                messages, tools = guard.messages(messages), tools and guard.value(tools)
+                messages = guard.messages(messages)
+                tools = tools and guard.value(tools)
             variables = variables and guard.value(variables)
         if conversation.continue_final_message:
-            end_mark = f"{secrets.randbits(90)} "
-            messages = [*messages[:-1], _with_end_mark(messages[-1], end_mark)]
+            sentinel = f"{secrets.randbits(90)} "
+            messages = [*messages[:-1], _with_sentinel(messages[-1], sentinel)]
         given = {
             "messages": messages,
             "tools": tools,
@@ -63,38 +80,64 @@ class ChatFormat:
         try:
             text = self._run(self._constants | variables | given, conversation.salt)
         except InvalidInput as error:
-            raise InvalidInput(guard.unmark(str(error))[0], param=error.param) from None
-        return _cut_at(text, end_mark) if conversation.continue_final_message else text
+            if isinstance(error, Overrun) and len(messages) > _MANY_MESSAGES:
+                raise TooMuchHistory(
+                    f"This chat template cannot write {len(conversation.messages)} messages within "
+                    'its bounds. Drop older turns, or pass overflow="drop_oldest".',
+                    param="messages",
+                ) from None
+            raise InvalidInput(guard.untag(str(error))[0], param=error.param) from None
+        return _cut_at(text, sentinel) if conversation.continue_final_message else text
 
     def _run(self, variables: dict[str, Any], salt: str | None) -> str:
         try:
             return self._template.render(variables, self._cache, salt)
+        except Overrun:
+            raise
         except InvalidInput as error:
-            if isinstance(error, Overrun) or not variables["tools"]:
+            return self._run_repaired(variables, salt, error)
+
+    def _run_repaired(
+        self, variables: dict[str, Any], salt: str | None, refusal: InvalidInput
+    ) -> str:
+        """For a conversation that the template has refused: the first form of it that renders."""
+
+        def attempt(messages: list[Message], tools: list[Message] | None) -> str | InvalidInput:
+            given = variables | {"messages": messages, "tools": tools}
+            try:
+                return self._template.render(given, self._cache, salt)
+            except Overrun:
                 raise
-        try:
-            return self._template.render(
-                variables | {"tools": list(map(in_full, variables["tools"]))}
-            )
-        except InvalidInput as error:
-            self._template.render(
-                variables | {"tools": [SIMPLE_TOOL]}
-            )  # Or the fault is elsewhere.
-            raise InvalidInput(
-                "This chat template lacks a way to write these tools' schemas. Simplify them; a "
-                f'list as a "type" is the usual cause. {error}',
-                param="tools",
-            ) from None
+            except InvalidInput as error:
+                return error
+
+        tools = variables["tools"]
+        for form in simpler_forms(tools) if tools else ():
+            if isinstance(outcome := attempt(variables["messages"], form), str):
+                return outcome
+        in_turns = take_turns(variables["messages"], self.traits)
+        for form in chain([tools], simpler_forms(tools) if tools else ()):
+            if isinstance(outcome := attempt(in_turns, form), str):
+                return outcome
+        if not tools:
+            raise refusal
+        # A tool that the template is known to take shows whether the messages are at fault.
+        if isinstance(with_simple_tool := attempt(in_turns, [SIMPLE_TOOL]), InvalidInput):
+            raise with_simple_tool
+        raise InvalidInput(
+            "This chat template lacks a way to write these tools' schemas. "
+            f"Simplify them. {outcome}",
+            param="tools",
+        )
 
     def encode(
-        self, marked: str, conversation: Conversation, guard: Guard
+        self, tagged: str, conversation: Conversation, guard: Guard
     ) -> tuple[str, list[Run]]:
-        """The text without marks, and its ids."""
-        text, forged = guard.unmark(marked)
+        """The text without the guard's tags, and its ids."""
+        text, forged = guard.untag(tagged)
+        protect = not conversation.trusted
         try:
-            return text, self._segmenter.encode(
-                text, forged, not conversation.trusted, conversation.salt
-            )
+            return text, self._segmenter.encode(text, forged, protect, conversation.salt)
         except UnicodeEncodeError:
             conversation.check_strings()
             raise InvalidInput(
@@ -102,26 +145,44 @@ class ChatFormat:
             ) from None
 
 
-def _with_end_mark(message: Message, mark: str) -> Message:
-    """A message with reasoning and no content is continued inside its reasoning."""
+def _with_call_notation(traits: Traits, reply_format: ReplyFormat | None) -> Traits:
+    """Some templates offer tools and write results, but expect calls inside the content."""
+    expects_text = traits.tools and traits.tool_results and traits.string_content
+    if traits.tool_calls or not (expects_text and reply_format and can_write_calls(reply_format)):
+        return traits
+    return replace(
+        traits,
+        call_notation=reply_format,
+        tool_calls=True,
+        parallel_calls=True,
+        calls_beside_text=True,
+        object_arguments=True,
+    )
+
+
+def _with_sentinel(message: Message, sentinel: str) -> Message:
+    """The sentinel shows where the message ends in the template's text.
+
+    A message with reasoning and no content is continued inside its reasoning.
+    """
     content = message["content"]
     if message.get("tool_calls"):
         raise _cannot_continue("has tool calls")
     if not content and message.get("reasoning"):
-        return message | dict.fromkeys(REASONING_FIELDS, message["reasoning"] + mark)
+        return message | dict.fromkeys(REASONING_FIELDS, message["reasoning"] + sentinel)
     if type(content) is str:
-        return message | {"content": content + mark}
+        return message | {"content": content + sentinel}
     if content and content[-1]["type"] == "text":
-        last = {"type": "text", "text": content[-1]["text"] + mark}
+        last = {"type": "text", "text": content[-1]["text"] + sentinel}
         return message | {"content": [*content[:-1], last]}
-    return message | {"content": [*content, {"type": "text", "text": mark}]}
+    return message | {"content": [*content, {"type": "text", "text": sentinel}]}
 
 
-def _cut_at(text: str, mark: str) -> str:
-    before, found, after = text.rpartition(mark.rstrip())
+def _cut_at(text: str, sentinel: str) -> str:
+    before, found, after = text.rpartition(sentinel.rstrip())
     if not found:
         raise _cannot_continue("does not appear in what this chat template writes")
-    # The mark ends in a space. If the template trimmed that, it would have trimmed the text too.
+    # The sentinel ends in a space. A template that trimmed it would have trimmed the text too.
     return before if after.startswith(" ") else before.rstrip()
 
 

@@ -28,7 +28,7 @@ class Conversation(msgspec.Struct, frozen=True, kw_only=True):
     chat_template: str | None
     trusted: bool
     salt: str | None
-    # Whether the guard is known to have nothing to mark in the messages and tools.
+    # Whether the guard is known to have nothing to tag in the messages and tools.
     harmless: bool = False
 
     def check_strings(self) -> None:

@@ -56,6 +56,8 @@ class Bridge:
         traits = self._chat_format.traits
         results = list(takewhile(_is_result, new_messages))
         reply: Message = {"role": "assistant", "content": None if results else self._words}
+        if len(results) > 1 and not traits.parallel_calls:
+            raise _rewrites("writes each result straight after its own call")
         if results:
             reply["tool_calls"] = self._calls(results)
         if self._reasoned:
@@ -76,7 +78,7 @@ class Bridge:
         )
 
     def write(self, conversation: Conversation, guard: Guard, keep_history: bool) -> str:
-        """The marked text that follows the reply and its end token."""
+        """The tagged text that follows the reply and its end token."""
         after = self._chat_format.write(conversation, guard)
         head, found, bridge = after.rpartition(self._words)
         if not found:

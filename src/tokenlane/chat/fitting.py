@@ -17,6 +17,10 @@ class PromptTooLong(InvalidInput):
     count = 0
 
 
+class TooMuchHistory(InvalidInput):
+    """A limit other than that on tokens is passed, and dropping turns may help."""
+
+
 class TooLong(Exception):
     """`size` reads as in "the prompt has 9000 tokens"."""
 
@@ -25,13 +29,13 @@ class TooLong(Exception):
         self.size = size
 
     def explain(self, limit: int, may_drop: bool) -> InvalidInput:
-        mend = (
+        fix = (
             "That is with every turn dropped but the system prompt and the last. Shorten those."
             if may_drop
             else 'Shorten it, or pass overflow="drop_oldest".'
         )
         error = PromptTooLong(
-            f"The prompt has {self.size} but the limit is {limit}. {mend}", param="messages"
+            f"The prompt has {self.size} but the limit is {limit}. {fix}", param="messages"
         )
         error.count = self.count
         return error
@@ -40,7 +44,7 @@ class TooLong(Exception):
 def drop_oldest(messages: list[Message], build: Callable[[range], T]) -> T:
     """Drop as few turns as will do, for a conversation that does not fit whole.
 
-    `build` is given the indices to leave out, and raises `TooLong` if the rest is.
+    `build` is given the indices to leave out, and raises if the rest is still too much.
     """
     first = count_instructions(messages)
     starts = [index for index in _turn_starts(messages) if index > first] or [first]
@@ -49,8 +53,9 @@ def drop_oldest(messages: list[Message], build: Callable[[range], T]) -> T:
     while low < high:
         middle = (low + high) // 2
         try:
-            best, high = build(range(first, starts[middle])), middle
-        except TooLong:
+            best = build(range(first, starts[middle]))
+            high = middle
+        except (TooLong, TooMuchHistory):
             low = middle + 1
     return best
 

@@ -1,8 +1,8 @@
 """Keeping a caller's text from becoming a control token.
 
-Before the template runs, a random number is put after each character of the caller's that could
-be part of a marker. Afterwards the numbers are taken out again, and their places tell which
-markers the caller wrote. Digits pass unchanged through `tojson`, `upper`, `trim` and the rest.
+Before the template runs, a tag is put after each character of the caller's that could be part of a
+marker. Afterwards the tags are taken out again, and their places tell which markers the caller
+wrote. The tag is a random number, as digits pass unchanged through `tojson`, `upper` and `trim`.
 
 A caller can write a whole marker, or a piece that the template completes:
 - its start, at the end of a string or before text that the template cuts out;
@@ -78,17 +78,17 @@ def _completed_by(
 
 
 class Guard:
-    """The marks of one render."""
+    """The tags of one render."""
 
-    __slots__ = ("_suspects", "mark")
+    __slots__ = ("_suspects", "tag")
 
     def __init__(self, suspects: Suspects) -> None:
         self._suspects = suspects
         # Empty until some text needs it.
-        self.mark = ""
+        self.tag = ""
 
     def messages(self, messages: list[Message]) -> list[Message]:
-        """Copies of the messages that need marks, and the others as they are."""
+        """Copies of the messages that need tags, and the others as they are."""
         if self.is_harmless(messages):
             return messages
         return [m if self.is_harmless(m) else self._message(m) for m in messages]
@@ -96,11 +96,11 @@ class Guard:
     def value(self, value: Any) -> Any:
         return value if self.is_harmless(value) else self._walk(value)
 
-    def unmark(self, text: str) -> tuple[str, list[int]]:
-        """The text without marks, and the positions of the characters that had one."""
-        if not self.mark:
+    def untag(self, text: str) -> tuple[str, list[int]]:
+        """The text without tags, and the positions of the characters that had one."""
+        if not self.tag:
             return text, []
-        parts = text.split(self.mark)
+        parts = text.split(self.tag)
         return "".join(parts), [end - 1 for end in accumulate(map(len, parts[:-1]))]
 
     def is_harmless(self, value: object) -> bool:
@@ -116,16 +116,16 @@ class Guard:
         return True
 
     def _message(self, message: Message) -> Message:
-        role, marked = message["role"], {}
+        role, tagged = message["role"], {}
         teaches = role in _TEACHING_ROLES
         for key, value in message.items():
             if key == "role" and role in _ROLES:
-                marked[key] = role
+                tagged[key] = role
             elif key in _KEYWORDS:
-                marked[key] = self._walk(value, teaches and key in _TEACHING_FIELDS)
+                tagged[key] = self._walk(value, teaches and key in _TEACHING_FIELDS)
             else:
-                marked[self._walk(key)] = self._walk(value)
-        return marked
+                tagged[self._walk(key)] = self._walk(value)
+        return tagged
 
     def _walk(self, value: Any, teaches: bool = False) -> Any:
         if type(value) is str:
@@ -149,7 +149,7 @@ class Guard:
                 places.append(len(text.rstrip()))
         if not places:
             return text
-        # No digit of the mark equals its first, so the digits beside it cannot shift it.
-        self.mark = self.mark or f"9{secrets.randbits(90):030o}"
+        # No digit of the tag equals its first, so the digits beside it cannot shift it.
+        self.tag = self.tag or f"9{secrets.randbits(90):030o}"
         ends = [0, *sorted(set(places)), len(text)]
-        return self.mark.join([text[start:end] for start, end in pairwise(ends)])
+        return self.tag.join([text[start:end] for start, end in pairwise(ends)])

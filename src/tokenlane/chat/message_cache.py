@@ -34,7 +34,7 @@ class JsonTools(bytes):
 class _Known(msgspec.Struct, frozen=True):
     value: Any
     json_bytes: int
-    # The keys of the chat formats whose guards have nothing to mark in it.
+    # The keys of the chat formats whose guards have nothing to tag in it.
     harmless_for: set[object]
 
     def __sizeof__(self) -> int:
@@ -68,7 +68,7 @@ class MessageCache:
     def __init__(self, cache: Cache | None, salt: str | None) -> None:
         self._cache, self._salt = cache, salt
         self._tools: _Known | None = None
-        # Whether the guard is known to have nothing to mark in them.
+        # Whether the guard is known to have nothing to tag in them.
         self.harmless = False
 
     def tools(self, tools: Any) -> list[Message] | None:

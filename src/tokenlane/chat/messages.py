@@ -1,24 +1,31 @@
-"""Messages as OpenAI clients send them, to messages as one template reads them.
+"""From a message as OpenAI clients send it, to that message as one template reads it.
 
-Everything here works in place, on a private copy. What a template would drop is refused.
+Everything here works in place, on a private copy. What a template would drop is refused, unless
+`history.py` can repair it by looking at the whole conversation.
 """
 
 import hashlib
 import json
 import re
 from collections.abc import Iterable, Sequence
-from itertools import chain
 from typing import Any
 
 import msgspec
 
+from tokenlane.chat.templates.probe import REASONING_FIELDS as REASONING_FIELDS
 from tokenlane.chat.templates.probe import Message, Traits
 from tokenlane.errors import InvalidInput
 from tokenlane.plain import MAX_NESTING, is_too_deep
 
-# Clients and templates know a message's reasoning by any of these names.
-REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 INSTRUCTING_ROLES = ("system", "developer")
+Content = str | list[Message]
+_PLAIN_ROLES = ("user", "assistant", "system")
+# Fields that say something about a message, and are not what it says.
+_LABELS = ("role", "name", "id", "type", "tool_call_id")
+# Templates read these keys of a content part. On a message they are a caller's mistake.
+_PART_KEYS = ("text", "image", "images", "image_url", "message")
+# Arguments that are no JSON object go under this key, for a template that needs an object.
+_INVALID_ARGUMENTS = "invalid_arguments"
 _IMAGE_PARTS = ("image_url", "image", "input_image")
 _SHORT_CALL_ID = re.compile(r"[A-Za-z0-9]{9}")
 _parse_json = msgspec.json.Decoder().decode
@@ -31,38 +38,27 @@ def normalise(
     if not isinstance(messages, list | tuple) or not messages:
         raise InvalidInput(f"{param} must be a list of at least one message.", param=param)
     call_names: dict[object, str] = {}
-    # Only a template that is strict about the place of system messages needs them counted.
-    is_lenient = traits.system and traits.late_system
-    opening = count_instructions(messages) if param == "messages" and not is_lenient else 0
-    plain_roles = ("user", "assistant", "system") if is_lenient else ("user", "assistant")
     for index in range(len(messages)) if only is None else only:
         message = messages[index]
+        # Most messages are only a usual role and a text, and need nothing done to them.
         is_pair = traits.string_content and type(message) is dict and len(message) == 2
-        if is_pair and message.get("role") in plain_roles and type(message.get("content")) is str:
+        if is_pair and message.get("role") in _PLAIN_ROLES and type(message.get("content")) is str:
             continue
         try:
-            _normalise(message, traits, index < opening, call_names)
+            _normalise(message, traits, call_names)
         except _Problem as problem:
             raise InvalidInput(f"{param}[{index}] {problem}", param=param) from None
     return list(messages)
 
 
-def arrange(messages: list[Message], traits: Traits, has_tools: bool) -> list[Message]:
-    """Give the conversation the opening that its template needs. The argument is not changed."""
-    if traits.late_system and not has_tools:
-        return messages
-    count = count_instructions(messages)
-    if count > 1 and not traits.late_system:
-        contents = [message["content"] for message in messages[:count]]
-        if all(type(content) is str for content in contents):
-            joined: Any = "\n\n".join(contents)
-        else:
-            parts = ([{"type": "text", "text": c}] if type(c) is str else c for c in contents)
-            joined = list(chain(*parts))
-        return [messages[0] | {"content": joined}, *messages[count:]]
-    if count == 0 and has_tools and traits.tools_need_system:
-        return [{"role": "system", "content": "" if traits.string_content else []}, *messages]
-    return messages
+def as_parts(content: Content) -> list[Message]:
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}] if content else []
+    return content
+
+
+def as_content(text: str, traits: Traits) -> Content:
+    return text if traits.string_content else as_parts(text)
 
 
 def count_instructions(messages: Sequence[Any]) -> int:
@@ -77,19 +73,21 @@ class _Problem(Exception):
     """The rest of a sentence about one message."""
 
 
-def _lacks(what: str, mend: str) -> _Problem:
-    return _Problem(f"cannot be rendered: this chat template lacks {what}. {mend}.")
+def _lacks(what: str, fix: str) -> _Problem:
+    return _Problem(f"cannot be rendered: this chat template lacks {what}. {fix}.")
 
 
-def _normalise(message: Any, traits: Traits, opening: bool, call_names: dict[object, str]) -> None:
+def _normalise(message: Any, traits: Traits, call_names: dict[object, str]) -> None:
     if type(message) is not dict:
         raise _Problem('must be an object with a "role" and a "content".')
+    if "content" not in message:
+        _check_nothing_is_lost(message, traits)
     if None in message.values():
         for key in [key for key, value in message.items() if value is None]:
             del message[key]
     role = message.get("role")
     if role != "user" and role != "assistant":
-        _check_role(message, traits, opening)
+        _check_role(message, traits)
     if type(message.get("content")) is not str or not traits.string_content:
         message["content"] = _content(message, traits)
     if len(message) == 2:
@@ -105,7 +103,8 @@ def _normalise(message: Any, traits: Traits, opening: bool, call_names: dict[obj
     else:
         message.pop("tool_calls", None)
     if "tool_call_id" in message:
-        message["tool_call_id"] = call_id = _call_id(message["tool_call_id"], traits)
+        call_id = _call_id(message["tool_call_id"], traits)
+        message["tool_call_id"] = call_id
         if traits.results_need_name and call_id in call_names:
             message.setdefault("name", call_names[call_id])
 
@@ -117,11 +116,22 @@ def _normalise_reasoning(message: Message, traits: Traits) -> None:
     content = message["content"]
     has_both = reasoning and content and type(content) is str and message.get("tool_calls")
     if has_both and not traits.reasoning_beside_text:
-        reasoning, message["content"] = f"{reasoning}\n\n{content}", ""
+        reasoning = f"{reasoning}\n\n{content}"
+        message["content"] = ""
     message |= dict.fromkeys(REASONING_FIELDS, reasoning)
 
 
-def _check_role(message: Message, traits: Traits, opening: bool) -> None:
+def _check_nothing_is_lost(message: Message, traits: Traits) -> None:
+    """A message whose words are under another key than "content" would be an empty turn."""
+    if any(map(message.get, ("tool_calls", "function_call", "refusal", *REASONING_FIELDS))):
+        return
+    for key, value in message.items():
+        is_read = key in _LABELS or (key in traits.keys and key not in _PART_KEYS)
+        if value and isinstance(value, str | list | dict) and not is_read:
+            raise _Problem(f'has no "content", and its {key!r:.40} would be lost. Rename it.')
+
+
+def _check_role(message: Message, traits: Traits) -> None:
     role = message.get("role")
     if type(role) is not str or not role:
         raise _Problem('needs a "role", such as "user".')
@@ -130,16 +140,11 @@ def _check_role(message: Message, traits: Traits, opening: bool) -> None:
     if role == "tool":
         if not traits.tool_results:
             raise _lacks("tool results", "Send the result as a user message")
-    elif role not in INSTRUCTING_ROLES:
-        if not traits.other_roles and role not in traits.extra_roles:
-            raise _lacks(f"the role {role!r:.60}", "Use system, user, assistant or tool")
-    elif not traits.system:
-        raise _lacks("system messages", "Put the text in the first user message")
-    elif not opening and not traits.late_system:
-        raise _lacks("system messages after the start", "Move it to the front")
+    elif not (role in INSTRUCTING_ROLES or traits.other_roles or role in traits.extra_roles):
+        raise _lacks(f"the role {role!r:.60}", "Use system, user, assistant or tool")
 
 
-def _content(message: Message, traits: Traits) -> str | list[Message]:
+def _content(message: Message, traits: Traits) -> Content:
     content = message.get("content", message.get("refusal", ""))
     if type(content) is str:
         content = [content] if content else []
@@ -180,11 +185,8 @@ def _normalise_calls(message: Message, traits: Traits, call_names: dict[object, 
         raise _Problem('has "tool_calls", which must be a list in an assistant message.')
     if not traits.tool_calls:
         raise _lacks("tool calls", "Use a model that was trained with tools")
-    if len(calls) > 1 and not traits.parallel_calls:
-        raise _lacks("parallel tool calls", "Send one call a message, each followed by its result")
-    if not traits.calls_beside_text:
-        if message["content"]:
-            raise _lacks("tool calls beside text", "Send the text as a message of its own")
+    if not (traits.calls_beside_text or message["content"]):
+        # Such a template writes the calls only of a message whose content is null.
         message["content"] = None
     for call in calls:
         function = call.get("function") if type(call) is dict else None
@@ -197,22 +199,28 @@ def _normalise_calls(message: Message, traits: Traits, call_names: dict[object, 
             call_names[call["id"]] = function["name"]
 
 
-def _arguments(arguments: Any, traits: Traits) -> Any:
-    parsed = arguments
+def _arguments(arguments: object, traits: Traits) -> object:
+    """An object or its JSON text, whichever the template writes."""
     if arguments is None or (type(arguments) is str and not arguments.strip()):
-        arguments = parsed = {}
-    elif type(arguments) is str:
-        try:
-            parsed = _parse_json(arguments)
-        except (ValueError, RecursionError):
-            parsed = None
-        if len(arguments) > MAX_NESTING and is_too_deep(parsed):
-            raise _Problem(f"has tool arguments nested over {MAX_NESTING} levels deep.")
+        arguments = {}
+    parsed = _parsed(arguments) if type(arguments) is str else arguments
     if type(parsed) is dict and traits.object_arguments:
         return parsed
-    if type(parsed) is not dict and not traits.string_arguments:
-        raise _lacks("tool arguments that are not a JSON object", "Mend the arguments")
-    return arguments if type(arguments) is str else json.dumps(arguments, ensure_ascii=False)
+    text = arguments if type(arguments) is str else json.dumps(arguments, ensure_ascii=False)
+    if type(parsed) is dict or traits.string_arguments:
+        return text
+    # A reply that was cut off has such arguments, and its conversation must be able to go on.
+    stand_in = {} if text.strip() == "null" else {_INVALID_ARGUMENTS: text}
+    return _arguments(stand_in, traits)
+
+
+def _parsed(arguments: str) -> object:
+    """None if the text is not JSON, or is nested too deeply for a template."""
+    try:
+        parsed = _parse_json(arguments)
+    except (ValueError, RecursionError):
+        return None
+    return None if len(arguments) > MAX_NESTING and is_too_deep(parsed) else parsed
 
 
 def _call_id(call_id: object, traits: Traits) -> str:

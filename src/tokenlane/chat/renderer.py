@@ -7,7 +7,8 @@ from typing import Any, Literal
 from tokenlane.chat.assemble import assemble, assemble_next, assemble_without
 from tokenlane.chat.chat_format import ChatFormat
 from tokenlane.chat.conversation import Conversation, conversation_of, template_variables
-from tokenlane.chat.fitting import TooLong, drop_oldest
+from tokenlane.chat.fitting import TooLong, TooMuchHistory, drop_oldest
+from tokenlane.chat.markers import special_tokens
 from tokenlane.chat.message_cache import MessageCache
 from tokenlane.chat.segments import SegmentStore
 from tokenlane.chat.tools import tools_for_template
@@ -21,8 +22,8 @@ from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
 from tokenlane.tool_definitions import callable_tools
 
 DEFAULT_CACHE_BYTES = 64 * 2**20
-# Templates that calls bring with them stay compiled for a while.
-_OTHER_TEMPLATES = 16
+# This many chat formats are kept, counting the templates that come with a call.
+_KEPT_CHAT_FORMATS = 16
 
 
 class Renderer:
@@ -40,11 +41,13 @@ class Renderer:
         check_count(cache_bytes, "cache_bytes")
         if chat_template is not None:
             check_text(chat_template, "chat_template")
-        self._tokenizer, self._chat_template = tokenizer, chat_template
-        self._reply_format, self._cache_bytes = resolve_format(reply_format), cache_bytes
+        self._tokenizer = tokenizer
+        self._chat_template = chat_template
+        self._reply_format = resolve_format(reply_format)
+        self._cache_bytes = cache_bytes
         # Nothing is built before the first render, so a lazy tokenizer stays unloaded.
         self._store = store = Once(lambda: SegmentStore(core_of(tokenizer), cache_bytes))
-        self._compile = lru_cache(_OTHER_TEMPLATES)(
+        self._compile = lru_cache(_KEPT_CHAT_FORMATS)(
             partial(_chat_format, tokenizer, store, self._reply_format)
         )
 
@@ -54,9 +57,9 @@ class Renderer:
 
     def render(
         self,
-        messages: Sequence[Any],
+        messages: Sequence[object],
         *,
-        tools: Sequence[Any] | None = None,
+        tools: Sequence[object] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
@@ -83,17 +86,15 @@ class Renderer:
         choice = None if tool_choice is None else plain_copy(tool_choice, "tool_choice")
         may_call = callable_tools(offered, choice)
         chat_format = chat_format_of(self, chat_template, bool(offered))
+        if add_generation_prompt is None:
+            add_generation_prompt = not continue_final_message
         conversation = Conversation(
             messages=message_cache.messages(messages, chat_format),
             tools=tools_for_template(
                 offered if may_call or chat_format.traits.tools else None, chat_format.traits
             ),
             variables=template_variables(template_kwargs, reasoning_effort, choice),
-            add_generation_prompt=(
-                not continue_final_message
-                if add_generation_prompt is None
-                else add_generation_prompt
-            ),
+            add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
             chat_template=chat_template,
             trusted=trust_control_tokens,
@@ -103,7 +104,7 @@ class Renderer:
         try:
             try:
                 return assemble(chat_format, conversation, max_prompt_tokens, may_call)
-            except TooLong:
+            except (TooLong, TooMuchHistory):
                 if overflow == "error":
                     raise
                 without = partial(
@@ -117,7 +118,7 @@ class Renderer:
         self,
         prompt: Prompt,
         sampled_ids: Iterable[int],
-        new_messages: Sequence[Any],
+        new_messages: Sequence[object],
         *,
         keep_history: bool = False,
     ) -> Prompt:
@@ -151,7 +152,7 @@ class Renderer:
 
 
 def chat_format_of(renderer: Renderer, chat_template: str | None, has_tools: bool) -> ChatFormat:
-    """For the rest of the package: the compiled template that a render would use."""
+    """For the rest of the package: the chat format that a render would use."""
     return renderer._compile(source_of(renderer, chat_template, has_tools))
 
 
@@ -170,6 +171,22 @@ def source_of(renderer: Renderer, chat_template: str | None, has_tools: bool) ->
         "source as chat_template (--chat-template on the command line).",
         param="chat_template",
     )
+
+
+def control_ids(
+    renderer: Renderer, chat_template: str | None = None, has_tools: bool = False
+) -> frozenset[int]:
+    """For the rest of the package: the control tokens, which a message's text never produces.
+
+    These are the ids that the guard protects in such a render. A model that has no usable chat
+    template has only its special tokens.
+    """
+    core = core_of(renderer.tokenizer)
+    try:
+        control = chat_format_of(renderer, chat_template, has_tools).markers.control
+    except InvalidInput:
+        control = special_tokens(core)
+    return frozenset(core.added_ids[marker] for marker in control)
 
 
 def store_of(renderer: Renderer) -> SegmentStore:

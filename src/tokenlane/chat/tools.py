@@ -1,9 +1,15 @@
 """A request's tools, in the shape that one template reads."""
 
+import json
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tokenlane.chat.templates.probe import Message, Traits
 from tokenlane.errors import InvalidInput
+
+# The keywords of JSON Schema under which there are more schemas.
+_SCHEMAS_BY_NAME = ("properties", "$defs", "definitions")
+_INNER_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 
 
 def tools_for_template(tools: list[Message] | None, traits: Traits) -> list[Message] | None:
@@ -18,6 +24,15 @@ def tools_for_template(tools: list[Message] | None, traits: Traits) -> list[Mess
     return tools
 
 
+def simpler_forms(tools: list[Message]) -> Iterator[list[Message]]:
+    """Forms to try on a template that fails on these tools. Each is further from the original."""
+    tools = list(map(in_full, tools))
+    yield tools
+    for simplify in (_default_as_text, _one_type):
+        tools = [_with_each_schema(tool, simplify) for tool in tools]
+        yield tools
+
+
 def in_full(tool: Message) -> Message:
     """OpenAI lets a tool omit descriptions and parameters. Some templates fail without them."""
     function = _described(tool.get("function", tool))
@@ -25,8 +40,52 @@ def in_full(tool: Message) -> Message:
     if type(parameters) is dict and type(known := parameters.get("properties") or {}) is dict:
         properties = {name: _described(schema) for name, schema in known.items()}
         function["parameters"] = {"type": "object", **parameters, "properties": properties}
-    return {"type": "function", **(tool if "function" in tool else {}), "function": function}
+    wrapper = tool if "function" in tool else {}
+    return {"type": "function", **wrapper, "function": function}
 
 
 def _described(item: Any) -> Any:
     return item | {"description": item.get("description") or ""} if type(item) is dict else item
+
+
+def _with_each_schema(tool: Message, change: Callable[[Message], Message]) -> Message:
+    def walk(schema: object) -> object:
+        if isinstance(schema, list):
+            return list(map(walk, schema))
+        if schema is True:  # JSON Schema's way to allow any value.
+            schema = {}
+        if not isinstance(schema, dict):
+            return schema
+        changed = dict(change(schema))
+        for key, value in changed.items():
+            if key in _SCHEMAS_BY_NAME and isinstance(value, dict):
+                changed[key] = {name: walk(item) for name, item in value.items()}
+            elif key in _INNER_SCHEMAS:
+                changed[key] = walk(value)
+        return changed
+
+    function = tool["function"]
+    return tool | {"function": function | {"parameters": walk(function["parameters"])}}
+
+
+def _default_as_text(schema: Message) -> Message:
+    """Templates take one of several choices for a string, and add it to their text as it is."""
+    has_choices = "enum" in schema or "oneOf" in schema
+    if has_choices and not isinstance(schema.get("default", ""), str):
+        return schema | {"default": json.dumps(schema["default"], ensure_ascii=False)}
+    return schema
+
+
+def _one_type(schema: Message) -> Message:
+    """The schema with a description and exactly one type: the first that it allows besides null."""
+    alternatives = schema.get("anyOf") or schema.get("oneOf")
+    stated = [schema.get("type")]
+    if isinstance(alternatives, list):
+        stated += [item.get("type") for item in alternatives if isinstance(item, dict)]
+    types = [name for item in stated for name in (item if isinstance(item, list) else [item])]
+    fallback = "object" if "properties" in schema or "$ref" in schema else "string"
+    chosen = next((name for name in types if name and name != "null"), fallback)
+    simple: Message = _described(schema) | {"type": chosen}
+    if chosen == "array" and not isinstance(schema.get("items"), dict):
+        simple["items"] = {}
+    return simple

@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Sequence
 
-from tokenlane.chat.fitting import TooLong
+from tokenlane.chat.fitting import TooLong, TooMuchHistory
 from tokenlane.chat.media.layouts import layout_of
 from tokenlane.chat.media.picture import bad_image, read_picture
 from tokenlane.chat.templates.probe import Message
@@ -30,10 +30,14 @@ def without_urls(message: Message) -> Message:
     return message | {"content": parts}
 
 
+def _too_many(reason: str) -> TooMuchHistory:
+    return TooMuchHistory(f"An image too many: {reason}. Drop older turns.", param="messages")
+
+
 class Slots:
     def __init__(self, core: Core, urls: Sequence[object], limit: int | None) -> None:
         if len(urls) > MAX_IMAGES:
-            raise bad_image(f"too many: there are {len(urls)}, and the limit is {MAX_IMAGES}")
+            raise _too_many(f"there are {len(urls)}, and the limit is {MAX_IMAGES}")
         self._ids = core.added_ids
         self._layout, settings = layout_of(core.info)
         self._pictures = [read_picture(url) for url in urls]
@@ -46,11 +50,11 @@ class Slots:
             if limit is not None and count > limit:
                 raise TooLong(count, f"at least {count} tokens in its images,")
             if count > MAX_IMAGE_IDS:
-                raise bad_image(f"too many: together they take over {MAX_IMAGE_IDS} tokens")
+                raise _too_many(f"together they take over {MAX_IMAGE_IDS} tokens")
 
-    def expand(self, marked: str) -> str:
-        """Markers that a caller wrote still have the guard's marks, so they are not found here."""
-        first, *rest = marked.split(self._layout.marker)
+    def expand(self, tagged: str) -> str:
+        """Markers that a caller wrote still have the guard's tags, so they are not found here."""
+        first, *rest = tagged.split(self._layout.marker)
         if len(rest) != len(self._texts):
             raise bad_image(
                 f"has no slot of its own: the chat template wrote {len(rest)} image markers for "

@@ -35,6 +35,8 @@ class Template:
             self.names = {node.name for node in tree.find_all(nodes.Name)}
             # Every string that the template can write, and those that it cuts out of other text.
             self.literals = _literals(tree)
+            attributes = {node.attr for node in tree.find_all(nodes.Getattr)}
+            self.keys = frozenset(attributes | self.literals)
             self.separators = _separators(tree)
             self._write = sandbox.from_string(tree).root_render_func
             self._write.__globals__.update(runtime())

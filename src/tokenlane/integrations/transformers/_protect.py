@@ -16,7 +16,7 @@ _SIGNATURE = inspect.signature(TokenizersBackend.apply_chat_template)
 
 
 def protected_arguments(host: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of `apply_chat_template`, with marks in the caller's text."""
+    """The arguments of `apply_chat_template`, with tags in the caller's text."""
     given = dict(_SIGNATURE.bind(host, *args, **kwargs).arguments)
     del given["self"]
     variables = given.pop("kwargs", {})
@@ -30,8 +30,8 @@ def protected_arguments(host: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     chat_format, segmenter = snapshot_of(host).encoder.required().for_template(source)
     guard = chat_format.guard()
 
-    def encode(marked: str) -> list[int]:
-        text, forged = guard.unmark(marked)
+    def encode(tagged: str) -> list[int]:
+        text, forged = guard.untag(tagged)
         return list(join_ids(segmenter.encode(text, forged, True, None)))
 
     given["conversation"] = plain_copy(given["conversation"], "conversation")
@@ -42,17 +42,17 @@ def protected_arguments(host: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     return {
         **given,
         **{name: guard.value(value) for name, value in variables.items()},
-        "conversation": _marked(given["conversation"], guard),
+        "conversation": _tagged(given["conversation"], guard),
         "tools": guard.value(given.get("tools")),
         "documents": guard.value(given.get("documents")),
         "tokenizer_kwargs": {**(given.get("tokenizer_kwargs") or {}), ENCODE_WITH: encode},
     }
 
 
-def _marked(conversation: Any, guard: Guard) -> list[Any]:
+def _tagged(conversation: Any, guard: Guard) -> list[Any]:
     if isinstance(conversation, list | tuple):
         if all(isinstance(item, list | tuple) for item in conversation):
-            return [_marked(item, guard) for item in conversation]
+            return [_tagged(item, guard) for item in conversation]
         if all(isinstance(item, dict) and type(item.get("role")) is str for item in conversation):
             return guard.messages(list(conversation))
     raise InvalidInput(

@@ -1,0 +1,213 @@
+"""Repairs that concern several messages, so that a template can write a whole conversation.
+
+`arrange` makes the repairs that the template is known to need. `take_turns` is tried only after a
+template has refused, so it cannot change a prompt that renders without it. Neither changes its
+argument, whose messages may be shared through the message cache.
+"""
+
+from collections.abc import Iterator
+from itertools import repeat
+from operator import itemgetter
+
+from tokenlane.chat.calls_as_text import with_calls_as_text
+from tokenlane.chat.messages import (
+    INSTRUCTING_ROLES,
+    REASONING_FIELDS,
+    Content,
+    as_content,
+    as_parts,
+    count_instructions,
+)
+from tokenlane.chat.templates.probe import Message, Traits
+
+# What a turn says when a template insists on one. Some templates refuse an empty string.
+_FILLER = " "
+_role_of = itemgetter("role")
+
+
+def arrange(
+    messages: list[Message], traits: Traits, has_tools: bool, for_reply: bool = True
+) -> list[Message]:
+    """`for_reply` is false if the model will not go on from the last message."""
+    if _has_parallel_calls(messages):
+        if not (traits.call_ids and traits.parallel_calls):
+            messages = _results_in_order(messages)
+        if not traits.parallel_calls:
+            messages = _one_call_a_message(messages)
+    if traits.call_notation:
+        messages = [with_calls_as_text(message, traits.call_notation) for message in messages]
+    if not traits.calls_beside_text:
+        messages = _text_before_calls(messages)
+    if traits.text_after_results and for_reply and messages[-1]["role"] == "tool":
+        messages = _open_turn(messages)
+    if not traits.late_system:
+        messages = _instructions_in_place(messages, traits)
+    if has_tools and traits.tools_need_system and not count_instructions(messages):
+        messages = [{"role": "system", "content": as_content("", traits)}, *messages]
+    return messages
+
+
+def take_turns(messages: list[Message], traits: Traits) -> list[Message]:
+    """The strictest order that templates ask for: a user, an assistant, a user, and so on.
+
+    Calls and their results stand between those turns, and do not count as turns.
+    """
+    filler = as_content(_FILLER, traits)
+    repaired: list[Message] = []
+    due = "user"
+    in_exchange = False
+    for message in messages:
+        if message["role"] == "tool" and not in_exchange:
+            # A client that trims its history can leave a result whose call is gone.
+            message = {"role": "user", "content": message["content"]}
+        role = message["role"]
+        if role not in ("user", "assistant"):
+            repaired.append(message)
+            continue
+        in_exchange = "tool_calls" in message
+        speaker = "assistant" if in_exchange else role
+        if speaker != due:
+            # Many templates drop the text beside a call, so none is merged into one.
+            if repaired and repaired[-1]["role"] == role and not in_exchange:
+                earlier = repaired.pop()
+                content = _joined([earlier["content"], message["content"]])
+                message = earlier | message | {"content": content}
+            else:
+                repaired.append({"role": due, "content": filler})
+        if not (in_exchange or message["content"]):
+            message = message | {"content": filler}
+        repaired.append(message)
+        due = "assistant" if in_exchange or role == "user" else "user"
+    return repaired
+
+
+def _has_parallel_calls(messages: list[Message]) -> bool:
+    """Every render asks this, so it runs no loop in Python."""
+    calls = list(filter(None, map(dict.get, messages, repeat("tool_calls"))))
+    return sum(map(len, calls)) > len(calls)
+
+
+def _exchanges(messages: list[Message]) -> Iterator[tuple[int, list[int]]]:
+    """The index of each message with several calls, and the indices of the results after it."""
+    for index, message in enumerate(messages):
+        if len(message.get("tool_calls", ())) < 2:
+            continue
+        results = []
+        for later in range(index + 1, len(messages)):
+            role = messages[later]["role"]
+            if role == "assistant":
+                break
+            if role == "tool":
+                results.append(later)
+        yield index, results
+
+
+def _results_in_order(messages: list[Message]) -> list[Message]:
+    """Where a template writes no ids, only its place tells the model which call a result is for."""
+    ordered = list(messages)
+    for caller, places in _exchanges(messages):
+        results = [messages[place] for place in places]
+        answers = _match(messages[caller]["tool_calls"], results)
+        for place, result in zip(places, filter(None, answers), strict=True):
+            ordered[place] = result
+    return ordered
+
+
+def _match(calls: list[Message], results: list[Message]) -> list[Message | None]:
+    """Each call's result, or None, and then any results that are left over.
+
+    A result whose id is missing or unknown goes to the first call that has no result.
+    """
+    waiting: dict[object, list[int]] = {}
+    for index in reversed(range(len(calls))):
+        waiting.setdefault(calls[index].get("id"), []).append(index)
+    waiting.pop(None, None)
+    answers: dict[int, Message] = {}
+    unknown = []
+    for result in results:
+        if indices := waiting.get(result.get("tool_call_id")):
+            answers[indices.pop()] = result
+        else:
+            unknown.append(result)
+    spare = iter(unknown)
+    return [*(answers.get(index) or next(spare, None) for index in range(len(calls))), *spare]
+
+
+def _one_call_a_message(messages: list[Message]) -> list[Message]:
+    """Each call becomes a message of its own, followed by its result."""
+    replacements: dict[int, list[Message]] = {}
+    for caller, places in _exchanges(messages):
+        calls = messages[caller]["tool_calls"]
+        answers = _match(calls, [messages[place] for place in places])
+        sequence: list[Message | None] = []
+        # The text and the reasoning go with the first call.
+        fields = messages[caller]
+        for call, answer in zip(calls, answers, strict=False):
+            sequence += [fields | {"tool_calls": [call]}, answer]
+            fields = {"role": "assistant", "content": _emptied(fields["content"])}
+        replacements[caller] = list(filter(None, sequence + answers[len(calls) :]))
+        replacements |= {place: [] for place in places}
+    return [new for index, old in enumerate(messages) for new in replacements.get(index, [old])]
+
+
+def _text_before_calls(messages: list[Message]) -> list[Message]:
+    """For a template that writes either a message's text or its calls."""
+    split = []
+    for message in messages:
+        if "tool_calls" in message and message["content"]:
+            split.append({"role": "assistant", "content": message["content"]})
+            message = message | {"content": None}
+        split.append(message)
+    return split
+
+
+def _open_turn(messages: list[Message]) -> list[Message]:
+    """Text beside the calls of the last turn becomes reasoning, which comes before them.
+
+    The template would write that text after the results, and close the turn that the model has yet
+    to finish.
+    """
+    opened = list(messages)
+    for index in reversed(range(len(messages))):
+        message = messages[index]
+        if message["role"] == "user":
+            break
+        if "tool_calls" in message and message["content"] and type(message["content"]) is str:
+            reasoning = _joined([message.get("reasoning", ""), message["content"]])
+            opened[index] = message | dict.fromkeys(REASONING_FIELDS, reasoning) | {"content": ""}
+    return opened
+
+
+def _instructions_in_place(messages: list[Message], traits: Traits) -> list[Message]:
+    """For a template that reads one system message at the start, or none at all.
+
+    A later one is not moved to the front, as that would change the ids of all that came before it.
+    """
+    count = count_instructions(messages) if traits.system else 0
+    rest = messages[count:]
+    placed = messages[:1] if count else []
+    if count > 1:
+        placed = [messages[0] | {"content": _joined([m["content"] for m in messages[:count]])}]
+    if set(map(_role_of, rest)).isdisjoint(INSTRUCTING_ROLES):
+        return placed + rest
+    for message in rest:
+        if message["role"] not in INSTRUCTING_ROLES:
+            placed.append(message)
+        elif placed and placed[-1]["role"] == "tool" and not traits.user_after_results:
+            result = placed.pop()
+            placed.append(result | {"content": _joined([result["content"], message["content"]])})
+        else:
+            placed.append(message | {"role": "user"})
+    return placed
+
+
+def _joined(contents: list[Content]) -> Content:
+    """Texts are joined by blank lines, and lists of parts end to end."""
+    texts = [content for content in contents if isinstance(content, str)]
+    if len(texts) == len(contents):
+        return "\n\n".join(texts)
+    return [part for content in contents for part in as_parts(content)]
+
+
+def _emptied(content: Content | None) -> Content | None:
+    return None if content is None else content[:0]
