@@ -70,17 +70,14 @@ def test_text_equals_apply_chat_template(path):
 
 
 @pytest.mark.parametrize("path", data_files("templates/*.jinja"))
-def test_real_conversations_render_as_in_transformers_or_say_what_is_lacking(path):
+def test_real_conversations_render_as_in_transformers_or_would_lose_something_there(path):
     ours = with_template(path.stem)
     for chat in (chat for name in CHATS for chat in conversations(name)[::5]):
         messages, tools = chat["messages"], chat.get("tools")
         try:
             prompt = ours.render(messages, tools=tools)
-        except InvalidInput as error:
-            # Either the template would drop something, or it fails in transformers too.
-            assert "lacks" in str(error) or not transformers_text(  # noqa: PT017
-                path, with_objects(messages), tools, add_generation_prompt=True
-            )
+        except InvalidInput:
+            assert not is_whole_in_transformers(path, messages, tools), chat["id"]
             continue
         request = conversation_of(prompt)
         shaped = arrange(request.messages, chat_format_of(ours, None, True).traits, bool(tools))
@@ -89,6 +86,24 @@ def test_real_conversations_render_as_in_transformers_or_say_what_is_lacking(pat
             filled = list(map(in_full, request.tools))
             expected = transformers_text(path, shaped, filled, add_generation_prompt=True)
         assert prompt.text == expected
+
+
+def is_whole_in_transformers(path, messages, tools):
+    """Whether its text has each message, call and tool. Only then are we wrong to refuse."""
+    messages, tools, labels = with_objects(messages), json.loads(json.dumps(tools)), []
+
+    def label():
+        labels.append(f"label{len(labels)}x")
+        return labels[-1]
+
+    for message in messages:
+        message["content"] = message["content"] and label()
+        for call in message.get("tool_calls", ()):
+            call["function"]["arguments"] = {"word": label()}
+    for tool in tools or ():
+        tool["function"]["description"] = label()
+    text = transformers_text(path, messages, tools, add_generation_prompt=True) or ""
+    return all(each in text for each in labels)
 
 
 def with_objects(messages):
