@@ -2,18 +2,30 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 TORCH ?= torch
+NEWEST_PYTHON ?= 3.15
+# How many processes run tests. Tests often wait for a server, so there is one more than cores.
+JOBS ?= $(shell expr $$(getconf _NPROCESSORS_ONLN) + 1)
 ENVS := .venvs
 UV := $(ENVS)/uv/bin/uv
 
-.PHONY: run test test-beside test-light test-all lint clean
+# A file's tests stay in one process, because they share servers and loaded models.
+PYTEST = pytest -q --numprocesses $(JOBS) --maxprocesses 8 --dist loadfile
+SUITES := test-beside test-light test-lowest test-newest
+
+# Tests start hundreds of processes, and each would compile every module again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: run test test-versions $(SUITES) test-all lint clean
 
 run: $(ENVS)/run/.ready
 	exec $(ENVS)/run/bin/tokenlane serve "$(MODEL)" $(ARGS)
 
 test: test-beside test-light
 
-test-beside test-light: test-%: $(ENVS)/%/.ready
-	$(ENVS)/$*/bin/pytest -q $(ARGS)
+test-versions: test-lowest test-newest
+
+$(SUITES): test-%: $(ENVS)/%/.ready
+	$(ENVS)/$*/bin/$(PYTEST) $(ARGS)
 
 test-all: $(ENVS)/full/.ready $(ENVS)/llama
 	PATH="$$PATH:$(abspath $(ENVS))/llama/bin" $(ENVS)/full/bin/pytest -q -m full $(ARGS)
@@ -31,9 +43,9 @@ $(UV):
 	$(PYTHON) -m venv $(ENVS)/uv
 	$(ENVS)/uv/bin/pip install -q uv
 
-# $(call install,PACKAGES) fills the environment that holds the target.
+# $(call install,PACKAGES[,PYTHON]) fills the environment that holds the target.
 define install
-	$(UV) venv -q --allow-existing --python $(ENVS)/uv/bin/python $(@D)
+	$(UV) venv -q --allow-existing --python $(or $(2),$(ENVS)/uv/bin/python) $(@D)
 	$(UV) pip install -q --python $(@D) $(1)
 endef
 
@@ -51,6 +63,23 @@ $(ENVS)/light/.ready: pyproject.toml | $(UV)
 $(ENVS)/beside/.ready: pyproject.toml | $(UV)
 	$(call install,-e '.[transformers]' --group test)
 	touch $@
+
+# The lowest version of each dependency that pyproject.toml allows.
+$(ENVS)/lowest/.ready: pyproject.toml | $(UV)
+	$(UV) pip compile -q --python $(ENVS)/uv/bin/python --resolution lowest-direct --no-deps \
+		pyproject.toml > $(@D).txt
+	$(call install,-e . --constraints $(@D).txt --group test)
+	touch $@
+
+# The newest Python comes through micromamba. Without that, uv finds or downloads it.
+$(ENVS)/newest/.ready: pyproject.toml | $(UV) $(ENVS)/python
+	$(call install,-e . 'tokenizers>=1' --group test,$$(ls $(ENVS)/python/bin/python3 \
+		2> /dev/null || echo $(NEWEST_PYTHON)))
+	touch $@
+
+$(ENVS)/python:
+	! command -v micromamba > /dev/null || \
+		micromamba create -qy -p $(abspath $@) -c conda-forge python=$(NEWEST_PYTHON)
 
 # torch goes in by pip, which honours PIP_FIND_LINKS and PIP_INDEX_URL for a CPU build.
 $(ENVS)/full/.ready: pyproject.toml | $(UV)

@@ -1,6 +1,8 @@
 import json
 import os
 
+import pytest
+
 from tests.cli.test_tokens import run
 from tests.pool.test_failures import BROKEN, break_workers
 from tests.support import folder, load, needs_transformers
@@ -31,6 +33,19 @@ def test_a_conflict_and_a_missing_model_each_get_a_mend(monkeypatch, tmp_path):
     assert "2.0 is installed" in found["conflicts"].text
     assert found["conflicts"].fix.startswith('pip install "jinja2')
     assert "tokenizer.json" in found["model"].fix
+
+
+@pytest.mark.parametrize(
+    ("name", "version"), [("uvicorn", "0.35.0"), ("uvicorn", "0.99.0"), ("msgspec", "0.20.0")]
+)
+def test_a_dependency_outside_the_declared_range_is_a_problem(monkeypatch, tmp_path, name, version):
+    (info := tmp_path / f"{name}-{version}.dist-info").mkdir()
+    (info / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    finding = findings(tmp_path)["conflicts"]
+    assert finding.level == "problem"
+    assert finding.text.startswith(f"tokenlane needs {name}")
+    assert f"{version} is installed" in finding.text
 
 
 def test_a_pool_that_cannot_start_is_a_problem(monkeypatch, tmp_path):
