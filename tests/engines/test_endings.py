@@ -11,9 +11,13 @@ import pytest
 from tests.engines.replay import event, events
 from tests.engines.serving import QUESTION, eventually, replayed
 from tests.support import folder, load
-from tokenlane import Detokenizer, Prompt, Renderer, Sampling, Step, TokenizerPool
-from tokenlane.service.completion import MAX_WAITING_UPDATES, Job, complete
-from tokenlane.service.service import Service
+from tokenlane import InvalidInput, Renderer, Step, TokenizerPool
+from tokenlane.engines.table import make_engine
+from tokenlane.server.api.openai.bodies import CompletionRequest
+from tokenlane.server.api.openai.routes import text_completion
+from tokenlane.server.metrics import Metrics
+from tokenlane.server.routing import Call
+from tokenlane.service.model import ServedModel
 from tokenlane.service.settings import EngineSettings, Settings
 
 THE, BLUE = 504, 4461
@@ -26,6 +30,13 @@ def open_request(front, **body):
     head = b"POST /v1/chat/completions HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n"
     connection.sendall(head % len(data) + data)
     return connection
+
+
+def until_it_raises(stream, cause):
+    choices = []
+    with pytest.raises(openai.APIError, match=cause):
+        choices.extend(chunk.choices[0] for chunk in stream)
+    return choices
 
 
 def test_200_requests_with_bad_words_succeed_50_at_a_time(smollm2):
@@ -73,9 +84,9 @@ def test_a_matched_stop_cancels_the_engine(smollm2):
         ([event([10**9])], "this model lacks"),
     ],
 )
-def test_a_failure_is_a_last_chunk_or_else_a_502(smollm2, ending, cause):
+def test_a_failure_is_a_last_chunk_and_an_error_or_else_a_502(smollm2, ending, cause):
     smollm2.engine.script = lambda body: [event([THE]), event([BLUE]), *ending]
-    choices = [chunk.choices[0] for chunk in smollm2.chat(stream=True, stop="blue sky")]
+    choices = until_it_raises(smollm2.chat(stream=True, stop="blue sky"), cause)
     assert "".join(choice.delta.content or "" for choice in choices) == "The blue"
     assert [choice.finish_reason for choice in choices] == [None, None, "error"]
     assert cause in choices[-1].stop_reason
@@ -110,9 +121,9 @@ def test_a_dead_engine_fails_only_its_requests_and_serving_resumes(smollm2):
 def test_a_timeout_ends_the_request_and_cancels_the_engine():
     with replayed("smollm2", "--request-timeout", 1.5) as front:
         front.engine.script = lambda body: [*events([THE], None), FOR_EVER]
-        *_, last = front.chat(stream=True)
-        assert last.choices[0].finish_reason == "error"
-        assert "--request-timeout" in last.choices[0].stop_reason
+        *_, last = until_it_raises(front.chat(stream=True), "--request-timeout")
+        assert last.finish_reason == "error"
+        assert "--request-timeout" in last.stop_reason
         with pytest.raises(openai.APIStatusError) as raised:
             front.chat()
         assert raised.value.status_code == 504
@@ -148,16 +159,34 @@ def test_a_reader_that_stalls_holds_the_engine_back_and_loses_nothing():
             engine=EngineSettings(kind="tests.engines.test_endings:Endless"),
             request_seconds=0.2,
         )
-        async with Service(renderer, TokenizerPool(renderer), settings) as service:
-            assert service.max_model_len == 4096
-            job = Job(Prompt.from_ids([1]), Sampling(), Detokenizer(renderer.tokenizer))
-            batches = complete(service, [job])
-            updates = await anext(batches)
-            while service.engine.is_generating:
-                await asyncio.sleep(0.01)
-            return service.engine.steps, updates + [u async for batch in batches for u in batch]
+        async with ServedModel(renderer, TokenizerPool(renderer), settings) as model:
+            assert model.facts.context == 4096
+            sent = []
 
-    steps, updates = asyncio.run(stall())
-    assert steps <= 2 * MAX_WAITING_UPDATES + 1
-    assert "".join(update.output for update in updates) == "The" * steps
-    assert [update.finish_reason for update in updates if update.finish_reason] == ["error"]
+            async def send(message):
+                while len(sent) == 3 and model.engine.is_generating:
+                    await asyncio.sleep(0.01)
+                sent.append(message.get("body", b""))
+
+            body = CompletionRequest(prompt=[1], max_tokens=None, stream=True)
+            answer = await text_completion(Call(model, Metrics(model), []), body)
+            await answer.run(asyncio.Event().wait, send)
+            return model.engine.steps, b"".join(sent).split(b"data: ")[1:]
+
+    steps, (*chunks, error, _done) = asyncio.run(stall())
+    choices = [json.loads(chunk)["choices"][0] for chunk in chunks]
+    assert steps == 3
+    assert "".join(choice["text"] for choice in choices) == "The" * steps
+    assert [choice["finish_reason"] for choice in choices] == [None, None, None, "error"]
+    assert json.loads(error)["error"]["code"] == 504
+
+
+class Keyed(Endless):
+    def __init__(self, api_key=None):
+        self.api_key = api_key
+
+
+def test_a_users_engine_is_given_the_api_key_or_refuses_it():
+    assert make_engine(f"{__name__}:Keyed", None, "secret", "m", None).api_key == "secret"
+    with pytest.raises(InvalidInput, match="no api_key parameter"):
+        make_engine(f"{__name__}:Endless", None, "secret", "m", None)

@@ -3,9 +3,13 @@ import json
 import pytest
 
 from tests.support import load
-from tokenlane import Prompt, ReplyStream
+from tokenlane import Prompt
 from tokenlane.formats.table import FORMATS
-from tokenlane.service.structured import with_calls
+from tokenlane.reply.deltas import message_of
+from tokenlane.reply.events import Transcript
+from tokenlane.reply.reader import ReplyReader, ReplyRules
+from tokenlane.reply.stream import Stops
+from tokenlane.tokenizer.tokenizer import core_of
 
 TOOLS = [{"type": "function", "function": {"name": "find"}}]
 
@@ -13,13 +17,12 @@ TOOLS = [{"type": "function", "function": {"name": "find"}}]
 @pytest.mark.parametrize("reasons", [False, True])
 @pytest.mark.parametrize("name", [None, *FORMATS])
 def test_the_forced_list_is_read_as_calls_in_every_format(name, reasons):
-    tok, given = load("smollm2"), Prompt.from_ids([1], tools=TOOLS, reply_format=name)
-    prompt, _ = with_calls(given, None, required=True, single=False)
-    markers = reasons and prompt.reply_format.reasoning_markers
+    tok, prompt = load("smollm2"), Prompt.from_ids([1], tools=TOOLS, reply_format=name)
+    markers = reasons and name and prompt.reply_format.reasoning_markers
     calls = json.dumps([{"name": "find", "arguments": {"n": n}} for n in range(2)])
-    reply = ReplyStream(tok, prompt)
-    reply.push([*tok.encode(("Hm.".join(markers) + "\n\n" if markers else "") + calls), 2])
-    message = reply.message
+    reader = ReplyReader(core_of(tok), prompt, Stops(), ReplyRules(json_list=True))
+    ids = [*tok.encode(("Hm.".join(markers) + "\n\n" if markers else "") + calls), 2]
+    message = message_of(Transcript(reader.read(ids)))
     assert [call["function"]["arguments"] for call in message["tool_calls"]] == [
         '{"n": 0}',
         '{"n": 1}',

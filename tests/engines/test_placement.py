@@ -1,20 +1,23 @@
 import asyncio
 import base64
 import io
+import json
 
 from PIL import Image
 
 from tests.support import load
 from tokenlane import Renderer, TokenizerPool
-from tokenlane.service import service as service_module
-from tokenlane.service.prompts import Extras, Room
+from tokenlane.chat.message_cache import JsonMessages
+from tokenlane.service import model as model_module
+from tokenlane.service.limits import PromptLimits
+from tokenlane.service.request import Chat
 from tokenlane.service.settings import Settings
 
 
 def test_tiny_images_weigh_what_they_expand_to(monkeypatch):
-    run, weights, file = service_module.run, [], io.BytesIO()
+    run, weights, file = model_module.run, [], io.BytesIO()
     monkeypatch.setattr(
-        service_module, "run", lambda *job, chars: weights.append(chars) or run(*job, chars=chars)
+        model_module, "run", lambda *job, chars: weights.append(chars) or run(*job, chars=chars)
     )
     Image.new("RGB", (1, 1)).save(file, "PNG")
     url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
@@ -22,10 +25,10 @@ def test_tiny_images_weigh_what_they_expand_to(monkeypatch):
 
     async def render():
         renderer, settings = Renderer(load("smolvlm")), Settings(model_names=("m",))
-        async with service_module.Service(renderer, TokenizerPool(renderer), settings) as service:
+        async with model_module.ServedModel(renderer, TokenizerPool(renderer), settings) as model:
             for content in (parts[:1], parts):
-                messages = [{"role": "user", "content": content}]
-                await service.chat_prompt(messages, {}, Room(), Extras(add_special_tokens=False), 9)
+                message = json.dumps({"role": "user", "content": content}).encode()
+                await model.render(Chat(size=9, messages=JsonMessages([message])), PromptLimits())
 
     asyncio.run(render())
     assert weights == [9, 9 + 2 * 32 * 1024]

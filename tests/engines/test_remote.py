@@ -20,10 +20,9 @@ from tokenlane import (
     bad_word_ids,
 )
 from tokenlane.engines.llama_cpp import LlamaCppEngine
+from tokenlane.engines.table import make_engine
 from tokenlane.engines.vllm import VllmEngine
 from tokenlane.prompt import Media, new_prompt, runs_of
-from tokenlane.service.settings import EngineSettings
-from tokenlane.service.startup import make_engine
 
 PROMPT = Prompt.from_ids([1])
 
@@ -147,14 +146,14 @@ def test_an_engine_that_is_not_there_fails_start_up():
         ("vllm", None, "needs --engine-url"),
         ("vllm", "127.0.0.1:1", "must look like"),
         ("local", "http://127.0.0.1:1", "takes no"),
-        ("sglang", None, "no engine"),
+        ("other", None, "no engine"),
         ("no_such_module:Engine", None, "Cannot make"),
         ("builtins:object", None, "no start method"),
     ],
 )
-def test_bad_engine_flags_say_how_to_mend_them(kind, url, message):
+def test_bad_engine_flags_say_how_to_fix_them(kind, url, message):
     with pytest.raises((InvalidInput, EngineError), match=message):
-        make_engine(EngineSettings(kind=kind, url=url), "model", None)
+        make_engine(kind, url, None, "model", None)
 
 
 @pytest.mark.parametrize("in_one_step", [False, True])
@@ -206,9 +205,9 @@ def test_a_grammar_is_passed_on_once_reasoning_has_ended(
     assert steps[-1].finish_reason
     if expected.endswith("{}"):
         assert replay.bodies[-1]["prompt"] == [1, *ids_of(steps)[:-1]]
-        free_leg, last_leg = replay.bodies
-        assert set(map(int, free_leg["logit_bias"])) == tok.end_ids
-        assert last_leg["logit_bias"] is None
+        free_request, last_request = replay.bodies
+        assert set(map(int, free_request["logit_bias"])) == tok.end_ids
+        assert last_request["logit_bias"] is None
 
 
 @pytest.fixture(scope="module")

@@ -67,11 +67,6 @@ def test_each_prompt_of_a_completion_has_n_choices_in_order(smollm2):
     assert "".join(chunk.choices[0].text for chunk in chunks) == "red foxred fox"
 
 
-def test_an_echo_has_no_logprobs(smollm2):
-    with pytest.raises(openai.BadRequestError, match="Turn echo off"):
-        smollm2.complete("red", echo=True, logprobs=0)
-
-
 def test_max_tokens_holds_even_if_the_engine_goes_on(smollm2):
     smollm2.engine.script = lambda body: [event(load("smollm2").encode("a b c d"), "stop")]
     [choice] = smollm2.complete("x", max_tokens=2).choices
@@ -195,12 +190,11 @@ def test_values_that_change_nothing_are_not_refused(smollm2):
         ({"prompt_logprobs": 0}, "prompt_logprobs"),
         ({"functions": [{"name": "f"}]}, "body"),
         ({"mm_processor_kwargs": {"max_pixels": 9}}, "body"),
-        ({"guided_regex": "a"}, "guided_regex"),
+        ({"guided_regex": "("}, "guided_regex"),
         ({"best_of": 2}, "best_of"),
         ({"echo": True}, "echo"),
         ({"modalities": ["text", "audio"]}, "modalities"),
         ({"web_search_options": {}}, "web_search_options"),
-        ({"thinking_token_budget": 0}, "thinking_token_budget"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"response_format": {"type": "yaml"}}, "response_format"),
         ({"structured_outputs": {"regex": "("}}, "structured_outputs"),

@@ -117,6 +117,7 @@ def test_the_prompt_says_whether_reasoning_is_open(qwen3):
         "role": "assistant",
         "content": None,
         "reasoning": "Hm",
+        "refusal": None,
     }
 
 

@@ -10,7 +10,7 @@ from tests.chat.test_images import asks, picture
 from tests.serving import serve
 from tests.support import folder
 from tokenlane import InvalidInput
-from tokenlane.service import fetch
+from tokenlane.service import images
 
 CHAT = "/v1/chat/completions/render"
 
@@ -103,6 +103,6 @@ def test_a_fetch_is_bounded(smolvlm, host, path, name, cause):
 
 
 def test_a_slow_host_meets_a_deadline(host, monkeypatch):
-    monkeypatch.setattr(fetch, "DEADLINE_SECONDS", 0.3)
+    monkeypatch.setattr(images, "DEADLINE_SECONDS", 0.3)
     with pytest.raises(InvalidInput, match="did not arrive"):
-        asyncio.run(fetch.inline_remote_images(linked(host, "/slow"), ("127.0.0.1",)))
+        asyncio.run(images.inline_remote_images(linked(host, "/slow"), ("127.0.0.1",)))

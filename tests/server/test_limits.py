@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from tests.serving import serve
 from tests.support import folder, load
-from tokenlane.server.tokenize import TokenizeRequest
-from tokenlane.server.wire import ChatRequest, CompletionRequest
+from tokenlane.server.api.openai.bodies import ChatRequest, CompletionRequest
+from tokenlane.server.api.vllm.tokenize import TokenizeRequest
 
 HUGE = "The lamp, 20480 ways. " * 190_000
 

@@ -1,5 +1,6 @@
 """`serve`."""
 
+import os
 import sys
 
 from tokenlane.chat.renderer import DEFAULT_CACHE_BYTES, Renderer, chat_format_of
@@ -13,13 +14,13 @@ from tokenlane.pool.pool import (
     DEFAULT_START_TIMEOUT,
     TokenizerPool,
 )
-from tokenlane.service.settings import (
+from tokenlane.server.settings import (
     DEFAULT_KEEP_ALIVE_SECONDS,
     DEFAULT_MAX_BODY_BYTES,
-    DEFAULT_REQUEST_SECONDS,
-    EngineSettings,
-    Settings,
+    DEFAULT_SHUTDOWN_SECONDS,
+    HttpSettings,
 )
+from tokenlane.service.settings import DEFAULT_REQUEST_SECONDS, EngineSettings, Settings
 from tokenlane.tokenizer.tokenizer import Tokenizer
 
 
@@ -37,7 +38,9 @@ def serve(
     api_server_count: flags.ApiServerCount = 1,
     max_body_bytes: flags.MaxBodyBytes = DEFAULT_MAX_BODY_BYTES,
     keep_alive_timeout: flags.KeepAliveTimeout = DEFAULT_KEEP_ALIVE_SECONDS,
+    shutdown_timeout: flags.ShutdownTimeout = DEFAULT_SHUTDOWN_SECONDS,
     api_key: flags.ApiKey = None,
+    allowed_origins: flags.AllowedOrigins = None,
     trust_control_tokens: flags.TrustControlTokens = False,
     trust_request_chat_template: flags.TrustRequestChatTemplate = False,
     allowed_media_domains: flags.AllowedMediaDomains = None,
@@ -55,7 +58,7 @@ def serve(
     max_queue: pool_flags.MaxQueue = DEFAULT_MAX_QUEUE,
 ) -> None:
     """Serve a model's tokenizer and chat template over HTTP."""
-    from tokenlane.server import run, supervisor
+    from tokenlane.server import supervisor
 
     if engine is None and (engine_url or skip_tokenizer_init):
         flag = "--engine-url" if engine_url else "--skip-tokenizer-init"
@@ -80,26 +83,38 @@ def serve(
         model_names=tuple(served_model_name or [model]),
         source=model,
         revision=revision,
-        engine=EngineSettings(kind=engine, url=engine_url, api_key=engine_api_key)
-        if engine
-        else None,
+        engine=_engine_settings(engine, engine_url, engine_api_key),
         request_seconds=request_timeout,
         max_model_len=max_model_len,
         trust_control_tokens=trust_control_tokens,
         trust_request_chat_template=trust_request_chat_template,
         allowed_media_domains=tuple(host.lower() for host in allowed_media_domains or ()),
     )
-    http = run.HttpSettings(
+    http = HttpSettings(
         host=host,
         port=port,
-        api_key=api_key,
+        api_keys=tuple(filter(None, api_key or [os.environ.get("TOKENLANE_API_KEY", "")])),
+        shutdown_seconds=shutdown_timeout,
+        allowed_origins=tuple(allowed_origins or ()),
         max_body_bytes=max_body_bytes,
         keep_alive_seconds=keep_alive_timeout,
     )
     supervisor.serve(
-        supervisor.Plan(renderer, pool, settings, http),
+        supervisor.Setup(renderer, pool, settings, http),
         api_server_count,
         lambda url: print(
             f"Serving {settings.model_names[0]} on {url} ({backend})", file=sys.stderr
         ),
     )
+
+
+def _engine_settings(kind: str | None, url: str | None, key: str | None) -> EngineSettings | None:
+    if kind is None:
+        return None
+    from tokenlane.engines.table import takes_api_key
+
+    # A user's class may read the variable itself, so only a key on the command line must reach it.
+    is_from_variable = key == os.environ.get("TOKENLANE_ENGINE_API_KEY")
+    if key and is_from_variable and ":" in kind and not takes_api_key(kind):
+        key = None
+    return EngineSettings(kind=kind, url=url, api_key=key)

@@ -30,9 +30,17 @@ MaxBodyBytes = Annotated[int, _http(min=1, help="Larger requests get a 413.")]
 KeepAliveTimeout = Annotated[
     int, _http(min=1, help="The seconds that an idle connection stays open. Outlast your clients.")
 ]
+ShutdownTimeout = Annotated[
+    float, _http(min=0, help="The seconds that replies may go on after SIGTERM or SIGINT.")
+]
 
 ApiKey = Annotated[
-    str | None, _trust(envvar="TOKENLANE_API_KEY", help="Require this bearer token.")
+    list[str] | None,
+    _trust(help="Require this key, or else TOKENLANE_API_KEY. Repeat it to allow several."),
+]
+AllowedOrigins = Annotated[
+    list[str] | None,
+    _trust(help="An origin whose pages may call the server, or * for any. Repeat it for more."),
 ]
 TrustControlTokens = Annotated[
     bool, _trust("--trust-control-tokens", help="Let messages spell control tokens.")

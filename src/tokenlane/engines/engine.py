@@ -1,12 +1,12 @@
-"""`Engine`, and the two values that pass through it."""
+"""`Engine`, and the values that pass through it."""
 
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
 from tokenlane.constraints.bad_words import BadWords
 from tokenlane.constraints.matcher import Matcher
-from tokenlane.errors import InvalidInput
+from tokenlane.errors import EngineError, InvalidInput
 from tokenlane.prompt import Prompt
 from tokenlane.tokenizer.tokenizer import Tokenizer
 
@@ -39,6 +39,13 @@ class Sampling:
     logprobs: int | None = None
     cache_salt: str | None = None
     priority: int = 0
+    # The headers that tie this reply to its request in logs and traces.
+    headers: Mapping[str, str] | None = None
+    # The fields below are set only for an engine that has the attribute which the comment names.
+    # How many alternatives to score beside each id of the prompt (`scores_prompts`).
+    prompt_logprobs: int | None = None
+    # The LoRA adapter to use (`adapters`).
+    adapter: str | None = None
 
 
 class Step(NamedTuple):
@@ -48,6 +55,41 @@ class Step(NamedTuple):
     # If asked for, one list of (id, logprob) for each id: its own, then the best, in order.
     logprobs: Sequence[Sequence[tuple[int, float]]] = ()
     finish_reason: Literal["stop", "length"] | None = None
+
+
+class PromptReport(NamedTuple):
+    """What an engine tells of the prompt."""
+
+    # How many of its ids the engine had in its cache.
+    cached_tokens: int | None = None
+    # As a step's, for each id but the first, which nothing predicts.
+    logprobs: Sequence[Sequence[tuple[int, float]]] | None = None
+
+
+class ReportingStep(Step):
+    """Programs unpack a step into three values, so the report is not a fourth."""
+
+    report: PromptReport
+
+
+def with_report(step: Step, report: PromptReport) -> Step:
+    reporting = ReportingStep(*step)
+    reporting.report = report
+    return reporting
+
+
+Steps = AsyncGenerator[Step, None]
+# `Engine.generate`, or a function that wraps it to supply what the engine lacks.
+Generate = Callable[[Prompt, Sampling], Steps]
+
+
+class Busy(EngineError):
+    """The engine has no room for a reply now. The client is told to try again."""
+
+    def __init__(self, message: str, status: int = 503, retry_after: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.retry_after = retry_after
 
 
 class Engine(Protocol):

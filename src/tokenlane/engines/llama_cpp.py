@@ -10,9 +10,10 @@ from msgspec import Struct
 
 from tokenlane.constraints.grammar import subschemas
 from tokenlane.constraints.matcher import Matcher
-from tokenlane.engines.engine import Sampling, Step, refuse
+from tokenlane.engines.engine import Sampling, Step, Steps, refuse
 from tokenlane.engines.remote import RemoteEngine
-from tokenlane.engines.resume import BANNED, Steps
+from tokenlane.engines.resume import BANNED
+from tokenlane.prompt import Prompt, ids_json
 from tokenlane.tokenizer.tokenizer import Tokenizer
 
 _SAME_NAME = (
@@ -87,7 +88,7 @@ class LlamaCppEngine(RemoteEngine):
             for skipped in (word for part in subschemas(grammar.source) for word in _skipped(part)):
                 raise refuse(self.name, grammar.kind, f"{skipped} in a schema")
 
-    async def _leg(self, prompt: list[int], sampling: Sampling) -> Steps:
+    async def _request(self, prompt: Prompt, sampling: Sampling) -> Steps:
         # Without a vocabulary, the ids that a stream omits cannot be worked out.
         body = _body(prompt, sampling) | {"stream": self._core is not None}
         if not body["stream"]:
@@ -113,7 +114,8 @@ class LlamaCppEngine(RemoteEngine):
             found = _split(data[: len(data) - len(sent)], count, self._ids_by_bytes)
             if found is not None:
                 return found
-        # They were not UTF-8, and llama.cpp replaced them. Any byte that is none reads the same.
+        # The omitted ids spelled invalid UTF-8, which llama.cpp has replaced by U+FFFD, so they
+        # cannot be known. The id of a stray byte stands in for them, since it gives the same text.
         return [self._ids_by_bytes[b"\x80"]] if b"\x80" in self._ids_by_bytes else []
 
 
@@ -148,10 +150,10 @@ def _scores(ids: list[int], given: list[_Scores], top: int) -> list[list[tuple[i
     return scores[::-1]
 
 
-def _body(prompt: list[int], sampling: Sampling) -> dict[str, Any]:
+def _body(prompt: Prompt, sampling: Sampling) -> dict[str, Any]:
     biases = sampling.logit_bias.items()
     body = {name: getattr(sampling, name) for name in _SAME_NAME} | {
-        "prompt": prompt,
+        "prompt": msgspec.Raw(ids_json(prompt)),
         "return_tokens": True,
         "n_predict": sampling.max_tokens or -1,
         "repeat_penalty": sampling.repetition_penalty,

@@ -1,4 +1,4 @@
-"""What the engines behind a URL share: the checks at start-up, and the choice of legs."""
+"""What the engines behind a URL share: the checks at start-up, and what they are made to resume."""
 
 import asyncio
 import logging
@@ -9,9 +9,8 @@ from typing import ClassVar
 from tokenlane.constraints.bad_words import BadWords
 from tokenlane.constraints.matcher import reasoning_of
 from tokenlane.engines import resume
-from tokenlane.engines.engine import Sampling, refuse
+from tokenlane.engines.engine import Sampling, Steps, refuse
 from tokenlane.engines.http import Http, Refused, Unreachable
-from tokenlane.engines.resume import Steps
 from tokenlane.errors import EngineError, InvalidInput
 from tokenlane.prompt import Prompt
 from tokenlane.tokenizer.core import Core
@@ -59,7 +58,7 @@ class RemoteEngine(ABC):
             if self._was_lost:
                 await self._check_vocabulary()
                 self._was_lost = False
-            async with aclosing(self._legs(prompt.ids, sampling)) as steps:
+            async with aclosing(self._steps(prompt, sampling)) as steps:
                 async for step in steps:
                     yield step
         except Unreachable:
@@ -84,25 +83,25 @@ class RemoteEngine(ABC):
         """Refuse what the engine cannot honour."""
 
     @abstractmethod
-    def _leg(self, prompt: list[int], sampling: Sampling) -> Steps:
+    def _request(self, prompt: Prompt, sampling: Sampling) -> Steps:
         """One request to the engine."""
 
     def _needs_watching(self, words: BadWords) -> bool:
         """Whether the engine could say one of the words, for all that a request can tell it."""
         return any(len(ids) > 1 for ids in words.sequences)
 
-    def _legs(self, prompt: list[int], sampling: Sampling) -> Steps:
+    def _steps(self, prompt: Prompt, sampling: Sampling) -> Steps:
         words, grammar = sampling.bad_words, sampling.grammar
         if words:
             biased = resume.banning(sampling, words.banned_after([]))
             room = self.max_biases and self.max_biases - len(sampling.stop_ids)
             if not self._needs_watching(words) and (not room or len(biased.logit_bias) <= room):
                 sampling = biased
-            elif grammar:  # A second leg would begin the grammar again.
+            elif grammar:  # Resuming would begin the grammar again.
                 raise refuse(self.name, "bad_words", "these bad_words beside structured output")
             else:
                 return resume.without_words(
-                    self._leg,
+                    self._request,
                     prompt,
                     sampling,
                     words,
@@ -110,8 +109,8 @@ class RemoteEngine(ABC):
                     max_biases=self.max_biases,
                 )
         if grammar and self._core and (reasoning := reasoning_of(grammar)):
-            return resume.after_reasoning(self._leg, prompt, sampling, reasoning, self._core)
-        return self._leg(prompt, sampling)
+            return resume.after_reasoning(self._request, prompt, sampling, reasoning, self._core)
+        return self._request(prompt, sampling)
 
     async def _once_loaded(self) -> int | None:
         while True:

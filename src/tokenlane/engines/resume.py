@@ -1,22 +1,55 @@
-"""Constraints that an engine lacks, met by asking it for one reply in several legs.
+"""Constraints that an engine lacks, met by stopping its reply and resuming it.
 
-A later leg's prompt is the first one's plus the ids so far, which the engine has in its cache.
+A resumed reply's prompt is the first one plus the ids so far, which the engine has in its cache.
 """
 
-import math
-from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 
 from tokenlane.constraints.bad_words import BadWords
 from tokenlane.constraints.grammar import Reasoning
-from tokenlane.engines.engine import Sampling, Step
+from tokenlane.engines.engine import Generate, ReportingStep, Sampling, Step, Steps, with_report
 from tokenlane.errors import EngineError
+from tokenlane.prompt import Prompt, continued
 from tokenlane.tokenizer.core import Core
 
-Steps = AsyncGenerator[Step, None]
-Leg = Callable[[list[int], Sampling], Steps]
 BANNED = float("-inf")
+
+
+async def resumed(
+    generate: Generate, prompt: Prompt, sampling: Sampling, sampled: Sequence[int]
+) -> Steps:
+    """The rest of a reply that begins with `sampled`."""
+    count = len(sampled)
+    if sampling.max_tokens and count >= sampling.max_tokens:
+        yield Step([], (), "length")
+        return
+    if count:
+        sampling = replace(
+            sampling,
+            max_tokens=sampling.max_tokens and sampling.max_tokens - count,
+            min_tokens=max(sampling.min_tokens - count, 0),
+            # With the same seed, the engine would make the same draws again.
+            seed=None if sampling.seed is None else sampling.seed ^ count,
+            prompt_logprobs=None,
+        )
+    async with aclosing(generate(continued(prompt, sampled), sampling)) as steps:
+        async for step in steps:
+            # What the engine reports now is not about the client's prompt.
+            yield Step(*step) if count else step
+
+
+def written(ids: list[int], sampling: Sampling) -> Step:
+    """A step of ids that tokenlane writes in the model's place. They are certain."""
+    if sampling.logprobs is None:
+        return Step(ids)
+    return Step(ids, [[(token_id, 0.0)] for token_id in ids])
+
+
+def first_ids(step: Step, count: int) -> Step:
+    head = Step(step.ids[:count], step.logprobs[:count])
+    return with_report(head, step.report) if isinstance(step, ReportingStep) else head
 
 
 def banning(sampling: Sampling, ids: Iterable[int], max_biases: int | None = None) -> Sampling:
@@ -29,8 +62,8 @@ def banning(sampling: Sampling, ids: Iterable[int], max_biases: int | None = Non
 
 
 async def without_words(
-    leg: Leg,
-    prompt: list[int],
+    generate: Generate,
+    prompt: Prompt,
     sampling: Sampling,
     words: BadWords,
     *,
@@ -45,10 +78,10 @@ async def without_words(
     sampled: list[int] = []
     # The ids that the engine has tried at this place.
     banned: list[int] = []
-    while len(sampled) != sampling.max_tokens:
+    while True:
         bans = [*banned, *words.banned_after(sampled if banned else [])]
-        rest = banning(_after(sampling, len(sampled)), bans, max_biases)
-        async with aclosing(leg(prompt + sampled, rest)) as steps:
+        rest = resumed(generate, prompt, banning(sampling, bans, max_biases), sampled[:])
+        async with aclosing(rest) as steps:
             async for step in steps:
                 kept = _extend_until_banned(sampled, step.ids, words)
                 if kept == len(step.ids):
@@ -59,60 +92,69 @@ async def without_words(
                         banned = []  # They were for that one place.
                         break
                     continue
+                culprit = step.ids[kept]
                 if whole_steps:
                     del sampled[len(sampled) - kept :]
+                    culprit = step.ids[0]
                 elif kept:
-                    yield _head(step, kept)
-                    step, banned = Step(step.ids[kept:]), []
-                if step.ids[0] in banned:
+                    yield first_ids(step, kept)
+                    banned = []
+                if culprit in banned:
                     raise EngineError("The engine sampled a banned token. Check its logit_bias.")
-                banned.append(step.ids[0])
+                banned.append(culprit)
                 break
             else:
                 return
-    yield Step([], (), "length")
 
 
 async def after_reasoning(
-    leg: Leg, prompt: list[int], sampling: Sampling, reasoning: Reasoning, core: Core
+    generate: Generate, prompt: Prompt, sampling: Sampling, reasoning: Reasoning, core: Core
 ) -> Steps:
-    """A free leg for the reasoning, if the model begins any, and then one under the grammar."""
-    # A closer of several tokens can lead elsewhere after its first, so the rest is written here.
+    """Free reasoning, if the model begins any, and then the answer under the grammar."""
     first, *rest = core.encode(reasoning.closer)
-    closer, rest = (core.spelling(first), rest) if first in core.added else (reasoning.closer, [])
+    if first in core.added:
+        # A closer of several tokens can lead elsewhere after its first. So the engine is stopped
+        # at that id, and we write the rest of the closer ourselves.
+        stop_at = core.spelling(first)
+        forced_ids = rest
+    else:
+        stop_at = reasoning.closer
+        forced_ids = []
     opener = "" if reasoning.is_open else reasoning.opener
     # A reply that ended inside its reasoning would have no answer.
     unending = banning(replace(sampling, grammar=None), sorted(core.end_ids - {first}))
-    free, sampled = leg(prompt, unending), list[int]()
+    free = generate(prompt, unending)
     table = core.vocabulary().bytes
-    async with aclosing(_between(free, opener.encode(), closer.encode(), table)) as steps:
+    sampled: list[int] = []
+    async with aclosing(_between(free, opener.encode(), stop_at.encode(), table)) as steps:
         async for step in steps:
             sampled += step.ids
             yield step
             if step.finish_reason:
                 return
-    if rest := rest if sampled else core.encode(reasoning.bypass):
-        sampled += rest
-        yield Step(rest, () if sampling.logprobs is None else [[(i, math.nan)] for i in rest])
-    if sampling.max_tokens and len(sampled) >= sampling.max_tokens:
-        yield Step([], (), "length")
-        return
-    async with aclosing(leg(prompt + sampled, _after(sampling, len(sampled)))) as steps:
+    if not sampled:
+        forced_ids = core.encode(reasoning.bypass)
+    if forced_ids:
+        sampled += forced_ids
+        yield written(forced_ids, sampling)
+    async with aclosing(resumed(generate, prompt, sampling, sampled)) as steps:
         async for step in steps:
             yield step
 
 
 async def _between(steps: Steps, opener: bytes, closer: bytes, table: Sequence[bytes]) -> Steps:
     """The steps up to the closer's last id, or none if they do not begin with the opener."""
-    text, held = bytearray(), []
+    text = bytearray()
+    held: list[Step] = []
     async with aclosing(steps):
         async for step in steps:
             is_closed = False
             for count, token_id in enumerate(step.ids, 1):
                 size = len(text)
                 text += table[token_id] if token_id < len(table) else b""
-                if is_closed := text.find(closer, max(size - len(closer), 0)) >= 0:
-                    step = _head(step, count)
+                is_closed = text.find(closer, max(size - len(closer), 0)) >= 0
+                if is_closed:
+                    step = first_ids(step, count)
                     break
             held.append(step)
             if text.startswith(opener):
@@ -130,17 +172,3 @@ def _extend_until_banned(sampled: list[int], ids: list[int], words: BadWords) ->
             return count
         sampled.append(token_id)
     return len(ids)
-
-
-def _head(step: Step, count: int) -> Step:
-    return Step(step.ids[:count], step.logprobs[:count])
-
-
-def _after(sampling: Sampling, count: int) -> Sampling:
-    return replace(
-        sampling,
-        max_tokens=sampling.max_tokens and sampling.max_tokens - count,
-        min_tokens=max(sampling.min_tokens - count, 0),
-        # With one seed, every leg would make the same draws.
-        seed=None if sampling.seed is None else sampling.seed ^ count,
-    )

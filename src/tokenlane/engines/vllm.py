@@ -8,10 +8,10 @@ import msgspec
 from msgspec import Struct
 
 from tokenlane.constraints.bad_words import BadWords
-from tokenlane.engines.engine import Sampling, Step
+from tokenlane.engines.engine import Sampling, Step, Steps
 from tokenlane.engines.remote import RemoteEngine
-from tokenlane.engines.resume import Steps
 from tokenlane.errors import EngineError
+from tokenlane.prompt import Prompt, ids_json
 
 _SAME_NAME = (
     *("max_tokens", "min_tokens", "ignore_eos", "temperature", "top_p", "top_k", "min_p", "seed"),
@@ -86,7 +86,7 @@ class VllmEngine(RemoteEngine):
             covered = more
         return taken, covered
 
-    async def _leg(self, prompt: list[int], sampling: Sampling) -> Steps:
+    async def _request(self, prompt: Prompt, sampling: Sampling) -> Steps:
         body = _body(prompt, sampling)
         if sampling.bad_words:
             body["bad_words"] = self._own_words(sampling.bad_words)[0]
@@ -103,9 +103,9 @@ class VllmEngine(RemoteEngine):
                         raise EngineError(f"{self._http.name} ended the reply with {reason!r}.")
 
 
-def _body(prompt: list[int], sampling: Sampling) -> dict[str, Any]:
+def _body(prompt: Prompt, sampling: Sampling) -> dict[str, Any]:
     body = {name: getattr(sampling, name) for name in _SAME_NAME} | {
-        "prompt": prompt,
+        "prompt": msgspec.Raw(ids_json(prompt)),
         "stream": True,
         "return_token_ids": True,
         "return_tokens_as_token_ids": True,

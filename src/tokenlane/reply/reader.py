@@ -84,6 +84,11 @@ class ReplyReader(Stream):
         return self.parser.state.in_reasoning
 
     @property
+    def can_be_cut(self) -> bool:
+        """Whether the ids so far end outside any character and any marker."""
+        return not (self._decoder.pending or self.parser.state.held.strip())
+
+    @property
     def reasoning_end_id(self) -> int | None:
         markers = self.parser.machine.format.reasoning_markers
         return self._core.added_ids.get(markers[1]) if markers else None

@@ -15,11 +15,11 @@ Reason = Literal["length", "abort", "error", "stop"]
 REASONS: tuple[Reason, ...] = get_args(Reason)
 
 
-class Stops(Struct, frozen=True, kw_only=True):
+class Stops(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Where a reply ends, and what its text leaves out."""
 
-    stop: str | Iterable[str] | None = ()
-    stop_token_ids: Iterable[int] | None = ()
+    stop: str | Iterable[str] | None = None
+    stop_token_ids: Iterable[int] | None = None
     min_tokens: int = 0
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False

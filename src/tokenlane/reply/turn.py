@@ -34,11 +34,11 @@ def last_text_ids(core: Core, prompt: Prompt) -> list[int]:
 
     After an added token there are none: a new text begins, and SentencePiece's space goes.
     """
-    ids = _last_ids(prompt, _CHARACTER_BYTES)
+    ids = last_ids(prompt, _CHARACTER_BYTES)
     return [] if ids and ids[-1] in core.added else ids
 
 
-def _last_ids(prompt: Prompt, count: int) -> list[int]:
+def last_ids(prompt: Prompt, count: int) -> list[int]:
     """The end of `prompt.ids`, without building the rest."""
     ids: list[int] = []
     for run in reversed(runs_of(prompt)):
@@ -63,7 +63,7 @@ def _turn_so_far(machine: Machine, core: Core, prompt: Prompt) -> tuple[str, str
     }
     size = 8
     while True:
-        ids = check_ids(_last_ids(prompt, size), core.sampled_limit, "prompt")
+        ids = check_ids(last_ids(prompt, size), core.sampled_limit, "prompt")
         text, boundary = _raw_text(machine, core, ids)
         ends = {at + len(s): starts[s] for s in starts if (at := text.rfind(s)) >= 0}
         end = max(ends, default=-1)

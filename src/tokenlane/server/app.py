@@ -2,7 +2,7 @@
 
 import asyncio
 import hmac
-import logging
+from codecs import BOM_UTF8
 from collections.abc import Coroutine, Iterable
 from time import perf_counter
 from typing import Any
@@ -11,171 +11,226 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from tokenlane.errors import TokenlaneError
 from tokenlane.pool.pool import MustWait
-from tokenlane.server.errors import HttpError, http_error, schema_error
+from tokenlane.server.answer import Answer
+from tokenlane.server.errors import Disconnected, HttpError, error_body, http_error, schema_error
+from tokenlane.server.logs import log_request
 from tokenlane.server.metrics import Metrics
-from tokenlane.server.routing import Call, Route
-from tokenlane.service.service import Service
-from tokenlane.service.settings import DEFAULT_MAX_BODY_BYTES
+from tokenlane.server.parts import encode, encode_in_parts
+from tokenlane.server.routing import Call, Headers, Route
+from tokenlane.server.settings import HttpSettings
+from tokenlane.service.model import ServedModel
 
-Headers = list[tuple[bytes, bytes]]
 BODY_DEADLINE_SECONDS = 60.0
 # The bodies of all requests together may take this many times the limit for one.
 HELD_BODIES = 16
 # A body up to this size is admitted however many others are held.
 SMALL_BODY_BYTES = 64 * 1024
-_JSON = (b"content-type", b"application/json")
-_encode = msgspec.json.Encoder().encode
-_log = logging.getLogger("tokenlane")
-
-
-class _Disconnected(Exception):
-    """The client went away while it sent its request."""
+# A huge answer is sent in writes of about this size.
+_WRITE_BYTES = 2**20
+# nginx's status for a request whose client has gone.
+_CLIENT_GONE = 499
 
 
 class App:
     """Plain ASGI: a framework's router and request objects would double a short request's cost."""
 
-    def __init__(
-        self,
-        service: Service,
-        routes: Iterable[Route],
-        *,
-        api_key: str | None = None,
-        max_body_bytes: int = DEFAULT_MAX_BODY_BYTES,
-    ) -> None:
-        self._service, self.metrics = service, Metrics(service)
+    def __init__(self, model: ServedModel, routes: Iterable[Route], http: HttpSettings) -> None:
+        self._model = model
+        self._http = http
+        self.metrics = Metrics(model)
         self._routes = {route.path: route for route in routes}
-        self.quick_routes = {path.encode(): r for path, r in self._routes.items() if r.quick}
+        self.quick_routes = {
+            path.encode(): route for path, route in self._routes.items() if route.quick
+        }
         self._decoders = {
             path: msgspec.json.Decoder(route.request).decode
             for path, route in self._routes.items()
             if route.request
         }
-        self._api_key, self._max_body_bytes = (api_key or "").encode(), max_body_bytes
+        self._api_keys = [key.encode() for key in http.api_keys]
         self._held_bytes = 0
 
-    def answer_at_once(self, url: bytes, headers: Headers, body: bytes) -> tuple[int, bytes] | None:
-        """The status and JSON for one of `quick_routes`, or None if it must go through ASGI."""
-        started, route = perf_counter(), self.quick_routes[url]
-        if len(body) > self._max_body_bytes or (self._api_key and not self._has_key(headers)):
+    def answer_at_once(
+        self, url: bytes, headers: Headers, body: bytes
+    ) -> tuple[int, Headers, bytes] | None:
+        """The status, headers and JSON for one of `quick_routes`, or None if it must use ASGI."""
+        route = self.quick_routes[url]
+        call = Call(self._model, self.metrics, headers)
+        if len(body) > self._http.max_body_bytes or (self._api_keys and not self._has_key(call)):
+            return None
+        if self._http.allowed_origins and b"origin" in call.headers:
             return None
         try:
-            self._handle(route, body).send(None)
+            self._handle(route, call, body).send(None)
             raise RuntimeError(f"The handler of {route.path} waited outside a task.")
         except StopIteration as done:
             status, result = 200, done.value
         except MustWait:
             return None
         except Exception as error:
-            failure = _as_http_error(error)
-            status, result = failure.status, failure.body
-        body = _encode(result)
-        self.metrics.observe(route.path, status, perf_counter() - started)
-        return status, body
+            status, result = _failure(error, route, call)
+        json = encode(result)
+        self._record(route, call, status)
+        return status, call.reply_headers, json
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started, metrics, route = perf_counter(), self.metrics, self._routes.get(scope["path"])
-        status = 499
-        metrics.in_flight += 1
+        call = Call(self._model, self.metrics, scope["headers"])
+        route = self._find(scope["path"], call)
+        status = _CLIENT_GONE
+        self.metrics.in_flight += 1
         try:
-            try:
-                result, status = await self._answer(route, scope, receive), 200
-                if isinstance(result, Response):
-                    await result(scope, receive, send)
-                    status = result.status_code  # A completion learns it only as it runs.
-                    return
-            except _Disconnected:
-                return
-            except Exception as error:
-                if status != 499:  # The response has begun, so it can only be cut off.
-                    raise
-                failure = _as_http_error(error)
-                result, status = failure.body, failure.status
-            body = _encode(result)
-            headers = [
-                _JSON,
-                (b"content-length", b"%d" % len(body)),
-                *_error_headers(status, route),
-            ]
-            await send({"type": "http.response.start", "status": status, "headers": headers})
-            await send({"type": "http.response.body", "body": body})
+            status = await self._respond(route, call, scope, receive, send)
+        except Disconnected:
+            pass
         finally:
-            metrics.in_flight -= 1
-            metrics.observe(route.path if route else "other", status, perf_counter() - started)
+            self.metrics.in_flight -= 1
+            self._record(route, call, status)
 
-    async def _answer(self, route: Route | None, scope: Scope, receive: Receive) -> Any:
+    async def _respond(
+        self, route: Route | None, call: Call, scope: Scope, receive: Receive, send: Send
+    ) -> int:
+        """Send the answer, and give its status."""
+        answer = None
+        status = 200
+        try:
+            result = await self._result(route, call, scope, receive)
+            if isinstance(result, Answer):
+                answer = result
+                result = await answer.run(receive, send)
+                if answer.has_begun:
+                    return status
+        except Disconnected:
+            raise
+        except Exception as error:
+            if answer and answer.has_begun:
+                raise  # The stream can only be cut off.
+            status, result = _failure(error, route, call)
+        if isinstance(result, Response):
+            result.raw_headers += call.reply_headers
+            await result(scope, receive, send)
+            return result.status_code
+        await _send_json(send, status, call.reply_headers, encode_in_parts(result))
+        return status
+
+    def _find(self, path: str, call: Call) -> Route | None:
+        # Some proxies take the root path off, and some leave it on.
+        for candidate in (path, path.removeprefix(self._http.root_path)):
+            if candidate in self._routes:
+                return self._routes[candidate]
+            for pattern, route in self._routes.items():
+                start, has_tail, _ = pattern.partition("{")
+                if has_tail and candidate.startswith(start):
+                    call.path_tail = candidate.removeprefix(start)
+                    return route
+        return None
+
+    async def _result(self, route: Route | None, call: Call, scope: Scope, receive: Receive) -> Any:
         if route is None:
             raise HttpError(404, "There is no such route. /openapi.json lists them.")
         if scope["method"] != route.method and (scope["method"], route.method) != ("HEAD", "GET"):
-            raise HttpError(405, f"{route.path} takes {route.method}.")
-        if self._api_key and not route.public and not self._has_key(scope["headers"]):
-            raise HttpError(401, 'Send the server\'s API key as "Authorization: Bearer KEY".')
+            error = HttpError(405, f"{route.path} takes {route.method}.")
+            error.headers[b"allow"] = route.method.encode()
+            raise error
+        if self._api_keys and not route.public and not self._has_key(call):
+            error = HttpError(
+                401,
+                'Send the server\'s API key as "Authorization: Bearer KEY" or "x-api-key: KEY".',
+            )
+            error.headers[b"www-authenticate"] = b"Bearer"
+            raise error
         if route.request is None:
-            return await route.handler(Call(self._service, self.metrics, 0), None)
+            return await route.handler(call, None)
         chunks: list[bytes] = []
         try:
-            await self._read(scope, receive, chunks)
-            return await self._handle(route, b"".join(chunks))
+            await self._read(call, receive, chunks)
+            return await self._handle(route, call, b"".join(chunks))
         finally:
             self._held_bytes -= sum(map(len, chunks))
 
-    def _has_key(self, headers: Headers) -> bool:
-        scheme, _, key = _header(headers, b"authorization").partition(b" ")
-        return scheme.lower() == b"bearer" and hmac.compare_digest(key, self._api_key)
+    def _has_key(self, call: Call) -> bool:
+        scheme, _, token = call.headers.get(b"authorization", b"").partition(b" ")
+        offered = [call.headers.get(b"x-api-key", b"")]
+        if scheme.lower() == b"bearer":
+            offered.append(token)
+        return any(hmac.compare_digest(given, key) for given in offered for key in self._api_keys)
 
-    def _handle(self, route: Route, body: bytes) -> Coroutine[Any, Any, Any]:
+    def _handle(self, route: Route, call: Call, body: bytes) -> Coroutine[Any, Any, Any]:
         try:
-            request = self._decoders[route.path](body)
+            request = self._decoders[route.path](body.removeprefix(BOM_UTF8))
         except (ValueError, RecursionError) as error:
+            encoding = call.headers.get(b"content-encoding", b"identity").decode("latin-1")
+            if encoding != "identity":
+                message = f"The body's Content-Encoding is {encoding!r:.40}. Send it uncompressed."
+                raise HttpError(415, message) from None
             raise schema_error(error) from None
-        return route.handler(Call(self._service, self.metrics, len(body)), request)
+        call.body_bytes = len(body)
+        return route.handler(call, request)
 
-    async def _read(self, scope: Scope, receive: Receive, chunks: list[bytes]) -> None:
-        self._check_size(int(_header(scope["headers"], b"content-length") or 0))
+    async def _read(self, call: Call, receive: Receive, chunks: list[bytes]) -> None:
+        self._check_size(int(call.headers.get(b"content-length", 0)))
         size = 0
         try:
             async with asyncio.timeout(BODY_DEADLINE_SECONDS):
                 while (message := await receive())["type"] == "http.request":
-                    chunks.append(chunk := message["body"])
+                    chunk = message["body"]
+                    chunks.append(chunk)
                     self._held_bytes += len(chunk)
-                    self._check_size(size := size + len(chunk))
+                    size += len(chunk)
+                    self._check_size(size)
                     if not message["more_body"]:
                         return
         except TimeoutError:
             raise HttpError(408, f"The body took over {BODY_DEADLINE_SECONDS:g} seconds.") from None
-        raise _Disconnected
+        raise Disconnected
 
     def _check_size(self, size: int) -> None:
-        if size > self._max_body_bytes:
+        limit = self._http.max_body_bytes
+        if size > limit:
             raise HttpError(
                 413,
-                f"The body is over {self._max_body_bytes} bytes. Send less, or raise the server's "
+                f"The body is over {limit} bytes. Send less, or raise the server's "
                 "--max-body-bytes.",
             )
-        if size > SMALL_BODY_BYTES and self._held_bytes > HELD_BODIES * self._max_body_bytes:
+        if size > SMALL_BODY_BYTES and self._held_bytes > HELD_BODIES * limit:
             raise HttpError(503, "The server holds too many large requests. Try again later.")
 
-
-def _header(headers: Headers, name: bytes) -> bytes:
-    for key, value in headers:
-        if key == name:
-            return value
-    return b""
-
-
-def _as_http_error(error: Exception) -> HttpError:
-    if isinstance(error, HttpError):
-        return error
-    if isinstance(error, TokenlaneError):
-        return http_error(error)
-    _log.error("A request failed unexpectedly.", exc_info=error)
-    return HttpError(500, "This is a fault in tokenlane. The server's log has the details.")
+    def _record(self, route: Route | None, call: Call, status: int) -> None:
+        path = route.path if route else "other"
+        seconds = perf_counter() - call.started
+        self.metrics.observe(path, status, seconds)
+        if self._http.logs_requests:
+            log_request(call, path, status, seconds)
 
 
-def _error_headers(status: int, route: Route | None) -> Headers:
-    if status == 405 and route:
-        return [(b"allow", route.method.encode())]
-    extra = {401: (b"www-authenticate", b"Bearer"), 503: (b"retry-after", b"1")}
-    return [extra[status]] if status in extra else []
+def _failure(error: Exception, route: Route | None, call: Call) -> tuple[int, object]:
+    """The status and body for an error."""
+    failure = http_error(error)
+    body = route.error_body(failure) if route else error_body(failure)
+    call.reply_headers += failure.headers.items()
+    return failure.status, body
+
+
+async def _send_json(send: Send, status: int, headers: Headers, parts: list[bytes]) -> None:
+    length = b"%d" % sum(map(len, parts))
+    headers = [(b"content-type", b"application/json"), (b"content-length", length), *headers]
+    await send({"type": "http.response.start", "status": status, "headers": headers})
+    batch: list[bytes] = []
+    size = 0
+    for part in parts:
+        if size > _WRITE_BYTES:
+            await _send_batch(send, batch)
+            batch = []
+            size = 0
+        batch.append(part)
+        size += len(part)
+    await send({"type": "http.response.body", "body": b"".join(batch)})
+
+
+async def _send_batch(send: Send, batch: list[bytes]) -> None:
+    try:
+        async with asyncio.timeout(BODY_DEADLINE_SECONDS):
+            await send({"type": "http.response.body", "body": b"".join(batch), "more_body": True})
+    except TimeoutError:
+        raise Disconnected from None
+    await asyncio.sleep(0)

@@ -1,12 +1,15 @@
-"""Errors in vLLM's shape."""
+"""Errors with their HTTP status, and vLLM's shape for them."""
 
+import logging
 import re
 
 import msgspec
 
+from tokenlane.engines.engine import Busy
 from tokenlane.errors import EngineError, InvalidInput, PoolError, TokenlaneError
-from tokenlane.service.completion import DeadlinePassed
-from tokenlane.service.service import UnknownModel
+from tokenlane.service.deadlines import DeadlinePassed
+from tokenlane.service.limits import ContextExceeded
+from tokenlane.service.model import UnknownModel
 
 _TYPES = {
     400: "BadRequestError",
@@ -15,6 +18,9 @@ _TYPES = {
     405: "MethodNotAllowedError",
     408: "RequestTimeoutError",
     413: "RequestTooLargeError",
+    415: "UnsupportedMediaTypeError",
+    429: "RateLimitError",
+    431: "RequestHeaderTooLargeError",
     500: "InternalServerError",
     502: "BadGatewayError",
     503: "ServiceUnavailableError",
@@ -22,6 +28,26 @@ _TYPES = {
 }
 _STATUSES = {UnknownModel: 404, PoolError: 503, DeadlinePassed: 504, EngineError: 502}
 _FIELD = re.compile(r"(?:at `\$\.|required field `)([^`]+)`$")
+_log = logging.getLogger("tokenlane")
+
+
+class Disconnected(Exception):
+    """The client went away, or no longer reads."""
+
+
+class HttpError(Exception):
+    def __init__(
+        self, status: int, message: str, param: str | None = None, kind: str | None = None
+    ) -> None:
+        self.status = status
+        # A message can quote a caller's broken text, which JSON could not carry.
+        self.message = message.encode(errors="backslashreplace").decode()
+        self.param = param
+        self.kind = kind or _TYPES[status]
+        self.is_too_long = False
+        self.headers: dict[bytes, bytes] = {}
+        if status in (429, 503):
+            self.headers[b"retry-after"] = b"1"
 
 
 class ErrorDetail(msgspec.Struct):
@@ -35,19 +61,26 @@ class ErrorResponse(msgspec.Struct):
     error: ErrorDetail
 
 
-class HttpError(Exception):
-    def __init__(
-        self, status: int, message: str, param: str | None = None, kind: str | None = None
-    ) -> None:
-        # A message can quote a caller's broken text, which JSON could not carry.
-        message = message.encode(errors="backslashreplace").decode()
-        self.status = status
-        self.body = ErrorResponse(ErrorDetail(message, kind or _TYPES[status], param, status))
+def error_body(error: HttpError) -> ErrorResponse:
+    return ErrorResponse(ErrorDetail(error.message, error.kind, error.param, error.status))
 
 
-def http_error(error: TokenlaneError) -> HttpError:
+def http_error(error: Exception) -> HttpError:
+    if isinstance(error, HttpError):
+        return error
+    if not isinstance(error, TokenlaneError):
+        _log.error("A request failed unexpectedly.", exc_info=error)
+        return HttpError(500, "This is a fault in tokenlane. The server's log has the details.")
+    if isinstance(error, Busy):
+        busy = HttpError(error.status, str(error))
+        if error.retry_after:
+            busy.headers[b"retry-after"] = error.retry_after.encode()
+        return busy
     status = next((code for kind, code in _STATUSES.items() if isinstance(error, kind)), 400)
-    return HttpError(status, str(error), error.param if isinstance(error, InvalidInput) else None)
+    param = error.param if isinstance(error, InvalidInput) else None
+    failure = HttpError(status, str(error), param)
+    failure.is_too_long = isinstance(error, ContextExceeded)
+    return failure
 
 
 def schema_error(error: Exception) -> HttpError:
@@ -55,4 +88,7 @@ def schema_error(error: Exception) -> HttpError:
     reason = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
     field = _FIELD.search(reason)
     param = f"body.{field[1]}" if field else "body"
-    return HttpError(400, f"The request body is not valid: {reason:.300}.", param, "Bad Request")
+    message = f"The request body is not valid: {reason:.300}."
+    if not isinstance(error, msgspec.ValidationError):
+        message += " Send JSON in UTF-8."
+    return HttpError(400, message, param, "Bad Request")

@@ -15,7 +15,8 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from tokenlane.pool.pool import status_of
-from tokenlane.service.service import Service
+from tokenlane.service.counts import Histogram
+from tokenlane.service.model import ServedModel
 
 _BUCKETS = (0.00025, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 60.0)
 
@@ -23,10 +24,9 @@ _BUCKETS = (0.00025, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 60.0
 class Metrics:
     """Only the event loop's thread touches it."""
 
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self, model: ServedModel) -> None:
+        self._model = model
         self.in_flight = 0
-        self.prompt_tokens = 0
         self._requests: Counter[tuple[str, int, int]] = Counter()
         self._seconds: dict[str, float] = {}
         # With several server processes, this fetches the sum of them all.
@@ -46,34 +46,44 @@ class Metrics:
         in_flight = self.in_flight - is_scraped
         return [
             *self._of_requests(),
+            *(_histogram(*row) for row in self._histograms()),
             *(_counter(*row) for row in self._counters()),
             gauge("requests_in_flight", "Requests being served, this one aside.", in_flight),
             *(gauge(*row) for row in self._gauges()),
         ]
 
+    def _histograms(self) -> Iterator[tuple[str, str, Histogram]]:
+        counts = self._model.counts
+        yield "prompt_length_tokens", "Ids in the prompts of a request.", counts.prompt_tokens
+        if self._model.engine:
+            first = counts.seconds_to_first_token
+            yield "time_to_first_token_seconds", "From asking the engine to its first id.", first
+            between = counts.seconds_between_tokens
+            yield "time_between_tokens_seconds", "From one id of a reply to the next.", between
+
     def _counters(self) -> Iterator[tuple[str, str, int]]:
-        service = self._service
-        yield "prompt_tokens", "Ids in all prompts.", self.prompt_tokens
-        if service.engine:
-            yield "generated_tokens", "Ids in all replies.", service.counts.generated_tokens
+        model = self._model
+        yield "prompt_tokens", "Ids in all prompts.", int(model.counts.prompt_tokens.total)
+        if model.engine:
+            yield "generated_tokens", "Ids in all replies.", model.counts.generated_tokens
             yield (
                 "engine_failures",
                 "Replies that the engine failed.",
-                service.counts.engine_failures,
+                model.counts.engine_failures,
             )
-        if service.tokenizer:
-            pool = status_of(service.pool)
+        if model.tokenizer:
+            pool = status_of(model.pool)
             yield "pool_workers_lost", "Workers that died or hung.", pool.losses
             yield "pool_retries", "Jobs that were run again after that.", pool.retries
             yield "segment_cache_hits", "Segments found in the cache.", pool.cache["hits"]
             yield "segment_cache_misses", "Segments that had to be encoded.", pool.cache["misses"]
 
     def _gauges(self) -> Iterator[tuple[str, str, int]]:
-        service = self._service
-        if service.engine:
-            yield "generations_in_flight", "Replies being generated.", service.counts.generating
-        if service.tokenizer:
-            pool = status_of(service.pool)
+        model = self._model
+        if model.engine:
+            yield "generations_in_flight", "Replies being generated.", len(model.deadlines)
+        if model.tokenizer:
+            pool = status_of(model.pool)
             yield "pool_size", "Workers that the pool should have.", pool.size
             yield "pool_workers", "Workers that are ready.", pool.workers
             yield "pool_pending", "Jobs running or waiting.", pool.pending
@@ -109,6 +119,12 @@ class _Fixed(Collector):
 
 def gauge(name: str, meaning: str, value: float) -> Metric:
     return GaugeMetricFamily(f"tokenlane_{name}", meaning, value)
+
+
+def _histogram(name: str, meaning: str, values: Histogram) -> Metric:
+    bounds = [*map(str, values.bounds), "+Inf"]
+    buckets = list(zip(bounds, accumulate(values.counts), strict=True))
+    return HistogramMetricFamily(f"tokenlane_{name}", meaning, buckets, values.total)
 
 
 def _counter(name: str, meaning: str, value: float) -> Metric:

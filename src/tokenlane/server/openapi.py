@@ -8,9 +8,9 @@ from typing import Any, get_args
 import msgspec
 
 from tokenlane.once import Once
+from tokenlane.server.api.fields import Object
 from tokenlane.server.errors import ErrorResponse
 from tokenlane.server.routing import Call, Route
-from tokenlane.server.wire import Object
 
 
 def with_openapi(routes: Sequence[Route]) -> list[Route]:
@@ -70,6 +70,9 @@ def _operation(route: Route, schemas: dict[Any, Object]) -> Object:
             "default": {"description": "An error.", "content": as_json(ErrorResponse)},
         },
     }
+    if tail := route.path.partition("{")[2].rstrip("}"):
+        schema = {"type": "string"}
+        operation["parameters"] = [{"name": tail, "in": "path", "required": True, "schema": schema}]
     if route.request is not None:
         operation["requestBody"] = {"required": True, "content": as_json(route.request)}
     return operation

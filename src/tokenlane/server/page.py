@@ -11,8 +11,8 @@ from starlette.responses import HTMLResponse, Response
 
 from tokenlane.pool.pool import run
 from tokenlane.prompt import count_ids
+from tokenlane.server.api.vllm.tokenize import TokenizeRequest, tokenized
 from tokenlane.server.routing import Call, Route
-from tokenlane.server.tokenize import TokenizeRequest, tokenized
 from tokenlane.service.viewing import TokenView, view_tokens
 
 # A browser crawls with many more elements than this.
@@ -40,10 +40,10 @@ async def tokens(call: Call, request: TokenizeRequest) -> TokensResponse:
     ids: list[int] = []
     for prompt in prompts:
         ids += prompt.ids[: MAX_SHOWN - len(ids)]
-    service = call.service
-    views = await run(service.pool, view_tokens, ids, chars=64 * len(ids))
+    model = call.model
+    views = await run(model.pool, view_tokens, ids, chars=64 * len(ids))
     count = sum(map(count_ids, prompts))
-    return TokensResponse(service.model_name, count, service.max_model_len, views)
+    return TokensResponse(model.name, count, model.facts.context, views)
 
 
 @cache

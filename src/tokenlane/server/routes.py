@@ -1,6 +1,8 @@
 """Every route of the server."""
 
-from tokenlane.server import completions, derender, page, render, status, tokenize
+from tokenlane.server import page, status
+from tokenlane.server.api.openai import routes as openai
+from tokenlane.server.api.vllm import derender, render, tokenize
 from tokenlane.server.openapi import with_openapi
 
 ROUTES = with_openapi(
@@ -8,7 +10,7 @@ ROUTES = with_openapi(
         *tokenize.ROUTES,
         *render.ROUTES,
         *derender.ROUTES,
-        *completions.ROUTES,
+        *openai.ROUTES,
         *page.ROUTES,
         *status.ROUTES,
     ]

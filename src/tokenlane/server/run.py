@@ -7,64 +7,65 @@ import signal
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import cast
 
 import uvicorn
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
 from tokenlane.errors import TokenlaneError
 from tokenlane.server.app import App
-from tokenlane.server.protocol import Protocol
+from tokenlane.server.connection import Connection
+from tokenlane.server.logs import configure_logging
 from tokenlane.server.routes import ROUTES
-from tokenlane.service.service import Service
-from tokenlane.service.settings import DEFAULT_KEEP_ALIVE_SECONDS, DEFAULT_MAX_BODY_BYTES
+from tokenlane.server.settings import HttpSettings
+from tokenlane.service.model import ServedModel
 
-DRAIN_SECONDS = 30
-
-
-@dataclass(frozen=True, kw_only=True)
-class HttpSettings:
-    host: str = "127.0.0.1"
-    port: int = 8000
-    api_key: str | None = None
-    max_body_bytes: int = DEFAULT_MAX_BODY_BYTES
-    keep_alive_seconds: int = DEFAULT_KEEP_ALIVE_SECONDS
+# After the shutdown timeout, clients have this long to read their errors.
+LAST_WORDS_SECONDS = 5
 
 
-def serve(service: Service, http: HttpSettings, announce: Callable[[str], None]) -> None:
+def serve(model: ServedModel, http: HttpSettings, announce: Callable[[str], None]) -> None:
     """Returns after SIGTERM or SIGINT, once the requests in flight are answered."""
-    server = Server(service, http)
+    server = Server(model, http)
     with bind(http) as listener, asyncio.Runner(loop_factory=loop_factory()) as runner:
         runner.run(server.run_on(listener, lambda: announce(url_of(http, listener))))
 
 
 class Server(uvicorn.Server):
-    def __init__(self, service: Service, http: HttpSettings) -> None:
-        app = App(service, ROUTES, api_key=http.api_key, max_body_bytes=http.max_body_bytes)
-        self._service, self._http, self.metrics = service, http, app.metrics
+    def __init__(self, model: ServedModel, http: HttpSettings) -> None:
+        configure_logging(http.log_level)
+        app = App(model, ROUTES, http)
+        self._model = model
+        self._http = http
+        self.metrics = app.metrics
         config = uvicorn.Config(
-            app,
-            http=cast(type[Protocol], partial(Protocol, app)),
+            _with_cors(app, http.allowed_origins),
+            http=cast(type[Connection], partial(Connection, app)),
             lifespan="off",
             ws="none",
-            log_level="warning",
+            log_level=http.log_level,
             access_log=False,
             proxy_headers=False,
             server_header=False,
             timeout_keep_alive=http.keep_alive_seconds,
-            timeout_graceful_shutdown=DRAIN_SECONDS,
+            timeout_graceful_shutdown=int(http.shutdown_seconds) + LAST_WORDS_SECONDS,
         )
         super().__init__(config)
 
     async def run_on(self, listener: socket.socket, on_ready: Callable[[], None]) -> None:
-        async with self._service:
+        async with self._model:
             _settle_memory()
             with _as_flag_error(self._http):  # Another server may have bound the port too.
                 listener.listen(self.config.backlog)
             with self._stopped_by_signals():
                 on_ready()
                 await self.serve([listener])
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._model.deadlines.shut_down_in(self._http.shutdown_seconds)
+        await super().shutdown(sockets)
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -80,6 +81,18 @@ class Server(uvicorn.Server):
         finally:
             for number, handler in zip(signals, before, strict=True):
                 signal.signal(number, handler)
+
+
+def _with_cors(app: App, origins: tuple[str, ...]) -> ASGIApp:
+    if not origins:
+        return app
+    return CORSMiddleware(
+        app,
+        allow_origins=origins,
+        allow_methods=("GET", "POST"),
+        allow_headers=("*",),
+        expose_headers=("x-request-id", "retry-after", "x-tokenlane-ignored-tools"),
+    )
 
 
 def _settle_memory() -> None:

@@ -11,8 +11,9 @@ from starlette.responses import Response
 from tokenlane.chat.renderer import source_of
 from tokenlane.errors import InvalidInput, PoolError
 from tokenlane.pool.pool import problem_of
+from tokenlane.server.api.fields import Object
 from tokenlane.server.routing import Call, Route
-from tokenlane.server.wire import Object
+from tokenlane.service.model import ServedModel
 from tokenlane.tokenizer.tokenizer import core_of
 
 
@@ -22,7 +23,7 @@ class ModelCard(Struct, kw_only=True):
     created: int
     owned_by: str = "tokenlane"
     root: str
-    parent: None = None
+    parent: str | None
     max_model_len: int | None
     permission: tuple[Object, ...] = ()
 
@@ -34,20 +35,29 @@ class ModelList(Struct, kw_only=True):
 
 async def models(call: Call, _: None) -> ModelList:
     """The names that the model is served under."""
-    service, now = call.service, int(time.time())
-    return ModelList(
-        data=[
-            ModelCard(
-                id=name, created=now, root=service.model_name, max_model_len=service.max_model_len
-            )
-            for name in service.settings.model_names
-        ]
+    names = [*call.model.settings.model_names, *call.model.adapters]
+    return ModelList(data=[_card(call.model, name) for name in names])
+
+
+async def one_model(call: Call, _: None) -> ModelCard:
+    """One entry of /v1/models."""
+    call.model.check_model(call.path_tail)
+    return _card(call.model, call.path_tail or call.model.name)
+
+
+def _card(model: ServedModel, name: str) -> ModelCard:
+    return ModelCard(
+        id=name,
+        created=int(time.time()),
+        root=model.name,
+        parent=model.name if name in model.adapters else None,
+        max_model_len=model.facts.context,
     )
 
 
 async def tokenizer_info(call: Call, _: None) -> Object:
     """The tokenizer's settings, added tokens and chat template."""
-    renderer = call.service.renderer
+    renderer = call.model.renderer
     core = core_of(renderer.tokenizer)
     settings = {
         key: value for key, value in core.info.tokenizer_config.items() if not key.endswith("_file")
@@ -58,7 +68,7 @@ async def tokenizer_info(call: Call, _: None) -> Object:
         **core.info.named_tokens,
         "added_tokens_decoder": {token.id: token.content for token in core.added.values()},
         "vocab_size": core.vocab_size,
-        "name_or_path": call.service.model_name,
+        "name_or_path": call.model.name,
         "backend": core.backend.name,
     }
     with suppress(InvalidInput):  # The model may have no template.
@@ -68,7 +78,7 @@ async def tokenizer_info(call: Call, _: None) -> Object:
 
 async def health(call: Call, _: None) -> Response:
     """200 while the server can take requests, even if its engine is down. 503 with no worker."""
-    if call.service.tokenizer and (problem := problem_of(call.service.pool)):
+    if call.model.tokenizer and (problem := problem_of(call.model.pool)):
         raise PoolError(problem)
     return Response()
 
@@ -80,6 +90,7 @@ async def metrics(call: Call, _: None) -> Response:
 
 ROUTES = [
     Route("GET", "/v1/models", models, response=ModelList),
+    Route("GET", "/v1/models/{id}", one_model, response=ModelCard),
     Route("GET", "/tokenizer_info", tokenizer_info, response=Object),
     Route("GET", "/health", health, public=True, media_types=()),
     Route("GET", "/metrics", metrics, public=True, media_types=("text/plain",)),

@@ -18,46 +18,51 @@ from tokenlane.pool.children import Channel, Hangup, how_it_ended, join_parent, 
 from tokenlane.pool.pool import TokenizerPool, one_cluster_for_copies
 from tokenlane.server import run
 from tokenlane.server.metrics import gauge, summed
-from tokenlane.service.service import Service
+from tokenlane.server.settings import HttpSettings
+from tokenlane.service.model import ServedModel
 from tokenlane.service.settings import Settings
 
 # Pools and engines have shorter deadlines of their own, which name the cause.
 _START_SECONDS = 900
 _SCRAPE_SECONDS = 5
 _PAUSE_SECONDS = 1
+# After its requests have ended, a process has this long to close its pool and its engine.
+_CLOSE_SECONDS = 30
 _log = logging.getLogger("tokenlane")
 
 
-class Plan(NamedTuple):
+class Setup(NamedTuple):
     """All that a server needs. It pickles whole, so no process reads the model's files again."""
 
     renderer: Renderer | None
     pool: TokenizerPool | None
     settings: Settings
-    http: run.HttpSettings
+    http: HttpSettings
 
-    def service(self) -> Service:
-        return Service(self.renderer, self.pool, self.settings)
+    def model(self) -> ServedModel:
+        return ServedModel(self.renderer, self.pool, self.settings)
 
 
-def serve(plan: Plan, count: int, announce: Callable[[str], None]) -> None:
+def serve(setup: Setup, count: int, announce: Callable[[str], None]) -> None:
     """As `run.serve`, in `count` processes."""
     if count == 1:
-        run.serve(plan.service(), plan.http, announce)
+        run.serve(setup.model(), setup.http, announce)
         return
 
     async def supervise(listener: socket.socket) -> None:
-        async with one_cluster_for_copies(plan.pool) if plan.pool else nullcontext():
-            await _Supervisor(plan, listener).run(count, announce)
+        async with one_cluster_for_copies(setup.pool) if setup.pool else nullcontext():
+            await _Supervisor(setup, listener).run(count, announce)
 
-    with run.bind(plan.http) as listener:
+    with run.bind(setup.http) as listener:
         asyncio.run(supervise(listener))
 
 
 class _Supervisor:
-    def __init__(self, plan: Plan, listener: socket.socket) -> None:
-        self._listener, self._url = listener, run.url_of(plan.http, listener)
-        self._orders = pickle.dumps((plan, listener.fileno()))
+    def __init__(self, setup: Setup, listener: socket.socket) -> None:
+        self._listener = listener
+        self._url = run.url_of(setup.http, listener)
+        self._shutdown_seconds = setup.http.shutdown_seconds
+        self._orders = pickle.dumps((setup, listener.fileno()))
         # Those that serve, with the metrics that each last gave.
         self._members: dict[Channel, list[Metric]] = {}
         # The counters of those that are gone, so that no sum goes down.
@@ -122,7 +127,7 @@ class _Supervisor:
             self._past = summed([self._past, [m for m in last if m.type != "gauge"]])
             process.terminate()
             try:
-                await how_it_ended(process, 2 * run.DRAIN_SECONDS)
+                await how_it_ended(process, self._shutdown_seconds + _CLOSE_SECONDS)
             finally:
                 kill(process)
                 channel.close()
@@ -159,8 +164,8 @@ async def _member(end: socket.socket) -> int:
 
     listening = asyncio.create_task(channel.listen(answer))
     try:
-        plan, descriptor = pickle.loads(await orders)
-        server = run.Server(plan.service(), plan.http)
+        setup, descriptor = pickle.loads(await orders)
+        server = run.Server(setup.model(), setup.http)
         server.metrics.of_all = lambda: channel.ask(None)
         with socket.socket(fileno=descriptor) as listener:
             listener.set_inheritable(False)

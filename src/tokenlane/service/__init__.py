@@ -1,1 +1,1 @@
-"""Whole jobs, joined from the floors below. Nothing here knows about HTTP."""
+"""One request, one plan, and the events of its replies. Nothing here knows a protocol."""

@@ -1,77 +1,34 @@
-"""The jobs that turn a request into prompts. They run wherever the pool puts them."""
+"""The jobs that turn an input into prompts. They run wherever the pool puts them."""
 
+from contextlib import suppress
 from dataclasses import replace
 from itertools import repeat
-from typing import Any, Literal
+from typing import Any
 
-import msgspec
+from msgspec import Struct
 
 from tokenlane.chat.conversation import conversation_of
 from tokenlane.chat.fitting import PromptTooLong
-from tokenlane.chat.renderer import Renderer
+from tokenlane.chat.message_cache import MessageCache
+from tokenlane.chat.renderer import Renderer, chat_format_of, store_of
 from tokenlane.chat.truncation import truncate
 from tokenlane.errors import InvalidInput
 from tokenlane.id_runs import Run
 from tokenlane.prompt import Prompt, count_ids, new_prompt, runs_of
+from tokenlane.service.checks import needs_tokenizer
+from tokenlane.service.limits import PromptLimits
+from tokenlane.service.request import Chat, Texts
 from tokenlane.tokenizer.backends import Span
 from tokenlane.tokenizer.checks import check_ids, check_text
 from tokenlane.tokenizer.core import CHUNK_CHARS
-from tokenlane.tokenizer.tokenizer import Side, core_of
+from tokenlane.tokenizer.tokenizer import core_of
+from tokenlane.tool_definitions import callable_tools
+
+# Templates read whether to reason under one of these names.
+_THINKING_VARIABLES = ("enable_thinking", "thinking")
 
 
-class Room(msgspec.Struct, frozen=True, kw_only=True):
-    """How long a prompt may be, and what to do with a longer one."""
-
-    context: int | None = None
-    # Ids that the reply will need.
-    reserved: int = 0
-    max_prompt_tokens: int | None = None
-    overflow: Literal["error", "drop_oldest"] = "error"
-    # As vLLM's `truncate_prompt_tokens`: -1 means all that the context has room for.
-    truncate: int | None = None
-    side: Side = "left"
-
-    @property
-    def limit(self) -> int | None:
-        if self.context is None:
-            return self.max_prompt_tokens
-        free = self.context - max(self.reserved, 1)
-        if free < 1:
-            raise InvalidInput(
-                f"max_tokens is {self.reserved}, which leaves no room for a prompt in a context "
-                f"of {self.context} tokens. Lower it.",
-                param="max_tokens",
-            )
-        return min(free, self.max_prompt_tokens or free)
-
-    @property
-    def kept(self) -> int | None:
-        if self.truncate == -1:
-            return self.limit
-        if self.truncate is not None and not 0 < self.truncate <= (self.context or self.truncate):
-            raise InvalidInput(
-                f"truncate_prompt_tokens is {self.truncate}, but must be -1, or from 1 to the "
-                f"context length ({self.context}).",
-                param="truncate_prompt_tokens",
-            )
-        return self.truncate
-
-    def check(self, count: int, param: str, bound: str = "") -> None:
-        if (limit := self.limit) is not None and count > limit:
-            raise InvalidInput(
-                f"The prompt has {bound}{count} tokens but the limit is {limit}. Shorten it"
-                f"{', or set truncate_prompt_tokens' if self.context else ''}.{self.explanation}",
-                param=param,
-            )
-
-    @property
-    def explanation(self) -> str:
-        if self.context is None or self.limit == self.max_prompt_tokens:
-            return ""
-        return f" (The context is {self.context}, less {max(self.reserved, 1)} for the reply.)"
-
-
-class Rendered(msgspec.Struct, frozen=True):
+class Rendered(Struct, frozen=True):
     prompt: Prompt
     offsets: list[Span] | None = None
     spellings: list[str] | None = None
@@ -79,41 +36,80 @@ class Rendered(msgspec.Struct, frozen=True):
     earlier_calls: int = 0
 
 
-class Extras(msgspec.Struct, frozen=True, kw_only=True):
-    add_special_tokens: bool
-    offsets: bool = False
-    spellings: bool = False
-
-
-def chat_prompt(
-    renderer: Renderer, messages: Any, options: dict[str, Any], room: Room, extras: Extras
-) -> Rendered:
-    kept = room.kept
-    limit = room.limit if kept is None or room.overflow != "error" else None
+def render_chat(renderer: Renderer, chat: Chat, limits: PromptLimits, trusted: bool) -> Rendered:
+    """`trusted` lets the messages spell control tokens."""
+    kept = limits.kept
+    fit = limits.fit
+    truncates_later = kept is not None and fit.overflow == "error"
+    # The renderer takes these as JSON too, though its public types do not say so.
+    messages: Any = chat.messages
+    tools: Any = chat.tools
     try:
         prompt = renderer.render(
-            messages, max_prompt_tokens=limit, overflow=room.overflow, **options
+            messages,
+            tools=tools,
+            tool_choice=chat.tool_choice,
+            add_generation_prompt=chat.add_generation_prompt,
+            continue_final_message=chat.continue_final_message,
+            reasoning_effort=chat.reasoning_effort,
+            template_kwargs=template_kwargs_of(chat),
+            chat_template=chat.chat_template,
+            max_prompt_tokens=None if truncates_later else limits.limit,
+            overflow=fit.overflow,
+            trust_control_tokens=trusted,
+            cache_salt=chat.cache_salt,
         )
     except PromptTooLong as error:
-        raise InvalidInput(f"{error}{room.explanation}", param=error.param) from None
-    kept_messages = request.messages if (request := conversation_of(prompt)) else ()
-    calls = sum(map(len, filter(None, map(dict.get, kept_messages, repeat("tool_calls")))))
-    offsets = _chat_offsets(renderer, prompt) if extras.offsets else None
-    if extras.add_special_tokens:
+        raise limits.refusal(str(error), error.count, error.param) from None
+    earlier_calls = _count_calls(prompt)
+    offsets = _chat_offsets(renderer, prompt) if chat.wants_offsets else None
+    if chat.add_special_tokens:
         prompt, offsets = _with_special_tokens(renderer, prompt, offsets)
     if kept is not None:
-        prompt = truncate(renderer.tokenizer, prompt, kept, room.side)
-        offsets = offsets and (offsets[-kept:] if room.side == "left" else offsets[:kept])
-    if kept is not None or extras.add_special_tokens:
-        room.check(count_ids(prompt), "messages")
-    spellings = _spellings(renderer, prompt) if extras.spellings else None
-    return Rendered(prompt, offsets, spellings, calls)
+        prompt = truncate(renderer.tokenizer, prompt, kept, fit.side)
+        if offsets:
+            offsets = offsets[-kept:] if fit.side == "left" else offsets[:kept]
+    if kept is not None or chat.add_special_tokens:
+        limits.check(count_ids(prompt), "messages")
+    spellings = _spellings(renderer, prompt) if chat.wants_spellings else None
+    return Rendered(prompt, offsets, spellings, earlier_calls)
 
 
-def text_prompts(
-    renderer: Renderer, prompts: list[str | list[int]], room: Room, extras: Extras
+def template_kwargs_of(chat: Chat) -> Any:
+    if chat.thinking is None:
+        return chat.template_kwargs
+    return {**(chat.template_kwargs or {}), **dict.fromkeys(_THINKING_VARIABLES, chat.thinking)}
+
+
+def encode_texts(renderer: Renderer, texts: Texts, limits: PromptLimits) -> list[Rendered]:
+    return [_encode_text(renderer, given, texts, limits) for given in texts.prompts]
+
+
+def take_ids(given: str | list[int], limits: PromptLimits, id_limit: int) -> Prompt:
+    """A prompt that needs no tokenizer."""
+    if isinstance(given, str):
+        raise needs_tokenizer("A prompt of text", "prompt")
+    ids = limits.truncated(check_ids(given, id_limit, "prompt"))
+    limits.check(len(ids), "prompt")
+    return _prompt_of(ids)
+
+
+def adopt_ids(
+    renderer: Renderer, source: Chat | Texts, prompt_ids: list[list[int]]
 ) -> list[Rendered]:
-    return [_text_prompt(renderer, prompt, room, extras) for prompt in prompts]
+    """Prompts for ids that were made of `source` before, with what their replies need."""
+    tools = None
+    reply_format = None
+    if isinstance(source, Chat):
+        offered = MessageCache(store_of(renderer).cache, source.cache_salt).tools(source.tools)
+        tools = callable_tools(offered, source.tool_choice)
+        with suppress(InvalidInput):  # A model with no chat template still has replies.
+            reply_format = chat_format_of(renderer, source.chat_template, bool(tools)).reply_format
+    prompts = []
+    for ids in prompt_ids:
+        run = Run.of(check_ids(ids, renderer.tokenizer.vocab_size, "prompt_token_ids"))
+        prompts.append(Rendered(new_prompt([run], _tools=tools, reply_format=reply_format)))
+    return prompts
 
 
 def detokenize(renderer: Renderer, ids: list[int], skip_special_tokens: bool) -> str:
@@ -121,32 +117,44 @@ def detokenize(renderer: Renderer, ids: list[int], skip_special_tokens: bool) ->
     return core.vocabulary().decode(check_ids(ids, core.vocab_size, "tokens"), skip_special_tokens)
 
 
-def _text_prompt(
-    renderer: Renderer, given: str | list[int], room: Room, extras: Extras
+def _encode_text(
+    renderer: Renderer, given: str | list[int], texts: Texts, limits: PromptLimits
 ) -> Rendered:
-    tokenizer, kept, offsets = renderer.tokenizer, room.kept, None
+    tokenizer = renderer.tokenizer
+    offsets = None
     if isinstance(given, str):
         check_text(given, "prompt")
-        if kept is None and (limit := room.limit) is not None:
-            room.check(core_of(tokenizer).fewest_ids(len(given), limit), "prompt", "at least ")
+        if limits.kept is None and (limit := limits.limit) is not None:
+            limits.check(core_of(tokenizer).fewest_ids(len(given), limit), "prompt", is_exact=False)
         options: dict[str, Any] = {
-            "add_special_tokens": extras.add_special_tokens,
-            "max_length": kept,
-            "truncation_side": room.side,
+            "add_special_tokens": texts.add_special_tokens,
+            "max_length": limits.kept,
+            "truncation_side": limits.fit.side,
         }
-        if extras.offsets:
+        if texts.wants_offsets:
             ids, offsets = tokenizer.encode_with_offsets(given, **options)
         else:
             ids = tokenizer.encode(given, **options)
+        limits.check(len(ids), "prompt")
+        prompt = _prompt_of(ids)
     else:
-        ids = check_ids(given, tokenizer.vocab_size, "prompt")
-        if kept is not None:
-            ids = ids[-kept:] if room.side == "left" else ids[:kept]
-    room.check(len(ids), "prompt")
-    # Serialising holds the GIL, so a huge prompt is done in parts.
-    runs = [Run.of(ids[at : at + CHUNK_CHARS]) for at in range(0, len(ids), CHUNK_CHARS)]
-    prompt = new_prompt(runs)
-    return Rendered(prompt, offsets, _spellings(renderer, prompt) if extras.spellings else None)
+        prompt = take_ids(given, limits, tokenizer.vocab_size)
+    spellings = _spellings(renderer, prompt) if texts.wants_spellings else None
+    return Rendered(prompt, offsets, spellings)
+
+
+def _prompt_of(ids: list[int]) -> Prompt:
+    # Writing ids as JSON holds the GIL, so a huge prompt is done in parts.
+    starts = range(0, len(ids), CHUNK_CHARS)
+    return new_prompt([Run.of(ids[start : start + CHUNK_CHARS]) for start in starts])
+
+
+def _count_calls(prompt: Prompt) -> int:
+    conversation = conversation_of(prompt)
+    if conversation is None:
+        return 0
+    lists = map(dict.get, conversation.messages, repeat("tool_calls"))
+    return sum(map(len, filter(None, lists)))
 
 
 def _spellings(renderer: Renderer, prompt: Prompt) -> list[str]:
@@ -169,9 +177,12 @@ def _with_special_tokens(
 ) -> tuple[Prompt, list[Span] | None]:
     """BOS and EOS, except a BOS that the template wrote itself."""
     pipeline = core_of(renderer.tokenizer).pipeline
-    before, after = pipeline.prefix_ids, pipeline.suffix_ids
+    before = pipeline.prefix_ids
+    after = pipeline.suffix_ids
     if tuple(prompt.ids[: len(before)]) == before:
         before = ()
     media = tuple(replace(item, offset=item.offset + len(before)) for item in prompt.media)
     prompt = new_prompt([Run.of(before), *runs_of(prompt), Run.of(after)], like=prompt, media=media)
-    return prompt, offsets and [(0, 0)] * len(before) + offsets + [(0, 0)] * len(after)
+    if offsets:
+        offsets = [(0, 0)] * len(before) + offsets + [(0, 0)] * len(after)
+    return prompt, offsets

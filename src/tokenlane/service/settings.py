@@ -1,17 +1,15 @@
 """What an operator decides for a server."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
-DEFAULT_MAX_BODY_BYTES = 32 * 2**20
 DEFAULT_REQUEST_SECONDS = 600.0
-# A request is lost if the server closes a connection as the client reuses it. So the client must
-# give it up first: httpx and openai do after 5 seconds, load balancers often after 60, Go after 90.
-DEFAULT_KEEP_ALIVE_SECONDS = 120
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings:
-    # "local", "vllm", "llama.cpp", or "module:name" for a class of the user's.
+    # A name from the table of engines, or "module:name" for a class of the user's.
     kind: str
     url: str | None = None
     api_key: str | None = field(default=None, repr=False)
@@ -30,3 +28,7 @@ class Settings:
     allowed_media_domains: tuple[str, ...] = ()
     engine: EngineSettings | None = None
     request_seconds: float = DEFAULT_REQUEST_SECONDS
+    # Template variables for every chat, which a request's own override.
+    template_kwargs: Mapping[str, Any] | None = None
+    # Sampling defaults that override the model's own.
+    generation_config: Mapping[str, Any] | None = None

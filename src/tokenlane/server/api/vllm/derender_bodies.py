@@ -1,11 +1,15 @@
 """The bodies of the derender routes, in vLLM's shapes."""
 
+from collections.abc import Iterator
 from typing import Annotated, Literal
 
+import msgspec
 from msgspec import Meta, Struct
 
-from tokenlane.server.shapes import Completion
-from tokenlane.server.wire import ChatRequest, CompletionRequest, Count, Object, Request, TokenId
+from tokenlane.errors import InvalidInput
+from tokenlane.server.api.fields import Body, Count, Object, RawObject, TokenId
+from tokenlane.server.api.openai.answers import Completion
+from tokenlane.server.api.openai.bodies import ChatRequest, CompletionRequest
 
 MAX_CHOICES = 128
 Index = Annotated[int, Meta(ge=0, lt=2**31)]
@@ -20,8 +24,14 @@ class Scores(Score):
     top_logprobs: list[Score] | None = None
 
 
+_decode_scores = msgspec.json.Decoder(Scores).decode
+
+
 class Logprobs(Struct):
-    content: list[Scores] | None = None
+    """Each entry has a `token_id`, a `logprob`, and `top_logprobs` with those two fields."""
+
+    # They stay JSON until they are read, since there can be millions of scores.
+    content: list[RawObject] | None = None
 
 
 class GenerateChoice(Struct):
@@ -31,11 +41,14 @@ class GenerateChoice(Struct):
     stop_reason: str | TokenId | None = None
     logprobs: Logprobs | None = None
 
-    @property
-    def scores(self) -> list[list[Score]]:
+    def scores(self) -> Iterator[list[tuple[int, float]]]:
         """For each id, its own score and then the best."""
-        content = (self.logprobs and self.logprobs.content) or []
-        return [[own, *(own.top_logprobs or ())] for own in content]
+        for entry in (self.logprobs and self.logprobs.content) or ():
+            try:
+                own = _decode_scores(entry)
+            except (ValueError, RecursionError) as error:
+                raise InvalidInput(f"logprobs is not valid: {error}.", param="logprobs") from None
+            yield [(score.token_id, score.logprob) for score in (own, *(own.top_logprobs or ()))]
 
 
 class GenerateResponse(Struct):
@@ -65,7 +78,7 @@ class StreamState(Struct, forbid_unknown_fields=True):
     choices: Annotated[dict[Index, ChoiceState], Meta(max_length=MAX_CHOICES)]
 
 
-class Derender(Request, kw_only=True):
+class Derender(Body, kw_only=True):
     stream: bool = False
     generate_chunk: GenerateResponse | None = None
     stream_state: StreamState | None = None

@@ -1,22 +1,47 @@
-"""Fetching the images that messages name by URL, from the hosts that the operator lists."""
+"""The images of a chat: fetching those that it names by URL, and weighing their work."""
 
 import asyncio
 import base64
+from itertools import chain
 from typing import Any
 from urllib.parse import urljoin
 
+import msgspec
+
 from tokenlane.chat.media.picture import MAX_IMAGE_BYTES, bad_image
+from tokenlane.chat.message_cache import JsonMessages, decode
 from tokenlane.errors import InvalidInput
 from tokenlane.pool.pool import before_waiting
+from tokenlane.service.request import Chat
 
 MAX_REMOTE_IMAGES = 16
 MAX_REDIRECTS = 3
 DEADLINE_SECONDS = 10.0
+# A tiny image can expand to thousands of ids, which is the work of this much text.
+_IMAGE_CHARS = 32 * 1024
+
+
+async def with_images(chat: Chat, hosts: tuple[str, ...]) -> Chat:
+    """The chat with remote images from these hosts inside it, and their work in its size."""
+    # JSON can spell the word with escapes, so a message that has one is opened too.
+    opened = {
+        index: decode(json, "messages")
+        for index, json in enumerate(chat.messages)
+        if b"image" in json or b"\\u00" in json
+    }
+    size = chat.size + _IMAGE_CHARS * _count_images(list(opened.values()))
+    messages = chat.messages
+    if hosts and (added := await inline_remote_images(list(opened.values()), hosts)):
+        size += added
+        messages = JsonMessages(messages)
+        for index, message in opened.items():
+            messages[index] = msgspec.json.encode(message)
+    return msgspec.structs.replace(chat, messages=messages, size=size)
 
 
 async def inline_remote_images(messages: list[Any], hosts: tuple[str, ...]) -> int:
     """Replace remote image URLs by data: URLs, in place. Returns the characters added."""
-    parts = [part for message in messages for part in parts_of(message) if _remote_url(part)]
+    parts = [part for message in messages for part in _parts_of(message) if _remote_url(part)]
     if len(parts) > MAX_REMOTE_IMAGES:
         raise bad_image(f"too many: at most {MAX_REMOTE_IMAGES} are fetched. Send data: URLs")
     if not parts:
@@ -40,7 +65,13 @@ async def inline_remote_images(messages: list[Any], hosts: tuple[str, ...]) -> i
     return added
 
 
-def parts_of(message: Any) -> list[Any]:
+def _count_images(messages: list[Any]) -> int:
+    """Any part that is not text counts: the renderer refuses the rest."""
+    parts = chain.from_iterable(map(_parts_of, messages))
+    return sum(type(part) is dict and part.get("type") != "text" for part in parts)
+
+
+def _parts_of(message: Any) -> list[Any]:
     content = message.get("content") if type(message) is dict else None
     return content if type(content) is list else []
 

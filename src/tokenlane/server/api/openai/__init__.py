@@ -1,0 +1,1 @@
+"""OpenAI's Chat Completions and Completions, with vLLM's additions."""

@@ -1,0 +1,1 @@
+"""vLLM's routes for ids: tokenize, render and derender."""

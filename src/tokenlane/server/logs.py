@@ -1,0 +1,30 @@
+"""The server's log, on standard error."""
+
+import logging
+import sys
+from datetime import UTC, datetime
+
+from tokenlane.server.parts import encode
+from tokenlane.server.routing import Call
+
+
+def configure_logging(level: str) -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("tokenlane").setLevel(level.upper())
+
+
+def log_request(call: Call, path: str, status: int, seconds: float) -> None:
+    """One line of JSON. It has nothing of a prompt or a reply but their lengths."""
+    usage = call.usage
+    line = {
+        "time": datetime.now(UTC),
+        "request_id": call.request_id,
+        "traceparent": call.trace_headers().get("traceparent"),
+        "path": path,
+        "status": status,
+        "seconds": round(seconds, 6),
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "cached_tokens": usage.cached_tokens,
+    }
+    sys.stderr.write(encode(line).decode() + "\n")
