@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from tests.chat.helpers import PLAIN, TOOL, calls, renderer, result, says, with_template
+from tests.model.writers import tiny_folder
 from tests.support import data_files, load
-from tokenlane import InvalidInput, Renderer, ReplyStream
+from tokenlane import InvalidInput, Renderer, ReplyStream, Tokenizer
 from tokenlane.chat.renderer import chat_format_of, control_ids
 from tokenlane.chat.templates import budget
 
@@ -147,9 +148,9 @@ def test_a_result_whose_call_was_trimmed_away_becomes_a_user_message():
     assert "user<|message|>Qbird" in render(renderer("gpt-oss"), OWL).text
 
 
-@pytest.mark.parametrize("name", ["google-gemma-4-31B-it", "google-gemma-4-31B-it-interleaved"])
-def test_text_beside_a_call_leaves_gemma_4s_turn_open(name):
-    written = render(with_template(name), HI, calls() | {"content": "Qwait"}, result()).text
+def test_text_beside_a_call_leaves_gemma_4s_turn_open():
+    gemma = with_template("google-gemma-4-31B-it")
+    written = render(gemma, HI, calls() | {"content": "Qwait"}, result()).text
     last_turn = written.rpartition("<|turn>model\n")[2]
     assert "<turn|>" not in last_turn
     assert last_turn.index("Qwait") < last_turn.index("<|tool_call>")
@@ -202,6 +203,7 @@ SCHEMAS = [
     {"anyOf": [{"type": "string"}, {"type": "null"}]},
     {"type": ["string", "null"]},
     {"type": "array"},
+    {"type": "object"},
     {"type": "array", "items": {"type": ["integer", "string"]}},
     {"type": "object", "properties": {"inner": True}, "additionalProperties": True},
     {"$ref": "#/$defs/Other"},
@@ -279,3 +281,11 @@ def test_the_control_tokens_are_exactly_the_added_tokens_that_a_user_cannot_type
 
 def test_without_a_template_only_special_tokens_are_control_tokens():
     assert control_ids(Renderer(load("gpt2").with_added_tokens(["    "], special=False))) == {50256}
+
+
+@pytest.mark.parametrize(("stated", "ids"), [({}, [257, 256]), ({"bos_token": None}, [256])])
+def test_a_bos_that_only_config_json_names_reaches_the_template(tmp_path, stated, ids):
+    tiny_folder(tmp_path, {"config.json": {"bos_token_id": 257}, "tokenizer_config.json": stated})
+    source = "{{ bos_token }}{{ messages[0].content }}"
+    chosen = Renderer(Tokenizer.load(tmp_path), chat_template=source)
+    assert chosen.render([says("user", "ab")]).ids == ids

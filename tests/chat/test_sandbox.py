@@ -39,6 +39,15 @@ def render(source):
         "{{ 'x'.ljust(10000000000) }}",
         "{{ '%9999999999d' % 1 }}",
         "{{ '{:9999999999}'.format(1) }}",
+        "{{ '%*d' % (999999999, 1) }}",
+        "{{ '%.*f' | format(999999999, 1) }}",
+        "{{ '%(a(b))999999999s' % {'a(b)': 1} }}",
+        "{{ '{:{}{}}'.format(1, 99999, '9999') }}",
+        "{{ '{a:{b}}'.format_map({'a': 1, 'b': 999999999}) }}",
+        "{{ self.a() }}{% block a %}{% for a in range(99999) %}"
+        + "x" * 9999
+        + "{% endfor %}{% endblock %}",
+        "{% block a %}{{ self.a() }}{% endblock %}",
         "{{ [1] | tojson(indent=1000000000) }}",
         DOUBLE.replace("START", "'x'").replace("STEP", "n.v + n.v"),
         DOUBLE.replace("START", "'x'").replace("STEP", "n.v ~ n.v"),

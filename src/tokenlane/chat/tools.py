@@ -88,4 +88,6 @@ def _one_type(schema: Message) -> Message:
     simple: Message = _described(schema) | {"type": chosen}
     if chosen == "array" and not isinstance(schema.get("items"), dict):
         simple["items"] = {}
+    if chosen == "object" and not isinstance(schema.get("additionalProperties"), dict):
+        simple["additionalProperties"] = {}
     return simple

@@ -8,8 +8,9 @@ import re
 from collections.abc import Iterable, Iterator, Sized
 from itertools import islice
 from operator import length_hint
+from string import Formatter
 from time import monotonic, thread_time
-from typing import Any
+from typing import Any, Literal
 
 from tokenlane.errors import InvalidInput
 
@@ -18,11 +19,22 @@ CHARS_PER_INPUT_CHAR = 16
 BASE_SECONDS = 2.0
 SECONDS_PER_INPUT_CHAR = 1e-6
 MAX_INT_BITS = 4096
-# A string this short need not be charged: wherever many pile up, they are charged there.
+# A string this short is not charged when it is made. If many pile up, the list or the output that
+# holds them is charged.
 FREE_CHARS = 2**16
 _LOOK_EVERY_SECONDS = 0.02
 _SEQUENCES = (str, bytes, list, tuple)
-_WIDE_FIELD = re.compile(r"[%{][^%{}\s]*(\d{5}|\*|\{)")
+# The part of a % field that holds its width and precision, and the character after that.
+_PERCENT_FIELD = re.compile(r"%(?:\([^()]*\))?([-+ #\d*.]*)(.?)", re.DOTALL)
+_PADS = {"center", "ljust", "rjust", "zfill"}
+# A number that these are given is a position, a bound or a term, and never a size to build.
+_TAKE_NO_SIZES = {
+    *("truncate", "wordwrap", "sum", "replace", "join", "split", "rsplit", "count", "get"),
+    *("find", "rfind", "index", "rindex", "startswith", "endswith"),
+}
+_COMPUTED = re.compile(r"\*|\{[^{}]*\}")
+_NUMBER = re.compile(r"\d+")
+_MAX_WIDTH_DIGITS = 9
 
 
 class Overrun(InvalidInput):
@@ -65,9 +77,11 @@ class Budget:
         self._cpu_start: float | None = None
 
     def tick(self) -> None:
+        """Raise if the run has had its time."""
         if monotonic() < self.next_look:
             return
-        # CPU time, so that waiting for the GIL fails nobody. Reading it is slow, so it starts late.
+        # The bound is on CPU time, so that no render fails for waiting on other threads. That clock
+        # is slow to read, so it is first read once the run has lasted a while.
         self._cpu_start = self._cpu_start or thread_time()
         limit = BASE_SECONDS + SECONDS_PER_INPUT_CHAR * self._input()
         if thread_time() - self._cpu_start > limit:
@@ -75,6 +89,7 @@ class Budget:
         self.next_look = monotonic() + _LOOK_EVERY_SECONDS
 
     def each(self, items: Iterable[Any]) -> Iterator[Any]:
+        """The items, with a look at the clock before each."""
         for item in items:
             if monotonic() > self.next_look:
                 self.tick()
@@ -96,7 +111,9 @@ class Budget:
         size = len(value) if type(value) is str else weigh(value, self._left)
         if size > self._left:
             self.require(size)
-            self.require(size := weigh(value, self._left))
+            # The room may have grown, and `weigh` stopped counting at the old amount.
+            size = weigh(value, self._left)
+            self.require(size)
         self._left -= size
         return value
 
@@ -115,7 +132,7 @@ class Budget:
 
     def modulo(self, left: Any, right: Any) -> Any:
         if isinstance(left, str | bytes):
-            self.before_format(left, right)
+            self.before_format(left, right, "%")
             return self.made(left % right)
         return left % right
 
@@ -125,33 +142,49 @@ class Budget:
     def output(self, parts: Iterable[str]) -> str:
         """Join what a template or a macro wrote."""
         kept: list[str] = []
-        size, limit, rest = 0, BASE_CHARS, iter(parts)
+        size = 0
+        rest = iter(parts)
         while some := list(islice(rest, 16)):
             kept += some
             size += sum(map(len, some))
-            if size > limit and size > (limit := self._output_limit()):
+            if size > BASE_CHARS and size > (limit := self._output_limit()):
                 raise Overrun.because(f"it writes over {limit} characters")
         return "".join(kept)
 
-    def before_format(self, pattern: Any, values: Any) -> None:
-        pattern = str(pattern)
-        if _WIDE_FIELD.search(pattern):
-            raise Overrun.because("it formats a value to a width that is huge or computed")
-        self.require((pattern.count("%") + pattern.count("{")) * weigh(values, self._left))
+    def before_format(self, pattern: object, values: object, style: Literal["%", "{"]) -> None:
+        """At worst, each field of the pattern holds all the values, padded to its width."""
+        text = str(pattern)
+        specs = _percent_specs(text) if style == "%" else _brace_specs(text)
+        self.require(len(specs) * weigh(values, self._left))
+        sizes = " ".join(specs)
+        if _COMPUTED.search(sizes):
+            # A width that comes from the values is no longer than the longest number in them.
+            digits = max(map(len, _NUMBER.findall(str(values))), default=0)
+            sizes = _COMPUTED.sub("9" * min(digits, _MAX_WIDTH_DIGITS + 1), sizes)
+        widths = _NUMBER.findall(sizes)
+        if any(len(width) > _MAX_WIDTH_DIGITS for width in widths):
+            raise Overrun.because("it formats a value to a huge width")
+        self.require(sum(map(int, widths)))
 
     def before_growth(self, name: str, subject: Any, arguments: list[Any]) -> None:
         """For filters and methods whose result can be far larger than what they are given."""
-        if name in ("format", "format_map"):
-            self.before_format(subject, arguments)
+        if name in ("format", "str.format", "str.format_map"):
+            # Jinja's `format` filter uses % fields, and the string methods use braces.
+            self.before_format(subject, arguments, "%" if name == "format" else "{")
             return
         if name == "replace" and len(arguments) > 1:
             places = str(subject).count(str(arguments[0]))
         elif name == "str.join" and arguments:
-            places, arguments = len(arguments[0]), [subject]
+            places = len(arguments[0])
+            arguments = [subject]
         elif name == "indent":
             places = len(str(subject).splitlines()) + 1
+        elif name in _PADS:
+            places = 1
         else:
             places = len(subject) + 1 if isinstance(subject, Sized) else 1
+        if name in _TAKE_NO_SIZES:
+            arguments = [argument for argument in arguments if not isinstance(argument, int)]
         # At worst, every argument is repeated at every place.
         sizes = (abs(a) if isinstance(a, int) else weigh(a, self._left) for a in arguments)
         self.require(places * sum(sizes))
@@ -161,11 +194,27 @@ class Budget:
 
     def _input(self) -> int:
         if self._input_chars is None:
-            # `weigh` at C speed, which is possible as the input is plain JSON.
-            level, self._input_chars = [self._variables], 0
+            # This does what `weigh` does without a loop over the items, as the input is plain JSON.
+            level = [self._variables]
+            self._input_chars = 0
             while level := gc.get_referents(*level):
                 self._input_chars += sum(map(length_hint, level)) + 8 * len(level)
         return self._input_chars
+
+
+def _percent_specs(pattern: str) -> list[str]:
+    specs = []
+    for spec, conversion in _PERCENT_FIELD.findall(pattern):
+        if conversion == "(":
+            raise Overrun.because("it formats with a key that holds parentheses")
+        specs.append(spec)
+    return specs
+
+
+def _brace_specs(pattern: str) -> list[str]:
+    """A star is only a fill character here, so it is left out."""
+    fields = Formatter().parse(pattern)
+    return [spec.replace("*", " ") for _, _, spec, _ in fields if spec is not None]
 
 
 def _check_bits(bits: int) -> None:

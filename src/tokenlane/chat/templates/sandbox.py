@@ -10,7 +10,7 @@ from jinja2 import TemplateError, nodes
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import LoopContext, Macro, Undefined
+from jinja2.runtime import BlockReference, LoopContext, Macro, Undefined
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
@@ -40,7 +40,7 @@ class _Variables(Namespace):
 
 
 class _GenerationTag(Extension):
-    """`{% generation %}` marks assistant text for training. It renders as its body."""
+    """`{% generation %}` encloses assistant text for training. It renders as its body."""
 
     tags = {"generation"}  # noqa: RUF012 - Jinja's own declaration
 
@@ -74,19 +74,26 @@ class Sandbox(ImmutableSandboxedEnvironment):
         budget.tick()
         if isinstance(function, Macro | LoopContext):
             return function(*args, **kwargs)
+        if isinstance(function, BlockReference) and not (args or kwargs):
+            # Jinja would join all that the block writes before the budget saw any of it.
+            parts = function._stack[function._depth](function._context)
+            return budget.made(budget.output(parts))
         args = tuple(
             [budget.made(item) for item in arg] if isinstance(arg, Iterator) else arg
             for arg in args
         )
         method = getattr(function, "__wrapped__", function)  # The sandbox wraps `str.format`.
         if type(method) is BuiltinMethodType and (args or kwargs):
-            name = "str.join" if method.__name__ == "join" else method.__name__
+            name = method.__name__
+            if name in ("join", "format", "format_map"):
+                # The filters of these names take other arguments.
+                name = f"str.{name}"
             budget.before_growth(name, method.__self__, [*args, *kwargs.values()])
         return budget.made(function(*args, **kwargs))
 
 
 class _Absent(dict[str, Undefined]):
-    """Templates test for missing keys all the time, so each keeps the answers for its own keys."""
+    """One `Undefined` for each key that a template finds missing. Making a new one is slow."""
 
     def __missing__(self, key: str) -> Undefined:
         return self.setdefault(key, Undefined(obj={}, name=key))

@@ -31,11 +31,15 @@ class ShortcutGenerator(CodeGenerator):
 
     def visit_Template(self, node: nodes.Template, frame: Frame | None = None) -> None:
         self._namespaces = {ref.name for ref in node.find_all(nodes.NSRef)}
+        self._has_blocks = node.find(nodes.Block) is not None
         super().visit_Template(node, frame)
 
     def pop_assign_tracking(self, frame: Frame) -> None:
-        # Jinja would record each name for imports and for functions that take the context.
-        self._assign_stack.pop()
+        # Jinja copies each assigned name into the context, where only a block would read it.
+        if self._has_blocks:
+            super().pop_assign_tracking(frame)
+        else:
+            self._assign_stack.pop()
 
     def visit_Test(self, node: nodes.Test, frame: Frame) -> None:
         if node.name not in _TESTS or node.args or node.kwargs:
@@ -49,11 +53,14 @@ class ShortcutGenerator(CodeGenerator):
     def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:
         owner = node.node.name if isinstance(node.node, nodes.Name) else None
         if owner == "loop" and node.attr in _OF_LOOP:
-            kind, quick = "ListLoop", _OF_LOOP[node.attr]
+            kind = "ListLoop"
+            quick = _OF_LOOP[node.attr]
         elif owner in self._namespaces:
-            kind, quick = "Variables", "{0}.__dict__.get({1}, absent[{1}])"
+            kind = "Variables"
+            quick = "{0}.__dict__.get({1}, absent[{1}])"
         elif not hasattr(dict, node.attr):
-            kind, quick = "dict", "{0}.get({1}, absent[{1}])"
+            kind = "dict"
+            quick = "{0}.get({1}, absent[{1}])"
         else:
             super().visit_Getattr(node, frame)
             return
@@ -70,7 +77,10 @@ class ShortcutGenerator(CodeGenerator):
     def by_type(
         self, owner: nodes.Expr, key: str, kind: str, quick: str, general: str, frame: Frame
     ) -> None:
-        """In `quick` and `general`, {0} stands for the owner and {1} for the quoted key."""
+        """Write code that runs `quick` if the owner's type is `kind`, and otherwise `general`.
+
+        In both, {0} stands for the owner and {1} for the quoted key.
+        """
         name = self.temporary_identifier()
         self.write(f"({quick.format(name, repr(key))} if type({name} := ")
         self.visit(owner, frame)

@@ -1,6 +1,7 @@
 """One compiled chat template."""
 
 from collections import defaultdict
+from copy import copy
 from functools import cache
 from itertools import repeat
 from typing import Any
@@ -24,6 +25,13 @@ class _Run(Context):
     cache: Cache | None
     salt: str | None
 
+    def derived(self, locals: dict[str, Any] | None = None) -> Context:
+        """The context of a scoped block, which also sees the variables of the loops around it."""
+        given = {name: value for name, value in (locals or {}).items() if value is not missing}
+        run = copy(self)
+        run.vars = self.vars | given
+        return run
+
 
 class Template:
     def __init__(self, source: str) -> None:
@@ -38,7 +46,9 @@ class Template:
             attributes = {node.attr for node in tree.find_all(nodes.Getattr)}
             self.keys = frozenset(attributes | self.literals)
             self.separators = _separators(tree)
-            self._write = sandbox.from_string(tree).root_render_func
+            compiled = sandbox.from_string(tree)
+            self._write = compiled.root_render_func
+            self._blocks = compiled.blocks
             self._write.__globals__.update(runtime())
         except TemplateSyntaxError as error:
             raise _invalid(f"is not valid Jinja: {error.message} (line {error.lineno})") from None
@@ -50,9 +60,13 @@ class Template:
     ) -> str:
         """`variables` must be plain JSON values: a template can call their methods."""
         names = defaultdict(_MISSING, self._sandbox.globals | variables)
-        run = _Run(self._sandbox, names, None, {})
-        run.resolve_or_missing = names.__getitem__  # type: ignore[method-assign, assignment]
-        run.budget, run.cache, run.salt = Budget(variables), cache, salt
+        run = _Run(self._sandbox, names, None, self._blocks)
+        if not self._blocks:
+            # Nothing is assigned in the context then, so one look-up finds any name.
+            run.resolve_or_missing = names.__getitem__  # type: ignore[method-assign, assignment]
+        run.budget = Budget(variables)
+        run.cache = cache
+        run.salt = salt
         try:
             return run.budget.output(self._write(run))
         except Refusal as error:
