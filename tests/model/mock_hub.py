@@ -18,8 +18,9 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files, self.commit = {}, "a" * 40
-        self.gated = self.ignores_ranges = False
-        # Replies for the next requests: a status, "hang", "drip" or "garbage". None is a true one.
+        self.gated = self.ignores_ranges = self.is_mirror = False
+        # Replies for the next requests: a status, a status with headers, "hang", "drip", "drop" or
+        # "garbage". None is a true one.
         self.faults = []
         self.fetched, self.bytes_sent = [], 0
         self.closing = threading.Event()
@@ -33,6 +34,9 @@ class _Handler(BaseHTTPRequestHandler):
             self._fail(fault)
         elif "/owner/name/" not in self.path:
             self._send(401)
+        elif hub.is_mirror:
+            name = self.path.partition("/resolve/main/")[2]
+            self._file(name) if name in hub.files else self._send(404)
         elif self.path.startswith("/api/"):
             if self.path.rpartition("/")[2] in ("main", "v1", hub.commit):
                 files = [{"rfilename": name} for name in hub.files]
@@ -60,6 +64,10 @@ class _Handler(BaseHTTPRequestHandler):
             self.server.closing.wait(60)
         elif fault == "garbage":
             self._send(200, b"<html>Please sign in to this network</html>")
+        elif fault == "drop":
+            self._send(200, b"{", length=1000)
+        elif isinstance(fault, tuple):
+            self._send(fault[0], headers=fault[1])
         elif fault == "drip":
             self._send(200, length=10**6)
             with suppress(OSError):
@@ -70,11 +78,13 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             self._send(fault)
 
-    def _send(self, status, body=b"", code="", length=None):
+    def _send(self, status, body=b"", code="", length=None, headers=()):
         self.server.bytes_sent += len(body)
         self.send_response(status)
         self.send_header("Content-Length", str(length or len(body)))
-        self.send_header("X-Error-Code", code)
+        usual = {"X-Error-Code": code, "X-Repo-Commit": self.server.commit}
+        for name, value in (usual | dict(headers)).items():
+            self.send_header(name, value)
         self.end_headers()
         with suppress(OSError):
             self.wfile.write(body)

@@ -85,7 +85,8 @@ def test_file_cut_anywhere_is_refused(tmp_path):
         (header(8, struct.pack("<Q", 2**62)), "MiB of metadata"),
         (header(9, struct.pack("<IQ", 6, 2**30)), "MiB of metadata"),
         (header(9, struct.pack("<IQ", 8, 2**30)), "strings"),
-        (header(9, struct.pack("<IQ", 9, 1)), "nests arrays"),
+        (header(9, struct.pack("<IQ", 9, 2**40)), "too many arrays"),
+        (header(9, struct.pack("<IQ", 9, 1) * 99), "too many arrays"),
         (header(99, b""), "unknown type"),
     ],
 )

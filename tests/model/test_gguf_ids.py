@@ -281,7 +281,7 @@ def test_settings_come_from_the_file_and_not_from_configs_beside_it(tmp_path):
         ({"pre": "next-year"}, "unknown tokenizer.ggml.pre 'next-year'"),
         ({"model": "rwkv"}, "tokenizer.ggml.model 'rwkv'"),
         ({"merges": None}, "no merges"),
-        ({"merges": ["b c"]}, "the merge 'b c'"),
+        ({"pre": "mmbert", "metaspace.prepend_scheme": "often"}, "prepend_scheme 'often'"),
         ({"tokens": ["a", "a"]}, "'a' twice"),
         ({"tokens": [1, 2]}, "wrong type"),
         ({"token_type": [1]}, "1 values for 261 tokens"),

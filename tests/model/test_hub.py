@@ -1,6 +1,8 @@
+import logging
 import os
 import subprocess
 import sys
+import time
 
 import pytest
 from huggingface_hub import constants
@@ -72,7 +74,8 @@ def test_one_server_error_is_retried(hub):
 
 
 def test_download_that_broke_off_is_not_taken_for_the_model(hub, monkeypatch):
-    hub.faults = [None, None, 500, 500]
+    monkeypatch.setattr(hub_client, "_FIRST_PAUSE", 0.001)
+    hub.faults = [None, None, *[500] * 5]
     with pytest.raises(LoadError, match="HTTP 500"):
         load_model(NAME, hub.commit)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
@@ -80,14 +83,108 @@ def test_download_that_broke_off_is_not_taken_for_the_model(hub, monkeypatch):
         load_model(NAME, hub.commit)
 
 
-@pytest.mark.parametrize("offline", [True, False])
-def test_cache_that_another_library_filled_in_part_is_enough(hub, monkeypatch, tmp_path, offline):
-    files = {"refs/main": "c" * 40, f"snapshots/{'c' * 40}/tokenizer.json": tiny_tokenizer()}
+def fill_cache(tmp_path, present=(), absent=()):
+    """As the hub library leaves it, with a tokenizer.json and these configs."""
+    commit = "c" * 40
+    files = {"refs/main": commit, "blobs/0": ""}
+    files[f"snapshots/{commit}/tokenizer.json"] = tiny_tokenizer()
+    files |= {f"snapshots/{commit}/{name}": {} for name in present}
+    files |= {f".no_exist/{commit}/{name}": "" for name in absent}
     write_folder(tmp_path / "cache/models--owner--name", files)
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
-    hub.shutdown()
-    hub.socket.close()
+
+
+NEEDED = ["tokenizer_config.json", "config.json", "generation_config.json", "chat_template.jinja"]
+
+
+@pytest.fixture
+def failing_hub(hub, monkeypatch):
+    monkeypatch.setattr(hub_client, "_FIRST_PAUSE", 0.001)
+    hub.faults = [503] * 20
+    return hub
+
+
+@pytest.mark.usefixtures("failing_hub")
+@pytest.mark.parametrize("unknown", NEEDED)
+def test_cache_stands_in_only_when_each_config_is_there_or_known_absent(tmp_path, unknown):
+    fill_cache(tmp_path, absent=set(NEEDED) - {unknown})
+    with pytest.raises(LoadError, match=f"lacks {unknown}.*HTTP 503"):
+        load_model(NAME)
+    fill_cache(tmp_path, absent=NEEDED)
     assert Tokenizer.load(NAME).encode("ab") == [256]
+
+
+@pytest.mark.usefixtures("hub")
+def test_offline_a_cache_with_gaps_needs_the_tokenizer_config_and_warns(
+    monkeypatch, tmp_path, caplog
+):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    fill_cache(tmp_path)
+    with pytest.raises(LoadError, match=r"lacks tokenizer_config\.json"):
+        load_model(NAME)
+    fill_cache(tmp_path, present=NEEDED[:2], absent=["chat_template.jinja"])
+    with caplog.at_level(logging.WARNING):
+        assert Tokenizer.load(NAME).encode("ab") == [256]
+    assert "lacks generation_config.json." in caplog.text
+
+
+@pytest.mark.usefixtures("failing_hub")
+def test_cache_that_records_no_absent_files_still_stands_in(tmp_path):
+    files = {"tokenizer.json": tiny_tokenizer(), "tokenizer_config.json": {"eos_token": "</s>"}}
+    write_folder(tmp_path / "cache/models--owner--name/snapshots" / ("c" * 40), files)
+    assert load_model(NAME, "c" * 40).info.end_ids == [258]
+
+
+@pytest.mark.parametrize("headers", [{"Retry-After": "1"}, {"RateLimit": '"api";r=0;t=1'}])
+def test_rate_limit_is_waited_out(hub, headers):
+    hub.faults = [(429, headers)]
+    start = time.monotonic()
+    assert load_model(NAME).info.end_ids == [258]
+    assert time.monotonic() - start >= 1
+
+
+@pytest.mark.timeout(20)
+@pytest.mark.parametrize("wait", ["3600", "Fri, 01 Jan 2100 00:00:00 GMT"])
+def test_rate_limit_that_outlasts_the_deadline_is_reported_at_once(hub, wait):
+    hub.faults = [(429, {"Retry-After": wait})]
+    with pytest.raises(LoadError, match=r"rate limit.*Try again in \d+ seconds"):
+        load_model(NAME)
+
+
+def test_dropped_downloads_are_tried_again(hub):
+    hub.faults = ["drop", None, "drop", 503, None, "drop"]
+    assert load_model(NAME).info.end_ids == [258]
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "reason"),
+    [
+        (401, "", "Invalid credentials in Authorization header"),
+        (403, "GatedRepo", "Your request is awaiting a review"),
+        (403, "", "Please enable access to public gated repositories in your token's settings"),
+    ],
+)
+@pytest.mark.parametrize("sound_replies", [0, 1])
+def test_refusal_gives_the_hubs_own_reason(hub, status, code, reason, sound_replies):
+    refusal = (status, {"X-Error-Code": code, "X-Error-Message": reason})
+    hub.faults = [*[None] * sound_replies, refusal]
+    with pytest.raises(LoadError, match=reason) as caught:
+        load_model(NAME)
+    assert "not found" not in str(caught.value)
+
+
+def test_mirror_that_lists_no_files_loads(hub, gguf):
+    hub.is_mirror = True
+    hub.files |= {"chat_template.jinja": "T", "tiny.gguf": gguf}
+    info = load_model(NAME).info
+    assert (info.end_ids, info.chat_templates) == ([258], {"default": "T"})
+    assert Tokenizer.load(f"{NAME}/tiny.gguf").encode("ab") == [256]
+
+
+def test_file_that_a_mirror_refuses_is_not_taken_for_absent(hub):
+    hub.is_mirror = True
+    hub.faults = [None, 403]
+    with pytest.raises(LoadError, match="HTTP 403"):
+        load_model(NAME)
 
 
 def test_hub_library_can_read_the_cache_that_we_fill(hub, tmp_path):

@@ -16,6 +16,7 @@ def write_gguf(path, values=(), *, architecture="llama", big_endian=False, **tok
     order = gguf.GGUFEndian.BIG if big_endian else gguf.GGUFEndian.LITTLE
     writer = gguf.GGUFWriter(path, architecture, endianess=order)
     adders = {str: writer.add_string, bool: writer.add_bool, int: writer.add_uint32}
+    adders[float] = writer.add_float32
     entries = dict(values) | {f"tokenizer.ggml.{key}": value for key, value in tokenizer.items()}
     for key, value in entries.items():
         if value is not None:

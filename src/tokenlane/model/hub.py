@@ -1,8 +1,8 @@
 """Fetching a hub repository's small files into the Hugging Face cache."""
 
 import contextlib
+import logging
 import re
-import uuid
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,26 +12,26 @@ from tokenlane.errors import LoadError
 from tokenlane.model import layout
 from tokenlane.model.files import Folder
 from tokenlane.model.gguf.header import header_bytes
-from tokenlane.model.loaders import vocabulary_files
+from tokenlane.model.hub_cache import Snapshot, Unwritable, store
+from tokenlane.model.loaders import LOADERS, vocabulary_files
 from tokenlane.model.weights import safetensors_header
 
 if TYPE_CHECKING:
     from tokenlane.model.hub_client import Repository
 
+_log = logging.getLogger("tokenlane")
+_ADDED_TOKENS = "added_tokens.json"
+_VIDEO_CONFIG = "video_preprocessor_config.json"
 _PART = r"\w[\w.+-]*"
 _SOURCE = re.compile(rf"({_PART}(?:/{_PART})?)(?:/((?:{_PART}/)*{_PART}\.gguf))?", re.ASCII)
 _FILE_NAME = re.compile(r"[^/]*\.(gguf|json|model|txt)")
 _SAFE_PATH = re.compile(r"(?!.*\.\.)\w[^\\:\0]*")
 
 
-class _Unwritable(LoadError):
-    """The cache is full or read-only."""
-
-
 def fetch(repository: str, revision: str | None, *, inspecting: bool = False) -> Path:
     """The cached folder of a repository, or the file for `owner/name/file.gguf`.
 
-    If the hub fails, the cache alone is used. `inspecting` adds what shows the modalities.
+    If the hub fails, the cache alone is used. `inspecting` adds the files that show modalities.
     """
     match = _SOURCE.fullmatch(repository)
     if not match or _FILE_NAME.fullmatch(repository):
@@ -49,32 +49,46 @@ def fetch(repository: str, revision: str | None, *, inspecting: bool = False) ->
 
     name, file = match.groups()
     cache = Path(constants.HF_HUB_CACHE).expanduser() / f"models--{name.replace('/', '--')}"
-    cached = _cached(cache, revision, file, inspecting)
+    old = Snapshot.of_revision(cache, revision)
+    cached = old.source(file, inspecting)
+    unknown = old.unknown_configs() if cached and not file else []
     try:
-        remote = Repository(name, revision, cached=cached is not None)
-        snapshot = cache / "snapshots" / remote.commit
-        for wanted in _wanted(name, remote.names, file, inspecting):
-            _download(remote, wanted, snapshot)
-    except (HubFailure, _Unwritable):
+        is_whole = cached is not None and not unknown
+        remote = Repository(name, revision, cached=is_whole, usual=_usual_files(file))
+        new = Snapshot(cache, remote.commit)
+        wanted = _wanted(name, remote.names, file, inspecting)
+        new.record_absent(config for config in layout.CONFIGS if config not in remote.names)
+        for wanted_file in wanted:
+            _download(remote, wanted_file, new.folder.path)
+    except (HubFailure, Unwritable) as failure:
         if cached is None:
             raise
+        if unknown:
+            accepted = constants.HF_HUB_OFFLINE or old.lacks_records()
+            _report_unknown(name, unknown, failure, accepted)
         return cached
     if revision != remote.commit:
-        with contextlib.suppress(_Unwritable):
-            _store(cache / "refs" / revision, remote.commit.encode())
-    return (Folder(snapshot).header_of(file) if file else None) or snapshot
+        with contextlib.suppress(Unwritable):
+            store(cache / "refs" / revision, remote.commit.encode())
+    header = new.folder.header_of(file) if file else None
+    return header or new.folder.path
 
 
-def _cached(cache: Path, revision: str, file: str | None, inspecting: bool) -> Path | None:
-    """Other libraries fill the same cache, so any files may be missing but the vocabulary."""
-    with contextlib.suppress(OSError, ValueError):
-        revision = (cache / "refs" / revision).read_text().strip()
-    folder = Folder(cache / "snapshots" / revision)
+def _report_unknown(name: str, unknown: list[str], failure: LoadError, accepted: bool) -> None:
+    """A warning if a cache with gaps is `accepted` and has the main config. Otherwise an error."""
+    gaps = f"The cached copy of {name} lacks {', '.join(unknown)}"
+    if not accepted or "tokenizer_config.json" in unknown:
+        raise LoadError(f"{gaps}, so its template or end ids could be wrong. {failure}") from None
+    _log.warning("%s. If the model has such files, load it once with the hub in reach.", gaps)
+
+
+def _usual_files(file: str | None) -> list[str]:
+    """Every file that `_wanted` could choose and whose name is known beforehand."""
     if file:
-        return folder.header_of(file)
-    names = folder.names()
-    usable = layout.gguf_models(names) or vocabulary_files(names)
-    return folder.path if usable or (inspecting and "config.json" in names) else None
+        return [file]
+    vocabularies = [name for loader in LOADERS for name in loader.files]
+    weights = [*layout.WEIGHT_INDEXES, layout.WEIGHTS]
+    return [*layout.CONFIGS, *vocabularies, _ADDED_TOKENS, _VIDEO_CONFIG, *weights]
 
 
 def _wanted(repository: str, names: set[str], file: str | None, inspecting: bool) -> list[str]:
@@ -90,9 +104,9 @@ def _wanted(repository: str, names: set[str], file: str | None, inspecting: bool
         return [projector, *vocabulary] if projector else vocabulary
     wanted = [*layout.CONFIGS, *filter(layout.NAMED_TEMPLATE.fullmatch, names)]
     if "tokenizer.json" not in names:
-        wanted.append("added_tokens.json")
+        wanted.append(_ADDED_TOKENS)
     if inspecting:
-        wanted.append("video_preprocessor_config.json")
+        wanted.append(_VIDEO_CONFIG)
         wanted += [name for name in (*layout.WEIGHT_INDEXES, layout.WEIGHTS) if name in names][:1]
     return [name for name in wanted if name in names] + vocabulary
 
@@ -102,23 +116,8 @@ def _download(remote: "Repository", name: str, snapshot: Path) -> None:
         return
     read = partial(remote.read, name)
     if layout.is_gguf(name):
-        _store(snapshot / (name + layout.HEADER), header_bytes(read, name))
+        store(snapshot / (name + layout.HEADER), header_bytes(read, name))
     elif name == layout.WEIGHTS:
-        _store(snapshot / (name + layout.HEADER), safetensors_header(read, name))
+        store(snapshot / (name + layout.HEADER), safetensors_header(read, name))
     else:
-        _store(snapshot / name, read())
-
-
-def _store(path: Path, data: bytes) -> None:
-    """Other processes see the whole file or none of it."""
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(data)
-        draft.replace(path)
-    except OSError as error:
-        with contextlib.suppress(OSError):
-            draft.unlink()
-        raise _Unwritable(
-            f"Cannot write {path}: {error.strerror}. Set HF_HOME to a folder with room."
-        ) from error
+        store(snapshot / name, read())

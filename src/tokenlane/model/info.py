@@ -1,12 +1,12 @@
 """What a model's configs say, apart from its tokenizer pipeline."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from tokenlane.errors import LoadError
 from tokenlane.model.added_tokens import named_tokens
-from tokenlane.model.files import Folder, read_text
+from tokenlane.model.files import Config, Folder, read_text
 from tokenlane.model.pipeline import AddedToken
 
 _CONTEXT_KEYS = (
@@ -34,19 +34,26 @@ class ModelInfo:
     # "default" is the template in use unless another is asked for by name.
     chat_templates: dict[str, str] = field(default_factory=dict)
     named_tokens: dict[str, str] = field(default_factory=dict)
-    tokenizer_config: dict[str, Any] = field(default_factory=dict)
-    config: dict[str, Any] = field(default_factory=dict)
-    generation_config: dict[str, Any] = field(default_factory=dict)
+    tokenizer_config: Config = field(default_factory=dict)
+    config: Config = field(default_factory=dict)
+    generation_config: Config = field(default_factory=dict)
     # The settings of the processor and of its image processor, in one flat mapping.
-    processor_config: dict[str, Any] = field(default_factory=dict)
+    processor_config: Config = field(default_factory=dict)
 
 
 def read_info(
-    name: str, folder: Folder, tokenizer_config: Mapping[str, Any], added: Iterable[AddedToken]
+    name: str, folder: Folder, tokenizer_config: Config, added: Iterable[AddedToken]
 ) -> ModelInfo:
-    config, generation_config = folder.json("config.json"), folder.json("generation_config.json")
+    config = folder.json("config.json")
+    generation_config = folder.json("generation_config.json")
+    contents = {token.id: token.content for token in added}
     named = named_tokens(tokenizer_config)
-    eos = [token.id for token in added if token.content == named.get("eos_token")]
+    eos = [token_id for token_id, content in contents.items() if content == named.get("eos_token")]
+    # Some models name these tokens only by their ids. A null in the tokenizer's config means none.
+    for key in ("bos_token", "eos_token", "pad_token"):
+        token_id = text_config(config).get(f"{key}_id")
+        if key not in tokenizer_config and type(token_id) is int and token_id in contents:
+            named[key] = contents[token_id]
     bulky = ("added_tokens_decoder", "chat_template")
     return ModelInfo(
         name=name,
@@ -62,7 +69,7 @@ def read_info(
     )
 
 
-def read_processor_config(folder: Folder) -> dict[str, Any]:
+def read_processor_config(folder: Folder) -> Config:
     """transformers 5 nests the image processor's settings, and those win over the older file."""
     processor = folder.json("processor_config.json")
     nested = processor.get("image_processor")
@@ -71,7 +78,7 @@ def read_processor_config(folder: Folder) -> dict[str, Any]:
     return merged | nested if isinstance(nested, dict) else merged
 
 
-def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
+def text_config(config: Config) -> Config:
     """The language model's settings, which multimodal configs nest."""
     merged = dict(config)
     for key in _TEXT_CONFIG_KEYS:
@@ -80,7 +87,7 @@ def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def context_length(config: Mapping[str, Any], tokenizer_config: Mapping[str, Any]) -> int | None:
+def context_length(config: Config, tokenizer_config: Config) -> int | None:
     settings = text_config(config)
     stated = positive_size(tokenizer_config.get("model_max_length"))
     length = next(filter(None, (positive_size(settings.get(key)) for key in _CONTEXT_KEYS)), None)
@@ -90,7 +97,7 @@ def context_length(config: Mapping[str, Any], tokenizer_config: Mapping[str, Any
     return max(length, _yarn_length(settings) or 0)
 
 
-def _yarn_length(settings: Mapping[str, Any]) -> int | None:
+def _yarn_length(settings: Config) -> int | None:
     """Users lengthen a context by adding YaRN to the config, and leave the stated length."""
     rope = settings.get("rope_scaling") or settings.get("rope_parameters")
     if not isinstance(rope, dict) or rope.get("rope_type", rope.get("type")) != "yarn":
@@ -102,13 +109,13 @@ def _yarn_length(settings: Mapping[str, Any]) -> int | None:
     return None
 
 
-def end_ids(config: Mapping[str, Any], generation_config: Mapping[str, Any]) -> list[int]:
+def end_ids(config: Config, generation_config: Config) -> list[int]:
     stated = (s.get("eos_token_id") for s in (generation_config, config, text_config(config)))
     ids = next((ids for ids in stated if ids is not None), None)
     return [i for i in (ids if isinstance(ids, list) else [ids]) if type(i) is int and i >= 0]
 
 
-def read_templates(folder: Folder, tokenizer_config: Mapping[str, Any]) -> dict[str, str]:
+def read_templates(folder: Folder, tokenizer_config: Config) -> dict[str, str]:
     """Templates by name. The newer a place to keep one, the later it is read, so it wins."""
     templates: dict[str, str] = {}
     for config in (

@@ -22,7 +22,10 @@ WEIGHTS = "model.safetensors"
 # In the hub cache, the metadata of a large file that was not downloaded has its name plus this.
 HEADER = ".header"
 
-_NOT_A_MODEL = re.compile(r"mmproj|imatrix\.gguf|-(?!00001)\d{5}-of-\d{5}\.gguf|^mtp-|^\.", re.I)
+# Projectors, importance matrices, the later parts of a split file, and hidden files.
+_NOT_A_MODEL = re.compile(r"mmproj|^imatrix|imatrix\.gguf|-(?!00001)\d{5}-of-\d{5}\.gguf|^\.", re.I)
+# A small model that guesses tokens ahead for the main one.
+_DRAFT = re.compile(r"^(mtp|draft)[-_]|(^|[-_.])(eagle3|dflash)[-_.]", re.I)
 _FROM_QUANTIZATION_ON = re.compile(
     r"(^|[-._])((UD|i1)-)?([IT]?Q\d|B?FP?(8|16|32)|MXFP4|NVFP4|00001-of-|gguf).*", re.I
 )
@@ -42,22 +45,23 @@ def only_gguf_model(names: Collection[str]) -> str | None:
 def gguf_models(names: Collection[str]) -> list[str]:
     """One file for each model. Its quantizations share a tokenizer, so any of them will do."""
     by_model: dict[str, str] = {}
-    for name in _ggufs(names):
-        if not _NOT_A_MODEL.search(PurePosixPath(name).name):
-            by_model.setdefault(_stem(name), name)
+    models = [name for name in _ggufs(names) if not _NOT_A_MODEL.search(PurePosixPath(name).name)]
+    main_models = [name for name in models if not _DRAFT.search(PurePosixPath(name).name)]
+    for name in main_models or models:
+        by_model.setdefault(_stem(name), name)
     return list(by_model.values())
 
 
 def projector_of(model: str, names: Collection[str]) -> str | None:
-    """The file with a GGUF model's encoders: named for it, or unnamed beside it alone."""
+    """The file with a GGUF model's encoders. Among several models, it must bear its name."""
     stems = {_stem(model), ""} if len(gguf_models(names)) == 1 else {_stem(model)}
     return next((n for n in _ggufs(names) if "mmproj" in n.lower() and _stem(n) in stems), None)
 
 
 def _stem(name: str) -> str:
-    """A GGUF file's name without its quantization, its part number and the mark of a projector."""
-    unmarked = re.sub(r"^mmproj(-model)?[-._]|[-._]mmproj", "", PurePosixPath(name).name.lower())
-    return _FROM_QUANTIZATION_ON.sub("", unmarked)
+    """A GGUF file's name without its quantization, its part number and the word mmproj."""
+    name = re.sub(r"^mmproj(-model)?[-._]|[-._]mmproj", "", PurePosixPath(name).name.lower())
+    return _FROM_QUANTIZATION_ON.sub("", name)
 
 
 def is_quantization(folder_name: str) -> bool:

@@ -19,6 +19,8 @@ MAGIC = b"GGUF"
 MAX_HEADER_BYTES = 96 * 2**20
 MAX_STRINGS = 2**22
 _MAX_KEYS = 2**16
+_MAX_INNER_ARRAYS = 2**19
+_MAX_DEPTH = 16
 _FIRST_READ = 2**20
 
 # The format's value types, by their numbers, as `struct` codes. "s" is a string, "a" an array.
@@ -72,6 +74,7 @@ class _Reader:
         self._read, self._origin = read, origin
         self._order = "<"
         self._strings_left = MAX_STRINGS
+        self._inner_arrays_left = _MAX_INNER_ARRAYS
         self.data = read(0, _FIRST_READ)
         self.position = 0
 
@@ -99,7 +102,9 @@ class _Reader:
             code = self._type()
             if code == "a":
                 return key, self._array(errors)
-            return key, self._strings(1, errors)[0] if code == "s" else self._number(code)
+            if code == "s":
+                return key, self._strings(1, errors)[0]
+            return key, self._number(code)
         except UnicodeDecodeError as error:
             raise corrupt(self._origin, f"{key:.80} is not UTF-8") from error
 
@@ -108,10 +113,14 @@ class _Reader:
             raise corrupt(self._origin, f"a value has the unknown type {number}")
         return _TYPES[number]
 
-    def _array(self, errors: str) -> "list[str] | array[Any]":
-        code, count = self._type(), self._number("Q")
+    def _array(self, errors: str, depth: int = 0) -> "list[str] | array[Any] | tuple[object, ...]":
+        code = self._type()
+        count = self._number("Q")
         if code == "a":
-            raise corrupt(self._origin, "it nests arrays")
+            self._inner_arrays_left -= count
+            if self._inner_arrays_left < 0 or depth == _MAX_DEPTH:
+                raise corrupt(self._origin, "it nests too many arrays")
+            return tuple(self._array(errors, depth + 1) for _ in range(count))
         if code == "s":
             return self._strings(count, errors)
         numbers = array(code.replace("?", "B"), self._take(count * struct.calcsize(code)))
@@ -125,7 +134,9 @@ class _Reader:
             raise corrupt(self._origin, f"it claims more than {MAX_STRINGS} strings")
         # Nearly all of the reading time is spent in this loop, so it calls no method per string.
         length_at = struct.Struct(self._order + "Q").unpack_from
-        data, end, strings = self.data, self.position, []
+        data = self.data
+        end = self.position
+        strings = []
         for _ in range(count):
             start = end + 8
             if start > len(data):
@@ -141,7 +152,8 @@ class _Reader:
         return struct.unpack(self._order + code, self._take(struct.calcsize(code)))[0]
 
     def _take(self, count: int) -> bytes:
-        start, self.position = self.position, self.position + count
+        start = self.position
+        self.position += count
         return self._reach(self.position)[start : self.position]
 
     def _reach(self, end: int) -> bytes:

@@ -1,6 +1,7 @@
 """A GGUF file's metadata to a `ModelInfo` and a pipeline: which tokens play which part."""
 
 import dataclasses
+import math
 
 from msgspec.structs import replace
 
@@ -32,15 +33,28 @@ _END_TOKENS = (
 )
 # These are ordinary text in some vocabularies, so they count only as control tokens.
 _END_TOKENS_IF_CONTROL = ("</s>", "<eos>", "[EOS]")
+# These models end a reply by opening the next turn.
+_END_TOKENS_BY_SPLIT: dict[str | None, tuple[str, ...]] = {"flint": ("<|user|>", "<|observation|>")}
+# The first conversions with these splits said to add no BOS, and llama.cpp overrules them.
+_ALWAYS_BOS = ("gemma4", "granite-embed-multi-311m")
+# The keys under `general.sampling.`, and what generation_config.json calls them.
+_SAMPLING_NAMES = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
 _MASK_TAKES_SPACE = ("jina-v2-", "mmbert", "nomic-bert-moe", "jina-bert-v3", "modern-bert")
 _TEMPLATE = "tokenizer.chat_template"
 
 
 def load_gguf(name: str, metadata: Metadata) -> tuple[ModelInfo, Pipeline]:
-    kind, pieces = _kind(metadata), _pieces(metadata)
+    kind = _kind(metadata)
+    pieces = _pieces(metadata)
     split = split_name(metadata)
     roles = _roles(metadata, pieces, kind)
-    end_ids = _end_ids(pieces, roles)
+    end_ids = _end_ids(pieces, roles, split)
     # Old converters typed these as ordinary tokens, and a template could not write them.
     for token_id in {*end_ids, *roles.values()}:
         if MARKER.fullmatch(pieces.spellings[token_id]):
@@ -48,8 +62,8 @@ def load_gguf(name: str, metadata: Metadata) -> tuple[ModelInfo, Pipeline]:
     pipeline = BUILDERS[kind](metadata, pieces, roles.get("unk"))
 
     adds_bos = kind == "llama" or (split is not None and SPLITS[split].adds_bos)
-    # llama.cpp overrules the file for Gemma 4, whose first conversions said no.
-    adds_bos = kind in ("bert", "gemma4") or metadata.flag(KEY + "add_bos_token", adds_bos)
+    always_bos = kind == "bert" or split in _ALWAYS_BOS
+    adds_bos = always_bos or metadata.flag(KEY + "add_bos_token", adds_bos)
     adds_last = kind == "bert" or metadata.flag(KEY + "add_eos_token", kind == "t5")
     last = "sep" if kind == "bert" else "eos"
     pipeline = replace(
@@ -80,7 +94,20 @@ def gguf_info(name: str, metadata: Metadata) -> ModelInfo:
         context_length=positive_size(metadata.values.get(f"{architecture}.context_length")),
         end_ids=sorted({token_id for token_id in ends if token_id is not None}),
         chat_templates=templates_by_name(templates),
+        generation_config=_sampling_defaults(metadata),
     )
+
+
+def _sampling_defaults(metadata: Metadata) -> dict[str, float]:
+    defaults: dict[str, float] = {}
+    for key, name in _SAMPLING_NAMES.items():
+        value = metadata.values.get(f"general.sampling.{key}")
+        if type(value) is int:
+            defaults[name] = value
+        elif type(value) is float and math.isfinite(value):
+            # The file holds 32-bit floats, in which 0.6 reads as 0.6000000238.
+            defaults[name] = float(f"{value:.6g}")
+    return defaults
 
 
 def _kind(metadata: Metadata) -> str:
@@ -118,12 +145,14 @@ def _roles(metadata: Metadata, pieces: Pieces, kind: str) -> dict[str, int]:
     }
 
 
-def _end_ids(pieces: Pieces, roles: dict[str, int]) -> set[int]:
+def _end_ids(pieces: Pieces, roles: dict[str, int], split: str | None) -> set[int]:
     ids = pieces.ids
-    ends = {text for text in _END_TOKENS if text in ids}
+    known = (*_END_TOKENS, *_END_TOKENS_BY_SPLIT.get(split, ()))
+    ends = {text for text in known if text in ids}
     ends |= {t for t in _END_TOKENS_IF_CONTROL if t in ids and pieces.kinds[ids[t]] == CONTROL}
     ends |= {pieces.spellings[roles[role]] for role in ("eos", "eot", "eom") if role in roles}
-    if ends & {"<|return|>", "<|flush|>"}:  # Here it ends one message of several in a reply.
+    if ends & {"<|return|>", "<|flush|>"}:
+        # In such a model, <|end|> only ends one of the several messages in a reply.
         ends.discard("<|end|>")
     return {ids[text] for text in ends}
 

@@ -22,12 +22,12 @@ def _any(*branches: str) -> str:
 _DIGIT, _DIGITS, _THREE_DIGITS = r"\p{N}", r"\p{N}+", r"\p{N}{1,3}"
 _CONTRACTION = "(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
-_WORD, _MARKED_WORD = _LEAD + r"\p{L}+", _LEAD + r"[\p{L}\p{M}]+"
+_WORD, _ACCENTED_WORD = _LEAD + r"\p{L}+", _LEAD + r"[\p{L}\p{M}]+"
 _JOINED_WORD = _LEAD + "[\\p{L}\\p{M}\u200c\u200d]+"
 _UPPER, _LOWER = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
 _CASED = (f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*")
 _CASED_CONTRACTED = tuple(f"{word}{_CONTRACTION}?" for word in _CASED)
-_CONTRACTED = f"{_MARKED_WORD}{_CONTRACTION}?"
+_CONTRACTED = f"{_ACCENTED_WORD}{_CONTRACTION}?"
 _SIGNS = r" ?[^\s\p{L}\p{N}]+[\r\n]*"
 _SIGNS_AND_SLASHES = r" ?[^\s\p{L}\p{N}]+[\r\n/]*"
 _SYMBOLS = r" ?[\p{P}\p{S}]+[\r\n]*"
@@ -50,6 +50,7 @@ _AFTER_THOUSANDS = (
 )
 
 _HAN_AND_KANA = "[一-龥぀-ゟ゠-ヿ]+"
+_RAON_WORD = r"(?:[\p{L}&&[^一-龥぀-ゟ゠-ヿ]]\p{M}*)+"
 _HAN = "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002a6df\U0002a700-\U0002ebef"
 _HAN += "\U0002f800-\U0002fa1f"
 _DEEPSEEK_SCRIPTS = "[\u0800-\u9fa5\uac00-\ud7ff&&\\S]+"
@@ -77,6 +78,8 @@ _DEEPSEEK_WORDS = _any(
     r"[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+",
 )
 
+# A word with the sign for the space before it.
+SPACED_WORD = "▁[^▁]*"
 GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|" + _BLANKS
 _LLAMA3 = _any(_CONTRACTION, _WORD, _THREE_DIGITS, _SIGNS, _SPACES)
 _QWEN2 = _any(_CONTRACTION, _WORD, _DIGIT, _SIGNS, _SPACES)
@@ -98,7 +101,7 @@ _PATTERNS = {
     "qwen2 deepseek-r1-qwen kormo f2llmv2 domyn-edge megrez stablelm2 hunyuan": (_QWEN2,),
     "solar-open grok-2 bailingmoe bailingmoe2 llada-moe": (_QWEN2,),
     "qwen35": (
-        _any(_CONTRACTION, _MARKED_WORD, _DIGIT, r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*", _SPACES),
+        _any(_CONTRACTION, _ACCENTED_WORD, _DIGIT, r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*", _SPACES),
     ),
     "gpt-4o llama4 kanana2 talkie minimax-m2 inkling2 granite-embed-multi-97m": (_GPT4O,),
     "tekken pixtral nemotron-3.5-embed": (_any(*_CASED, _DIGIT, _SIGNS_AND_SLASHES, _SPACES),),
@@ -137,6 +140,14 @@ _PATTERNS = {
             *(_DIGIT, r" ?[^\s\p{L}\p{N}]+[\r\n/]?", _SPACES),
         ),
     ),
+    "raon": (
+        _any(
+            f" ?{_HAN_AND_KANA}",
+            f" ?{_RAON_WORD}(?: {_RAON_WORD})*",
+            *(_DIGITS, _SIGNS_AND_SLASHES, _SPACES),
+        ),
+        *_THOUSANDS,
+    ),
     "flint": (_THREE_DIGITS, _HAN_AND_KANA, _any(_CONTRACTED, _SYMBOLS, _SPACES)),
     "spark2_5": (
         *(_THREE_DIGITS, _HAN_AND_KANA),
@@ -159,7 +170,7 @@ _PATTERNS = {
         *(r"[\p{P}!-/:-@\[-`{-~]", GPT2),
     ),
     "gemma4 granite-embed-multi-311m sarvam-moe domyn-small": (_LINES,),
-    "mmbert": (_LINES, "▁[^▁]*"),
+    "mmbert": (_LINES, SPACED_WORD),
     "soprano": (_DIGIT, r"\s+|[\p{L}\p{N}_]+|[^\p{L}\p{N}_\s]+"),
     "whitespace": (r"\S+",),
 }

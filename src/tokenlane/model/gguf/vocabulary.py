@@ -2,12 +2,13 @@
 
 from array import array
 from collections.abc import Callable
+from typing import NamedTuple
 
 from tokenlane.errors import LoadError
 from tokenlane.model import components
 from tokenlane.model.components import SPACE
 from tokenlane.model.gguf.header import Metadata
-from tokenlane.model.gguf.splits import GPT2, SPLITS
+from tokenlane.model.gguf.splits import GPT2, SPACED_WORD, SPLITS
 from tokenlane.model.pieces import (
     MARKER,
     NORMAL,
@@ -23,22 +24,23 @@ KEY = "tokenizer.ggml."
 _LONGEST_WORD = 512
 
 _ESCAPE = components.replace(" ", SPACE)
-# The splits whose tokens are spelled in characters, not bytes, and their normalizers.
-_IN_CHARACTERS: dict[str, list[Component]] = {
-    "gemma4": [_ESCAPE],
-    "granite-embed-multi-311m": [_ESCAPE],
-    "sarvam-moe": [_ESCAPE],
-    "domyn-small": [_ESCAPE],
-    "mmbert": [
-        _ESCAPE,
-        {"type": "Prepend", "prepend": SPACE},
-        components.replace("\n", "\n" + SPACE),
-        components.replace(r"(?<![^\n])▁(?=[▁\n]|\z)", "", regex=True),
-    ],
-    "soprano": [{"type": "Lowercase"}, components.replace(r"\s+", " ", regex=True)],
-    "whitespace": [],
-}
+# These splits spell their tokens in characters, not bytes, and write a space as U+2581.
+_WITH_SPACE_SIGN = ("gemma4", "granite-embed-multi-311m", "sarvam-moe", "domyn-small", "mmbert")
+# A space goes before each line that does not start with one and is not empty.
+_PREFIX_LINES: list[Component] = [
+    {"type": "Prepend", "prepend": SPACE},
+    components.replace("\n", "\n" + SPACE),
+    components.replace(r"(?<![^\n])▁(?=[▁\n]|\z)", "", regex=True),
+]
 _DROP_JOINERS = components.replace("(?<=[\\[<])\u200c", "", regex=True)
+
+
+class _Stages(NamedTuple):
+    """What happens to a text before and after the merges."""
+
+    normalizers: list[Component]
+    pre_tokenizers: list[Component]
+    decoder: Component
 
 
 def split_name(metadata: Metadata) -> str | None:
@@ -57,47 +59,81 @@ def split_name(metadata: Metadata) -> str | None:
 
 def _merged(metadata: Metadata, pieces: Pieces, unknown_id: int | None) -> Pipeline:
     name = split_name(metadata) or "default"
-    split, in_bytes = SPLITS[name], name not in _IN_CHARACTERS
-    normalizers = _IN_CHARACTERS.get(name, [_DROP_JOINERS] if name == "nemotron-3.5-embed" else [])
-    steps = [components.split(pattern) for pattern in split.patterns]
-    if in_bytes:
-        ends_as_gpt2 = split.patterns[-1] == GPT2
-        steps[len(steps) - ends_as_gpt2 :] = [components.byte_level(use_regex=ends_as_gpt2)]
-    elif name == "whitespace":
-        steps = [{"type": "WhitespaceSplit"}]
-        normalizers = [{"type": "Lowercase"}] * metadata.flag(KEY + "normalizer.lowercase", False)
-    if prefixed := metadata.get(KEY + "metaspace.prepend_scheme", str) == "first":
-        steps.insert(0, components.metaspace("first", split=False))
-    uses_unknown = name == "soprano" and unknown_id is not None
+    stages = _stages(metadata, name)
+    in_bytes = stages.decoder["type"] == "ByteLevel"
+    unknown = None
+    if name == "soprano" and unknown_id is not None:
+        unknown = pieces.spellings[unknown_id]
     return Pipeline(
         model=components.model(
             "BPE",
             vocab=pieces.ids,
-            merges=_listed_merges(metadata, pieces),
-            ignore_merges=split.ignore_merges,
+            merges=_listed_merges(metadata, pieces, name),
+            ignore_merges=SPLITS[name].ignore_merges,
             byte_fallback=not in_bytes and "<0x0A>" in pieces.ids,
-            unk_token=pieces.spellings[unknown_id or 0] if uses_unknown else None,
+            unk_token=unknown,
         ),
         added_tokens=pieces.added_tokens(),
-        normalizer=components.sequence("normalizers", normalizers),
-        pre_tokenizer=components.sequence("pretokenizers", steps),
-        decoder=components.byte_level()
-        if in_bytes
-        else components.spaces_decoder(strip_first=prefixed or name == "mmbert"),
+        normalizer=components.sequence("normalizers", stages.normalizers),
+        pre_tokenizer=components.sequence("pretokenizers", stages.pre_tokenizers),
+        decoder=stages.decoder,
     )
 
 
-def _listed_merges(metadata: Metadata, pieces: Pieces) -> list[tuple[str, str]]:
+def _stages(metadata: Metadata, name: str) -> _Stages:
+    patterns = SPLITS[name].patterns
+    splits = list(map(components.split, patterns))
+    lowercase: Component = {"type": "Lowercase"}
+    in_characters = components.spaces_decoder(strip_first=False)
+    if name in _WITH_SPACE_SIGN:
+        return _stages_with_space_sign(metadata, name, splits)
+    if name == "soprano":
+        one_space = components.replace(r"\s+", " ", regex=True)
+        return _Stages([lowercase, one_space], splits, in_characters)
+    if name == "whitespace":
+        normalizers = [lowercase] if metadata.flag(KEY + "normalizer.lowercase", False) else []
+        return _Stages(normalizers, [{"type": "WhitespaceSplit"}], in_characters)
+    # The byte-level step has GPT-2's pattern built in.
+    ends_as_gpt2 = patterns[-1] == GPT2
+    if ends_as_gpt2:
+        splits.pop()
+    splits.append(components.byte_level(use_regex=ends_as_gpt2))
+    normalizers = [_DROP_JOINERS] if name == "nemotron-3.5-embed" else []
+    return _Stages(normalizers, splits, components.byte_level())
+
+
+def _stages_with_space_sign(metadata: Metadata, name: str, splits: list[Component]) -> _Stages:
+    """The scheme says where a space is added: nowhere, before the text, or before each line."""
+    key = KEY + "metaspace.prepend_scheme"
+    scheme = metadata.get(key, str) or ("always" if name == "mmbert" else "never")
+    normalizers = [_ESCAPE]
+    if scheme == "always":
+        normalizers += _PREFIX_LINES
+        if SPACED_WORD not in SPLITS[name].patterns:
+            splits.append(components.split(SPACED_WORD))
+    elif scheme == "first":
+        splits.insert(0, components.metaspace("first", split=False))
+    elif scheme != "never":
+        raise LoadError(
+            f"{metadata.origin} has the unknown {key} {scheme!r:.80}. Upgrade tokenlane, or load "
+            "the model's tokenizer.json."
+        )
+    return _Stages(normalizers, splits, components.spaces_decoder(strip_first=scheme != "never"))
+
+
+def _listed_merges(metadata: Metadata, pieces: Pieces, split: str) -> list[tuple[str, str]]:
     lines = metadata.get(KEY + "merges", list)
-    if lines is None:
+    # llama.cpp loads a file without merges only for this split.
+    if lines is None and split != "kimi-k2":
         raise pieces.corrupt("it has no merges")
-    ids, merges = pieces.ids, []
-    for line in lines:
+    ids = pieces.ids
+    merges = []
+    for line in lines or ():
         cut = line.find(" ", 1)
         left, right = line[:cut], line[cut + 1 :]
-        if cut < 0 or left not in ids or right not in ids or left + right not in ids:
-            raise pieces.corrupt(f"the merge {line!r:.60} does not join two tokens into a third")
-        merges.append((left, right))
+        # Pruned vocabularies keep merges whose tokens are gone, and tokenizers would refuse those.
+        if cut > 0 and left in ids and right in ids and left + right in ids:
+            merges.append((left, right))
     # llama.cpp keeps the first rank of a repeated merge, and tokenizers the last.
     return list(dict.fromkeys(merges))
 
@@ -121,7 +157,7 @@ def _unigram(metadata: Metadata, pieces: Pieces, unknown_id: int | None) -> Pipe
 def _wordpiece(metadata: Metadata, pieces: Pieces, unknown_id: int | None) -> Pipeline:
     if unknown_id is None:
         raise pieces.corrupt("it has no unknown token")
-    # GGUF marks the start of a word, where BERT marks the rest of one.
+    # GGUF puts a sign before a piece that starts a word, and BERT before a piece that does not.
     spellings = [
         text if kind != NORMAL or MARKER.fullmatch(text) else _as_bert_spells(text)
         for text, kind in zip(pieces.spellings, pieces.kinds, strict=True)
