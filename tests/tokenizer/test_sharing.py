@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support import BACKENDS, folder, load, needs_transformers
+from tests.support import BACKENDS, ON_TOKENIZERS_1, folder, load, needs_transformers
 from tokenlane import InvalidInput, LoadError, Tokenizer
 from tokenlane.tokenizer import tokenizer as module
 
@@ -108,7 +108,8 @@ def test_backend_choices_that_cannot_work_say_so():
 
 
 def test_auto_picks_the_fastest_exact_backend():
-    expected = ["fastokens", "tokenizers-0"] if "fastokens" in BACKENDS else ["tokenizers-1"] * 2
+    plain = "tokenizers-1" if ON_TOKENIZERS_1 else "tokenizers-0"
+    expected = ["fastokens" if "fastokens" in BACKENDS else plain, plain]
     assert [load("gpt2").backend, load("bert").backend] == expected
 
 
