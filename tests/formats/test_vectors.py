@@ -48,8 +48,6 @@ def test_a_template_needs_all_the_signs_of_its_format(name):
 
 @pytest.mark.parametrize(("name", "reply"), REPLIES)
 def test_a_reply_is_read(name, reply):
-    if ">>>all" in reply.text:
-        pytest.xfail("A header of content after a call is left in the content.")
     ids = encode(tiny(), reply.text)
     for chunks in ([ids], ids):
         stream = begin(name)
@@ -61,8 +59,6 @@ def test_a_reply_is_read(name, reply):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_reply_goes_on_from_where_the_prompt_leaves_its_turn(name):
     """The prompt ends inside the first call or, if the format has no calls, in the content."""
-    if name == "gpt_oss":
-        pytest.xfail("<|constrain|> is taken for the end of an earlier turn.")
     reply = FAMILIES[name].replies[0]
     cut = reply.text.index("é" if reply.calls else "🦉")
     for turn_start in FAMILIES[name].turn_starts:

@@ -8,7 +8,7 @@ from os.path import commonprefix
 from tests.reply.replies import encode, random_chunks, run
 from tests.support import conversations, load
 from tokenlane import InvalidInput, Prompt, Renderer, ReplyStream
-from tokenlane.chat.renderer import source_of
+from tokenlane.chat.renderer import chat_format_of, source_of
 
 OWN_TOKENIZERS = {
     "GLM-4.6": "glm-4.6",
@@ -45,6 +45,14 @@ def turns():
 
 def round_trip(renderer, history, turn, tools):
     """Assert that all that the template wrote of a turn comes back, and name those parts."""
+    traits = chat_format_of(renderer, None, True).traits
+    # What the template cannot write as one turn is rendered as several, which no reply spans.
+    if turn.get("tool_calls") and not traits.parallel_calls:
+        turn = turn | {"tool_calls": turn["tool_calls"][:1]}
+    if turn.get("tool_calls") and not traits.calls_beside_text:
+        turn = turn | {"content": ""}
+    if traits.text_after_results:  # Such text would be written inside this turn.
+        history = [m | {"content": ""} if m.get("tool_calls") else m for m in history]
     if not turn["content"] or not turn.get("tool_calls"):
         # The data has no reasoning, so real text from beside the turn stands in for it.
         turn = turn | {"reasoning": f"Asked: {history[0]['content'].strip()}"}

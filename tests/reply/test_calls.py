@@ -213,7 +213,7 @@ def test_python_values_become_json():
         ("hermes", '<tool_call>{"name": "f", "arguments": no}</tool_call>', "", ["no}"]),
         ("hermes", '<tool_call>{<tool_call>{"name": "f"} so', "<tool_call>{so", ["{}"]),
         ("qwen_xml", "<function=f><parameter=n>1</parameter>", "", ['{"n": 1}']),
-        ("qwen_xml", "<tool_call><function=f>n is 1</function></tool_call>", "", ["n is 1"]),
+        ("qwen_xml", "<tool_call><function=f>n is 1</function></tool_call>", None, []),
         ("glm", "<tool_call> is a tag", None, []),
         ("mistral", "[TOOL_CALLS]f[ARGS]just words", "", ["just words"]),
         ("llama_3", '{"name": "Ann", "age": 3}', None, []),

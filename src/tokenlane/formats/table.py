@@ -72,6 +72,7 @@ DSML = replace(
     pairs=(
         '<｜DSML｜ parameter name="{key}" string="true">{string}</｜DSML｜ parameter>',
         '<｜DSML｜ parameter name="{key}" string="false">{json}</｜DSML｜ parameter>',
+        '<｜DSML｜ parameter name="{key}">{value}</｜DSML｜ parameter>',
     ),
 )
 KIMI_K2 = replace(
@@ -106,6 +107,7 @@ GPT_OSS = ReplyFormat(
     reasoning=(
         "<|channel|>analysis<|message|>{text}<|end|><|start|>assistant<|channel|>final<|message|>",
         "<|channel|>analysis<|message|>{text}<|end|>",
+        "<|channel|>analysis to=assistant<|message|>{text}<|end|>",
     ),
     # The recipient stands before or after the channel. Built-in tools have no namespace.
     calls=[
@@ -120,6 +122,10 @@ GPT_OSS = ReplyFormat(
     # The short forms are what is left of a header when the reply is cut inside it.
     ignore=(
         "<|channel|>{skip}<|message|>",
+        # A message that the model addresses to itself is no call.
+        "^ to=assistant",
+        "<|start|>assistant to=assistant",
+        "<|channel|>{skip} to=assistant",
         "<|channel|>final",
         "<|channel|>analysis",
         "<|channel|>commentary",

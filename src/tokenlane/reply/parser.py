@@ -1,7 +1,7 @@
-"""Raw text to reasoning, content and tool calls. `machine.py` lists the modes.
+"""Raw text to reasoning, content and tool calls. `rules.py` lists the modes.
 
-Nothing that a model writes makes it raise. A call that breaks off before its name is complete
-is text. After that it is a call, and what cannot be read stays in its arguments as written.
+Nothing that a model writes makes it raise. A marker that no plausible call follows is text. Once a
+call has begun, what cannot be read stays in its arguments as written, so that they do not parse.
 """
 
 import re
@@ -11,21 +11,26 @@ from functools import cached_property
 from json.encoder import encode_basestring
 from typing import Any, Literal
 
+from tokenlane.reply import conditions
 from tokenlane.reply.arguments.envelope import Envelope
 from tokenlane.reply.arguments.json_value import JsonValue
 from tokenlane.reply.arguments.loose import Loose
-from tokenlane.reply.arguments.schema import allowed_types, parameters_by_name
+from tokenlane.reply.arguments.schema import DeclaredTools
 from tokenlane.reply.arguments.value import Value
-from tokenlane.reply.machine import FALLS_TO, Machine
+from tokenlane.reply.arguments.wrapper import Wrapper
+from tokenlane.reply.machine import Machine
 from tokenlane.reply.parser_state import ParserState, Unnamed
-from tokenlane.reply.scanner import SPACES, Marker
+from tokenlane.reply.rules import FALLS_TO
+from tokenlane.reply.scanner import SPACES, Marker, Rule
 
 # A call begins with an "id" piece and a "name" piece. The text of a piece is raw.
 Kind = Literal["content", "reasoning", "id", "name", "arguments"]
 Piece = tuple[Kind, str]
 
 _TYPES = {"string": ["string"], "json": ["array", "boolean", "null", "number", "object"]}
-_IN_CALL = ("body", "pairs", "value", "last_value", "broken")
+_IN_CALL = ("body", "pairs", "new_value", "value", "closing", "last_value", "broken")
+# A longer row of closers inside a value is text.
+_MAX_CLOSERS = 256
 _ESCAPED = frozenset('"\\' + "".join(map(chr, range(32))))
 _JSON_SYNTAX = frozenset('"{}[]<`')
 
@@ -35,7 +40,7 @@ class Parser:
         self.machine = machine
         self._scanners = machine.scanners
         self._format = machine.format
-        self._tools = tools
+        self._definitions = tools
         self.state = ParserState()
         self.pieces: list[Piece] = []
 
@@ -48,9 +53,16 @@ class Parser:
     def finish(self, is_complete: bool) -> None:
         """`is_complete` if the model ended the reply itself, so that a call may be closed."""
         state = self.state
-        if state.mode == "value":
+        if state.mode in ("new_value", "value"):
             state.mode = "last_value"
+        elif state.mode == "closing" and state.held.isspace():
+            state.closers += state.held
+            state.held = ""
         self.feed("", final=True)
+        if state.mode == "closing" and is_complete:
+            self._end_unclosed_value()
+        elif state.mode == "closing":
+            self._reopen_value()
         if state.unnamed:
             self._abandon(state.unnamed)
         elif isinstance(state.body, Envelope):
@@ -59,6 +71,8 @@ class Parser:
             self._write(reader.flush())
         if is_complete:
             self._end_call()
+        elif state.wrapper:
+            self._send(state.wrapper.flush())
 
     @property
     def in_call(self) -> bool:
@@ -81,7 +95,7 @@ class Parser:
     def passage(self) -> tuple[Kind, frozenset[str]] | None:
         """If text now passes through unchanged: as what, and which characters end that."""
         state = self.state
-        if state.held or state.padding or state.borrowed or state.unnamed:
+        if state.held or state.padding or state.borrowed or state.unnamed or state.wrapper:
             return None
         if state.mode == "content" or state.mode == "reasoning":
             return state.mode, self._scanners[state.mode].first_chars
@@ -101,8 +115,14 @@ class Parser:
         return _ESCAPED | self._scanners["value"].first_chars
 
     @cached_property
-    def _parameters(self) -> dict[str, Any]:
-        return parameters_by_name(self._tools)
+    def _tools(self) -> DeclaredTools:
+        return DeclaredTools(self._definitions)
+
+    def _holds(self, rule: Rule, match: re.Match[str]) -> bool:
+        return conditions.holds(rule, match, self.state, self._tools)
+
+    def _is_text(self, key: str) -> bool:
+        return "string" in self._tools.types_of(self.state.name, key)
 
     def _unpad(self, text: str) -> str:
         state = self.state
@@ -118,17 +138,31 @@ class Parser:
     def _scan(self, text: str, final: bool) -> str:
         """Take one step, and give the text that is left."""
         state = self.state
-        end, found = self._scanners[state.mode].find(text, final)
+        scanner = self._scanners[state.mode]
+        end, at_marker = scanner.find(text, final)
         if end and state.mode in FALLS_TO:
-            state.mode = FALLS_TO[state.mode]
+            self._fall()
             return text
         if end:
             self._emit(text[:end])
-        if found:
+        if not at_marker:
+            state.held = text[end:]
+            return ""
+        if found := scanner.match(text, end, self._holds):
             self._act(*found)
             return text[found[1].end() :]
-        state.held = text[end:]
-        return ""
+        # No condition holds, so what looked like a marker is text.
+        if state.mode in FALLS_TO:
+            self._fall()
+            return text
+        self._emit(text[end])
+        return text[end + 1 :]
+
+    def _fall(self) -> None:
+        if self.state.mode == "closing":
+            self._reopen_value()
+        else:
+            self.state.mode = FALLS_TO[self.state.mode]
 
     def _emit(self, text: str) -> None:
         state = self.state
@@ -145,6 +179,8 @@ class Parser:
         if marker.action == "json_list":
             self._read_as_json_list(True)
         if marker.action in ("call", "json_list"):
+            if state.value:
+                self._end_unclosed_value()
             self._end_call()
             self._begin_call(marker, match)
             return
@@ -153,12 +189,25 @@ class Parser:
             case "think":
                 state.mode, state.in_reasoning = "thinking", True
             case "answer":
+                state.has_reasoned = state.has_reasoned or state.in_reasoning
                 state.mode, state.in_reasoning = "opening", False
+            case "pair" if state.value and state.is_doubtful:
+                self._end_unclosed_value()
+                self._write(match[0])
             case "pair":
-                self._begin_value(match["key"].strip(), marker.body)
+                self._close_value()
+                self._begin_value(conditions.key_of(match), marker.rule.body)
             case "end_value":
-                self._write(state.value.close() if state.value else "")
-                state.mode, state.value, state.padding = "pairs", None, " "
+                self._close_value()
+                state.padding = " "
+            case "maybe_close":
+                state.mode = "closing"
+                state.closers += match[0]
+                if len(state.closers) > _MAX_CLOSERS:
+                    self._reopen_value()
+            case "doubt":
+                state.is_doubtful = True
+                self._emit(match[0])
             case "close" | "leave":
                 self._end_call()
                 state.mode, state.padding = "between" if marker.action == "close" else "after", " "
@@ -170,28 +219,37 @@ class Parser:
         self.state.in_json_list = is_list
 
     def _begin_call(self, marker: Marker, match: re.Match[str]) -> None:
-        state, slots = self.state, match.groupdict()
+        state = self.state
+        body = marker.rule.body
         state.unnamed = Unnamed(marker.is_weak, [match[0]])
-        if marker.body == "call":
+        if body == "call":
             state.mode, state.body = "body", Envelope()
-        elif not self._announce(state.unnamed, slots["name"], slots.get("id")):
+        elif not self._announce(state.unnamed, *self._name_and_id(marker.rule, match)):
             self._abandon(state.unnamed)
-        elif marker.body == "pairs":
+        elif body == "pairs":
             state.mode, state.padding = "pairs", " "
-        elif marker.body == "arguments":
+        elif body == "arguments":
             state.mode, state.body, state.padding = "body", JsonValue(), " "
         else:
             state.mode, state.body = "body", Loose(self.machine.quote, "{", wants_key=True)
             self._write("{")
 
+    def _name_and_id(self, rule: Rule, match: re.Match[str]) -> tuple[str, str | None]:
+        name = match["name"]
+        meant = conditions.ungarbled(name, rule.namespace, self._tools) if rule.namespace else None
+        return meant or (name, match.groupdict().get("id"))
+
     def _announce(self, unnamed: Unnamed, name: str, given_id: str | None = None) -> bool:
-        if unnamed.is_weak and name not in self._parameters:
+        if unnamed.is_weak and name not in self._tools:
             return False
         state, own_id = self.state, given_id or secrets.token_hex(5)[:9]
         call_id = self._format.call_id.replace("{id}", own_id).replace("{name}", name)
         self.pieces += [("id", call_id), ("name", name)]
         state.name, state.unnamed, state.has_arguments = name, None, False
+        state.has_reasoned = state.has_reasoned or state.in_reasoning
         state.in_reasoning, state.borrowed = False, 0
+        if self._tools.lists_its_keys(name):
+            state.wrapper = Wrapper()
         self._write("".join(unnamed.arguments))
         return True
 
@@ -211,6 +269,8 @@ class Parser:
                 if not (body.name and self._announce(unnamed, body.name)):
                     return self._wait_for_name(unnamed, text, rest, bool(body.name))
                 arguments = ""
+        elif isinstance(body, Loose):
+            arguments, rest = body.read(text, self._is_text)
         else:
             arguments, rest = body.read(text)
         self._write(arguments)
@@ -232,10 +292,41 @@ class Parser:
 
     def _begin_value(self, key: str, body: str) -> None:
         state = self.state
-        types = _TYPES.get(body) or allowed_types(self._parameters.get(state.name), key)
-        state.mode, state.value = "value", Value(types)
+        types = _TYPES.get(body) or self._tools.types_of(state.name, key)
+        state.mode, state.value = "new_value", Value(types)
+        if key in self._tools.keys_of(state.name) and key not in state.keys:
+            state.keys.append(key)
         lead = ", " if state.has_arguments else "{"
         self._write(f"{lead}{encode_basestring(key)}: {state.value.open()}")
+
+    def _close_value(self) -> None:
+        state = self.state
+        if state.value:
+            self._write(state.value.close())
+        state.mode = "pairs"
+        state.value = None
+        state.closers = ""
+        state.is_doubtful = False
+
+    def _reopen_value(self) -> None:
+        """The closers that were kept are a part of the value."""
+        state = self.state
+        self._emit(state.closers)
+        state.mode = "value"
+        state.closers = ""
+        state.is_doubtful = True
+
+    def _end_unclosed_value(self) -> None:
+        """A doubtful value is left open, so that no client takes it for what was meant."""
+        state = self.state
+        if state.value and state.is_doubtful:
+            self._reopen_value()
+            self._write(state.value.flush())
+            state.mode = "broken"
+            state.value = None
+            state.is_doubtful = False
+        else:
+            self._close_value()
 
     def _end_call(self) -> None:
         state = self.state
@@ -243,9 +334,24 @@ class Parser:
             self._write("{}")
         elif state.mode == "pairs":
             self._write("}")
-        state.name, state.has_arguments = "", False
+        if state.wrapper:
+            self._send(state.wrapper.unwrap(self._tools.keys_of(state.name)))
+        state.name = ""
+        state.has_arguments = False
+        state.keys.clear()
 
     def _write(self, arguments: str) -> None:
-        if arguments:
-            self.state.has_arguments = True
+        if not arguments:
+            return
+        state = self.state
+        state.has_arguments = True
+        if state.wrapper is None:
             self.pieces.append(("arguments", arguments))
+        elif not state.wrapper.keeps(arguments, self._tools.keys_of(state.name)):
+            self._send(state.wrapper.flush())
+
+    def _send(self, kept: str) -> None:
+        """Send the arguments that were kept in case they were wrapped, and keep no more."""
+        self.state.wrapper = None
+        if kept:
+            self.pieces.append(("arguments", kept))

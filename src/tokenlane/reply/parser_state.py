@@ -8,7 +8,8 @@ from tokenlane.reply.arguments.envelope import Envelope
 from tokenlane.reply.arguments.json_value import JsonValue
 from tokenlane.reply.arguments.loose import Loose, Short
 from tokenlane.reply.arguments.value import Value
-from tokenlane.reply.machine import Mode
+from tokenlane.reply.arguments.wrapper import Wrapper
+from tokenlane.reply.rules import Mode
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**32)]
 
@@ -24,6 +25,7 @@ class Unnamed(msgspec.Struct):
 class ParserState(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     mode: Mode = "opening"
     in_reasoning: bool = False
+    has_reasoned: bool = False
     held: Short = ""
     # Whitespace to drop, if it comes next.
     padding: Short = ""
@@ -36,4 +38,11 @@ class ParserState(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True
     has_arguments: bool = False
     unnamed: Unnamed | None = None
     body: JsonValue | Envelope | Loose | None = None
+    wrapper: Wrapper | None = None
+    # The declared keys that the call has had, and its open value.
+    keys: list[str] = []
     value: Value | None = None
+    # Closers of the call, met inside the value. What follows them tells if they are its text.
+    closers: Short = ""
+    # Whether the value holds a closer as text. If its own is then missing, its end is unknown.
+    is_doubtful: bool = False

@@ -4,14 +4,14 @@ Every slot and every run of whitespace in a marker is bounded, so what is held b
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from tokenlane.formats.patterns import SLOT
 from tokenlane.reply.stand_ins import STAND_INS, StandIns
 
 SPACES = " \t\r\n"
-_OPTIONAL = {" ": f"[{SPACES}]{{0,32}}+", "\n": "\n?"}
+_OPTIONAL = {" ": f"[{SPACES}]{{0,32}}+", "\n": "\n?", "quote": "[\"']?"}
 _NAME = r"\w./:\-"
 # For each slot: its characters, and how many it takes.
 _SLOTS = {
@@ -22,7 +22,28 @@ _SLOTS = {
 }
 
 Action = Literal[
-    "think", "answer", "drop", "call", "json_list", "close", "leave", "pair", "end_value"
+    "think",
+    "answer",
+    "drop",
+    "call",
+    "json_list",
+    "close",
+    "leave",
+    "pair",
+    "end_value",
+    "maybe_close",
+    "doubt",
+]
+# What only the parser can tell, from the tools and from what it has read: see `conditions.py`.
+Condition = Literal[
+    "plausible_name",
+    "declared_name",
+    "garbled_name",
+    "new_key",
+    "same_key",
+    "whole_value",
+    "not_text",
+    "has_reasoned",
 ]
 
 
@@ -32,25 +53,37 @@ class Rule(NamedTuple):
     action: Action
     pattern: str
     body: str = ""
-    # Matches only where this follows, which is left unread.
-    before: str = ""
+    # It matches only where one of these follows, which is left unread.
+    before: tuple[str, ...] = ()
+    # Whether it also matches where the reply ends too early to tell.
+    or_end: bool = False
+    when: Condition | None = None
+    # For the head of a call: names that make it no call, and the word that precedes a name.
+    not_named: tuple[str, ...] = ()
+    namespace: str = ""
 
 
 class Marker:
     """A rule, compiled for one tokenizer."""
 
     def __init__(self, rule: Rule, stand_ins: StandIns) -> None:
-        self.action, self.body = rule.action, rule.body
+        self.rule = rule
+        self.action = rule.action
         pattern = rule.pattern.rstrip(" \n")
         # Whitespace after a marker is dropped as it comes, so that the marker acts at once.
         self.padding = rule.pattern[len(pattern) :]
         # With no word in it, as Llama's "{", a marker could as well begin an ordinary answer.
         self.is_weak = not any(map(str.isalpha, SLOT.sub("", pattern)))
-        atoms, ahead = _atoms(pattern, stand_ins), _atoms(rule.before.rstrip(" \n"), stand_ins)
-        self.regex = re.compile("".join(map(_capturing, atoms)) + _lookahead(atoms, ahead))
-        self.partial = _partial(atoms + ahead)
+        atoms = _atoms(pattern, stand_ins)
+        followers = [_atoms(f" {text.strip()}", stand_ins) for text in rule.before]
+        lookahead = _lookahead(atoms, followers, rule.or_end)
+        self.regex = re.compile("".join(map(_capturing, atoms)) + lookahead)
+        self.partial = _partial(atoms, followers)
         first = next(at for at, atom in enumerate(atoms) if atom not in _OPTIONAL)
         self.first_chars = "".join(atoms[: first + 1]).replace(" ", SPACES)
+
+
+Found = tuple[Marker, re.Match[str]]
 
 
 class Scanner:
@@ -65,24 +98,57 @@ class Scanner:
         self._find_whole = whole.match if anchored else whole.search
         self._find_partial = partial.match if anchored else partial.search
 
-    def find(self, text: str, final: bool) -> tuple[int, tuple[Marker, re.Match[str]] | None]:
-        """How much of the text is surely no marker, and the marker that follows it, if whole."""
+    def find(self, text: str, final: bool) -> tuple[int, bool]:
+        """How much of the text is surely no marker, and whether a whole one follows that."""
         partial = None if final else self._find_partial(text)
         hold = partial.start() if partial else len(text)
-        whole = self._find_whole(text)
-        if whole and (start := whole.start()) < hold:
-            for marker in self._markers:
-                if match := marker.regex.match(text, start):
-                    return start, (marker, match)
-        return hold, None
+        whole = self._find_whole(text) if hold else None
+        if whole and whole.start() < hold:
+            return whole.start(), True
+        return hold, False
+
+    def match(
+        self, text: str, at: int, holds: Callable[[Rule, re.Match[str]], bool]
+    ) -> Found | None:
+        """The first marker at this place whose condition holds."""
+        for marker in self._markers:
+            match = marker.regex.match(text, at)
+            if match and (marker.rule.when is None or holds(marker.rule, match)):
+                return marker, match
+        return None
 
 
 def _atoms(pattern: str, stand_ins: StandIns) -> list[str]:
     """Single characters, and the names of slots."""
-    parts = enumerate(SLOT.split(pattern))
-    return [
-        atom for at, part in parts for atom in ([part] if at % 2 else stand_ins.as_sampled(part))
-    ]
+    atoms: list[str] = []
+    for at, part in enumerate(SLOT.split(pattern)):
+        atoms += [part] if at % 2 else stand_ins.as_sampled(part)
+    atoms = list(_with_lax_tags(atoms))
+    while atoms[-1] in _OPTIONAL:
+        atoms.pop()
+    return atoms
+
+
+def _with_lax_tags(atoms: list[str]) -> Iterator[str]:
+    """Quotes and spaces inside a tag do not matter. A marker such as `<|end|>` is no tag."""
+    in_tag = False
+    for last, atom, following in zip(["", *atoms], atoms, [*atoms[1:], ""], strict=False):
+        if atom == "<":
+            in_tag = following != "|"
+        if in_tag and atom == "=":
+            yield from (" ", "=", " ") if following == '"' else (" ", "=", " ", "quote")
+        elif in_tag and atom == '"':
+            yield "quote"
+        elif atom == ">" and in_tag and last in _SLOTS:
+            yield from ("quote", " ", ">")
+        elif atom == ">" and (in_tag or "<" not in atoms) and (last.isalpha() or last == '"'):
+            yield from (" ", ">")
+        elif in_tag and (atom == "<" or (last, atom) == ("<", "/")):
+            yield from (atom, " ")
+        else:
+            yield atom
+        if atom == ">":
+            in_tag = False
 
 
 def _whole(atom: str) -> str:
@@ -93,17 +159,23 @@ def _capturing(atom: str) -> str:
     return f"(?P<{atom}>{_whole(atom)})" if atom in ("name", "id", "key") else _whole(atom)
 
 
-def _lookahead(atoms: list[str], ahead: list[str]) -> str:
-    if ahead:
-        return f"(?={''.join(map(_whole, ahead))})"
+def _lookahead(atoms: list[str], followers: list[list[str]], or_end: bool) -> str:
     # A name at the end is whole once something follows it, other than more words.
-    return f"(?= ?[^ {_NAME}])" if atoms[-1] == "name" else ""
+    name_end = f"(?= ?[^ {_NAME}])" if atoms[-1] == "name" else ""
+    choices = ["".join(map(_whole, follower)) for follower in followers]
+    if or_end:
+        choices += [_partial(follower, []) for follower in followers]
+    return f"{name_end}(?={'|'.join(choices)})" if choices else name_end
 
 
-def _partial(atoms: list[str]) -> str:
+def _partial(atoms: list[str], followers: list[list[str]]) -> str:
     """Matches the beginning of a marker at the end of a text: each atom may meet the end."""
-    if atoms[-1] == "name":
+    end = r"\Z"
+    if followers:
+        end = f"(?:{'|'.join(_partial(follower, []) for follower in followers)})"
+    elif atoms[-1] == "name":
         atoms = [*atoms, " "]
     elif atoms[-1] not in _SLOTS:
         atoms = atoms[:-1]
-    return "".join(f"(?:{_whole(atom)}|\\Z)" for atom in atoms) + r"\Z"
+    steps = [_OPTIONAL.get(atom) or f"(?:{_whole(atom)}|\\Z)" for atom in atoms]
+    return "".join(steps) + end

@@ -79,6 +79,8 @@ def _raw_text(machine: Machine, core: Core, ids: list[int]) -> tuple[str, int]:
     vocabulary = core.vocabulary()
     text = ""
     boundary = 0
+    # Where the boundary was before the latest added token.
+    earlier_boundary = 0
     # The bytes of the ordinary tokens since the last added one.
     run = bytearray()
     for token_id in ids:
@@ -86,6 +88,9 @@ def _raw_text(machine: Machine, core: Core, ids: list[int]) -> tuple[str, int]:
         if stand_in or token_id in vocabulary.special_ids or token_id in core.end_ids:
             text += run.decode(errors="ignore") + (stand_in or core.spelling(token_id))
             run.clear()
+            if stand_in in machine.skip_ends:  # As gpt-oss's `<|constrain|>`, it was in a head.
+                boundary = earlier_boundary
+            earlier_boundary = boundary
             if not stand_in:
                 boundary = len(text)
         elif token_id < core.vocab_size:

@@ -4,6 +4,7 @@ import json
 import math
 import re
 import sys
+from collections.abc import Callable
 from json.encoder import encode_basestring
 from typing import Annotated
 
@@ -19,17 +20,26 @@ _WORD = re.compile(rf"[^][(){{}},<{STAND_INS}]{{1,256}}")
 _ESCAPE = re.compile(r"\\(?:x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)", re.DOTALL)
 _UNFINISHED_ESCAPE = re.compile(r"\\(?:x\w?|u\w{0,3}|U\w{0,7})?\Z")
 _AFTER_STRING = re.compile(r"\s{0,32}(?:([,:)\]}])|\Z)")
+# How far a string's closing quote is looked for, if its opening quote is missing.
+_PATIENCE = 256
+_CALL_END = re.compile(rf"[{STAND_INS}]|\}}<\w")
+_BEFORE_LATER_STRING = re.compile(r",.*[,:\[]\s*", re.DOTALL)
 _QUOTES = ('"""', "'''", '"', "'")
 
 # A saved state comes from a client, which must not make each step costly.
 Short = Annotated[str, msgspec.Meta(max_length=8192)]
 # JSON text and how many characters it stands for, or None to wait for more.
 _Step = tuple[str, int] | None
+_NO_STEP = ("", 0)
 
 
 def escape(text: str) -> str:
     """Text as it stands inside a JSON string."""
     return encode_basestring(text)[1:-1]
+
+
+def _never(key: str) -> bool:
+    return False
 
 
 class Loose(msgspec.Struct, tag=True):
@@ -45,12 +55,17 @@ class Loose(msgspec.Struct, tag=True):
     owes_comma: bool = False
     held: Short = ""
     closed: bool = False
+    # The outermost key, from when it is read until its value begins.
+    key: Short = ""
 
-    def read(self, text: str) -> tuple[str, str | None]:
-        """New JSON, and what follows the value once it has ended."""
+    def read(self, text: str, is_text: Callable[[str], bool] = _never) -> tuple[str, str | None]:
+        """New JSON, and what follows the value once it has ended.
+
+        `is_text` says whether the schema wants a string for an outermost key.
+        """
         text, self.held, written = self.held + text, "", ""
         while text and not self.closed:
-            step = self._inside(text) if self.open_quote else self._outside(text)
+            step = self._inside(text) if self.open_quote else self._outside(text, is_text)
             if step is None:
                 self.held = text
                 return written, None
@@ -60,9 +75,12 @@ class Loose(msgspec.Struct, tag=True):
         return written, text if self.closed else None
 
     def flush(self) -> str:
+        if self.key and not self.wants_key:  # It waited for a closing quote that never came.
+            written, rest = self.read("")
+            return written + (rest or "") + self.held
         return self.held
 
-    def _outside(self, text: str) -> _Step:
+    def _outside(self, text: str, is_text: Callable[[str], bool]) -> _Step:
         char = text[0]
         if char.isspace():
             return "", 1
@@ -75,29 +93,59 @@ class Loose(msgspec.Struct, tag=True):
             self.brackets, self.owes_comma = self.brackets[:-1], False
             self.closed = not self.brackets
             return closer, 1
-        step = self._item(text)
+        is_value = bool(self.key) and not self.wants_key
+        step = self._item(text, wants_text=is_value and is_text(self.key))
+        if step and is_value:
+            self.key = ""
         if step and step[1] and self.owes_comma:
             self.owes_comma = False
             return ", " + step[0], step[1]
         return step
 
-    def _item(self, text: str) -> _Step:
+    def _item(self, text: str, wants_text: bool) -> _Step:
         for quote in filter(None, (self.quote, *_QUOTES)):
             if text.startswith(quote):
                 self.open_quote = quote
                 return '"', len(quote)
             if quote.startswith(text):
                 return None
+        if wants_text and (step := self._unopened(text)) != _NO_STEP:
+            return step
         if text[0] in "([{" and len(self.brackets) < MAX_DEPTH:
             self.wants_key = text[0] == "{"
             self.brackets += "{" if self.wants_key else "["
             return self.brackets[-1], 1
         word = (_KEY if self.wants_key else _WORD).match(text)
         if word is None:
-            return "", 0
+            return _NO_STEP
         if word.end() == len(text):
             return None
-        return (encode_basestring if self.wants_key else _scalar)(word[0].strip()), word.end()
+        if not self.wants_key:
+            if self.quote and text.startswith(self.quote, word.end()):
+                return encode_basestring(word[0]), word.end() + len(self.quote)
+            if self.quote and self.quote.startswith(text[word.end() :]):
+                return None
+            return _scalar(word[0].strip()), word.end()
+        if self.quote and len(self.brackets) == 1:
+            self.key = word[0].strip()
+        return encode_basestring(word[0].strip()), word.end()
+
+    def _unopened(self, text: str) -> _Step:
+        """A string that lacks its opening quote, if the next quote cannot be another's opener."""
+        window = text[:_PATIENCE]
+        string, quote, _ = window.partition(self.quote)
+        if _CALL_END.search(string):
+            return _NO_STEP
+        if quote:
+            is_opener = _BEFORE_LATER_STRING.fullmatch(string, max(string.find(","), 0))
+            return _NO_STEP if is_opener else (encode_basestring(string), len(string + quote))
+        if len(window) < _PATIENCE:
+            return None
+        word = _WORD.match(window)
+        if word is None or not _scalar(word[0].strip()).startswith('"'):
+            return _NO_STEP
+        self.open_quote = self.quote
+        return '"' + escape(text[0]), 1
 
     def _inside(self, text: str) -> _Step:
         quote, is_own = self.open_quote, self.open_quote == self.quote

@@ -1,8 +1,9 @@
-"""Which JSON types a tool's schema allows for one argument."""
+"""What the tools' schemas say of their arguments. A schema is a caller's, and may be anything."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+# References can form a circle.
 _MAX_SCHEMAS = 64
 _TYPE_NAMES = {
     str: "string",
@@ -20,36 +21,77 @@ def type_name(value: object) -> str:
     return _TYPE_NAMES.get(type(value), "")
 
 
-def parameters_by_name(tools: Iterable[Any]) -> dict[str, Any]:
-    functions = (_get(tool, "function") or tool for tool in tools)
-    return {str(_get(function, "name")): _get(function, "parameters") for function in functions}
+class DeclaredTools:
+    """A prompt's tools, by name."""
+
+    def __init__(self, tools: Iterable[Any]) -> None:
+        functions = (_get(tool, "function") or tool for tool in tools)
+        self._schemas = {str(_get(each, "name")): _get(each, "parameters") for each in functions}
+        self._keys: dict[str, frozenset[str] | None] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._schemas
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._schemas)
+
+    def keys_of(self, name: str) -> frozenset[str]:
+        return self._listed_keys(name) or frozenset()
+
+    def lists_its_keys(self, name: str) -> bool:
+        """Whether the tool has `properties`, and does not invite other keys."""
+        if self._listed_keys(name) is None:
+            return False
+        return not _get(self._schemas[name], "additionalProperties")
+
+    def types_of(self, name: str, key: str) -> list[str]:
+        """The JSON types of one argument. There are none where the schema does not say."""
+        root = self._schemas.get(name)
+        branches = _branches(root, [root])
+        if key in self.keys_of(name):
+            own = [_get(_get(branch, "properties"), key) for branch in branches]
+        else:
+            own = [_get(branch, "additionalProperties") for branch in branches]
+        schemas = _branches(root, [schema for schema in own if schema])
+        return sorted({found for schema in schemas for found in _types(schema)} - {""})
+
+    def _listed_keys(self, name: str) -> frozenset[str] | None:
+        if name in self._schemas and name not in self._keys:
+            root = self._schemas[name]
+            found = [_get(branch, "properties") for branch in _branches(root, [root])]
+            maps = [properties for properties in found if isinstance(properties, dict)]
+            self._keys[name] = frozenset().union(*maps) if maps else None
+        return self._keys.get(name)
 
 
-def allowed_types(parameters: Any, key: str) -> list[str]:
-    """Empty where the schema does not say. A schema is a caller's, so it may have any shape."""
-    schemas = [_get(_get(parameters, "properties"), key)]
-    types: set[str] = set()
-    for count, schema in enumerate(schemas):
-        if count == _MAX_SCHEMAS:  # References can form a circle.
+def _branches(root: Any, schemas: list[Any]) -> list[Any]:
+    """Some schemas, and all that their unions and references lead to."""
+    for schema in schemas:
+        if len(schemas) > _MAX_SCHEMAS:
             break
-        declared = _get(schema, "type")
-        types.update(_DECLARED.get(str(name), "") for name in _list(declared) or [declared])
-        if declared is None:
-            types.update(map(type_name, _list(_get(schema, "enum"))))
-        if isinstance(schema, dict) and "const" in schema:
-            types.add(type_name(schema["const"]))
-        if _get(schema, "nullable"):
-            types.add("null")
-        for union in ("anyOf", "oneOf", "allOf"):
-            schemas += _list(_get(schema, union))
-        if isinstance(reference := _get(schema, "$ref"), str):
-            schemas.append(_follow(parameters, reference))
-    return sorted(types - {""})
+        if isinstance(schema, dict):
+            for union in ("anyOf", "oneOf", "allOf"):
+                schemas += _list(schema.get(union))
+            if isinstance(reference := schema.get("$ref"), str):
+                schemas.append(_follow(root, reference))
+    return schemas
+
+
+def _types(schema: Any) -> Iterator[str]:
+    declared = _get(schema, "type")
+    for name in _list(declared) or [declared]:
+        yield _DECLARED.get(str(name), "")
+    if declared is None:
+        yield from map(type_name, _list(_get(schema, "enum")))
+    if isinstance(schema, dict) and "const" in schema:
+        yield type_name(schema["const"])
+    if _get(schema, "nullable"):
+        yield "null"
 
 
 def _follow(root: Any, reference: str) -> Any:
     for step in reference.split("/")[1:]:
-        root = _get(root, step)
+        root = _get(root, step.replace("~1", "/").replace("~0", "~"))
     return root
 
 

@@ -23,7 +23,7 @@ class Value(msgspec.Struct, tag=True):
     loose: Loose | None = None
 
     def __post_init__(self) -> None:
-        if not self._may_be_text() and sum(map(len, self.kept)) > PATIENCE:
+        if not self.may_be_text() and sum(map(len, self.kept)) > PATIENCE:
             raise ValueError("a saved value keeps more than a stream would")
 
     def open(self) -> str:
@@ -51,23 +51,31 @@ class Value(msgspec.Struct, tag=True):
     def flush(self) -> str:
         return self.loose.flush() if self.loose else "".join(self.kept)
 
+    def may_be_text(self) -> bool:
+        return not self.types or "string" in self.types
+
+    def is_whole(self) -> bool:
+        """Whether it cannot be text, and is complete as something else."""
+        if self.is_string or self.may_be_text():
+            return False
+        if self.loose:
+            return self.loose.closed
+        return any(map(self._fits, self._readings("".join(self.kept).strip())))
+
     def _commit(self) -> str:
         text = "".join(self.kept)
-        if not text.lstrip().startswith(("[", "{") if self._may_be_text() else ("[", "{", "(")):
+        if not text.lstrip().startswith(("[", "{") if self.may_be_text() else ("[", "{", "(")):
             self.kept, self.is_string = [], True
             return '"' + escape(text)
-        if self._may_be_text():
+        if self.may_be_text():
             return ""  # Only its end will tell JSON from text that looks like it.
         self.kept, self.loose = [], Loose()
         return self.write(text)
 
-    def _may_be_text(self) -> bool:
-        return not self.types or "string" in self.types
-
     def _readings(self, text: str) -> list[str]:
         # Some templates write Python's repr, and their models do the same.
         readings = [_PYTHON_CONSTANTS.get(text, text)]
-        if not self._may_be_text():
+        if not self.may_be_text():
             written, rest = Loose().read(f"[{text}]")
             if rest == "" and (not written.startswith('["') or text.startswith("'")):
                 readings.append(written[1:-1])
@@ -78,7 +86,7 @@ class Value(msgspec.Struct, tag=True):
             found = type_name(json.loads(reading, parse_constant=_refuse))
         except (ValueError, RecursionError):
             return False
-        if not self._may_be_text():
+        if not self.may_be_text():
             return True
         return found != "string" and (not self.types or found in self.types)
 

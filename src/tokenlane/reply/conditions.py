@@ -1,0 +1,69 @@
+"""Whether a marker counts, where that depends on the tools or on what has been read."""
+
+import re
+
+from tokenlane.reply.arguments.schema import DeclaredTools
+from tokenlane.reply.parser_state import ParserState
+from tokenlane.reply.scanner import Rule
+
+_NUMBER_AT_END = re.compile(r"(.*?)(\d+)")
+
+
+def holds(rule: Rule, match: re.Match[str], state: ParserState, tools: DeclaredTools) -> bool:
+    match rule.when:
+        case "plausible_name":
+            name = match["name"]
+            return name not in rule.not_named and (name in tools or not _is_prose(match))
+        case "declared_name":
+            return match["name"] in tools
+        case "garbled_name":
+            return ungarbled(match["name"], rule.namespace, tools) is not None
+        case "new_key":
+            key = key_of(match)
+            return key in tools.keys_of(state.name) and key not in state.keys
+        case "same_key":
+            return state.keys[-1:] == [key_of(match)]
+        case "whole_value":
+            return state.value is not None and state.value.is_whole()
+        case "not_text":
+            return state.value is not None and not state.value.may_be_text()
+        case "has_reasoned":
+            return state.has_reasoned
+        case None:
+            return True
+
+
+def key_of(match: re.Match[str]) -> str:
+    """A key may hold an apostrophe, so its slot also takes one that closes a quotation."""
+    key = match["key"].strip()
+    is_quoted = match.string.endswith("'", 0, match.start("key"))
+    return key.removesuffix("'") if is_quoted else key
+
+
+def ungarbled(header: str, namespace: str, tools: DeclaredTools) -> tuple[str, str | None] | None:
+    """The one tool that a header such as `functions_find_1` can mean, and the call's number.
+
+    Models copy such headers from ids whose punctuation a client has replaced or removed.
+    """
+    numbered = (re.fullmatch(r"(.*)[\W_](\d+)", header), _NUMBER_AT_END.fullmatch(header))
+    parted, joined = ((found[1], found[2]) if found else None for found in numbered)
+    for text, number in filter(None, (parted, (header, None), joined)):
+        if text in tools:
+            return text, number
+        spellings = (_letters(text), _letters(text).removeprefix(_letters(namespace)))
+        names = [name for name in tools if _letters(name) in spellings]
+        names = [name for name in names if text.endswith(name)] or names
+        if len(names) == 1:
+            return names[0], number
+    return None
+
+
+def _is_prose(match: re.Match[str]) -> bool:
+    """As in `<tool_call> and </tool_call>`, or `<tool_call>...</tool_call>`."""
+    start, end = match.span("name")
+    stands_apart = match.string[start - 1 : start] == match.string[end : end + 1] == " "
+    return stands_apart or not _letters(match["name"])
+
+
+def _letters(text: str) -> str:
+    return "".join(filter(str.isalnum, text))
