@@ -1,6 +1,6 @@
 """JSON that is written a part at a time, so that a huge answer never holds up the event loop."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import msgspec
 
@@ -40,3 +40,9 @@ def encode_in_parts(value: object) -> list[bytes]:
         parts += found.parts
         parts.append(after)
     return parts
+
+
+def server_event(kind: str, fields: Mapping[str, object]) -> bytes:
+    """A server-sent event whose name is also the `type` of its data."""
+    data = b"".join(encode_in_parts({"type": kind, **fields}))
+    return b"event: %b\ndata: %b\n\n" % (kind.encode(), data)

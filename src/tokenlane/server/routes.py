@@ -1,7 +1,9 @@
 """Every route of the server."""
 
 from tokenlane.server import page, status
+from tokenlane.server.api.messages import routes as messages
 from tokenlane.server.api.openai import routes as openai
+from tokenlane.server.api.responses import routes as responses
 from tokenlane.server.api.vllm import derender, render, tokenize
 from tokenlane.server.openapi import with_openapi
 
@@ -11,6 +13,8 @@ ROUTES = with_openapi(
         *render.ROUTES,
         *derender.ROUTES,
         *openai.ROUTES,
+        *responses.ROUTES,
+        *messages.ROUTES,
         *page.ROUTES,
         *status.ROUTES,
     ]

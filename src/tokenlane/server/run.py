@@ -15,6 +15,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from tokenlane.errors import TokenlaneError
+from tokenlane.server.api.chat_json import IGNORED_TOOLS_HEADER
 from tokenlane.server.app import App
 from tokenlane.server.connection import Connection
 from tokenlane.server.logs import configure_logging
@@ -91,7 +92,7 @@ def _with_cors(app: App, origins: tuple[str, ...]) -> ASGIApp:
         allow_origins=origins,
         allow_methods=("GET", "POST"),
         allow_headers=("*",),
-        expose_headers=("x-request-id", "retry-after", "x-tokenlane-ignored-tools"),
+        expose_headers=("x-request-id", "retry-after", IGNORED_TOOLS_HEADER),
     )
 
 

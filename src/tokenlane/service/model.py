@@ -8,7 +8,7 @@ from typing import Self
 from msgspec.structs import replace
 
 from tokenlane.chat.media.layouts import LAYOUTS
-from tokenlane.chat.renderer import Renderer
+from tokenlane.chat.renderer import Renderer, store_of
 from tokenlane.constraints.bad_words import BadWords
 from tokenlane.engines.engine import Engine
 from tokenlane.engines.table import NAMES, make_engine
@@ -29,6 +29,7 @@ from tokenlane.service.prompts import Rendered
 from tokenlane.service.request import Chat, GenerationRequest, Texts
 from tokenlane.service.settings import Settings
 from tokenlane.service.startup import info_without_tokenizer, sampling_defaults
+from tokenlane.service.translations import Translations
 from tokenlane.tokenizer.tokenizer import core_of
 
 MAX_PROMPTS = 4096
@@ -171,6 +172,9 @@ class ServedModel:
     async def detokenize(self, ids: list[int], skip_special_tokens: bool) -> str:
         size = 4 * len(ids)
         return await run(self.pool, prompts.detokenize, ids, skip_special_tokens, chars=size)
+
+    def translations(self, cache_salt: str | None) -> Translations:
+        return Translations(store_of(self.renderer).cache, cache_salt)
 
     def check_engine(self) -> Engine:
         if self.engine is None:
