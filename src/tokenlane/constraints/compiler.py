@@ -1,20 +1,21 @@
-"""`GrammarCompiler`: a schema, a regex, choices or a Lark grammar to a `Matcher`."""
+"""`GrammarCompiler`: a schema, a regex, choices or a grammar in Lark or GBNF to a `Matcher`."""
 
 import asyncio
+import json
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
-from tokenlane.constraints import compile_guard
+from tokenlane.constraints import compile_guard, schemas
 from tokenlane.constraints.grammar import (
     Kind,
     Reasoning,
-    Unsupported,
     checked_source,
     for_llguidance,
 )
 from tokenlane.constraints.matcher import Matcher, check_state
+from tokenlane.constraints.refusals import Unsupported
 from tokenlane.constraints.spelling import encode_inside
 from tokenlane.errors import InvalidInput
 from tokenlane.formats import ReplyFormat, resolve_format
@@ -28,8 +29,10 @@ if TYPE_CHECKING:
 CACHED_GRAMMARS = 64
 # With one, a slow grammar would hold up every other.
 _THREADS = 2
-# Up to this size, llguidance's own limits bound its stack and its time.
-_SAFE_CHARS = 2048
+
+
+class _TooComplex(Unsupported):
+    """Each try at such a grammar takes seconds, so it gets only one."""
 
 
 class GrammarOptions(TypedDict, total=False):
@@ -40,6 +43,8 @@ class GrammarOptions(TypedDict, total=False):
     regex: str | None
     choice: Sequence[str] | None
     lark: str | None
+    gbnf: str | None
+    strict: bool
     reply_format: ReplyFormat | str | None
     in_reasoning: bool
 
@@ -66,11 +71,14 @@ class GrammarCompiler:
         regex: str | None = None,
         choice: Sequence[str] | None = None,
         lark: str | None = None,
+        gbnf: str | None = None,
+        strict: bool = True,
         reply_format: ReplyFormat | str | None = None,
         in_reasoning: bool = False,
     ) -> Matcher:
-        """A new matcher for exactly one of the five kinds of grammar.
+        """A new matcher for exactly one of the six kinds of grammar.
 
+        Unless it is `strict`, a schema loses the keywords that cannot be enforced.
         With a `reply_format`, the reply may reason freely before the grammar applies.
         `in_reasoning` says that the prompt has already opened the reasoning.
         """
@@ -81,15 +89,18 @@ class GrammarCompiler:
             ("regex", regex),
             ("choice", choice),
             ("lark", lark),
+            ("gbnf", gbnf),
         ]
         given = [(kind, value) for kind, value in given if value is not None]
         if len(given) != 1:
-            raise InvalidInput("Give exactly one of json_schema, json_object, regex, choice, lark.")
+            raise InvalidInput(
+                "Give exactly one of json_schema, json_object, regex, choice, lark, gbnf."
+            )
         [(kind, value)] = given
         source = checked_source(kind, value)
         reasoning = _reasoning(core, resolve_format(reply_format), in_reasoning)
-        start = self._cached_start(kind, for_llguidance(kind, source, reasoning, core.added_ids))
-        return Matcher(start.deep_copy(), core, kind, source, reasoning)
+        start, enforced = self._cached_start(kind, json.dumps(source), reasoning, strict)
+        return Matcher(start.deep_copy(), core, kind, json.loads(enforced), reasoning)
 
     async def compile_async(self, **options: Unpack[GrammarOptions]) -> Matcher:
         """`compile`, on a thread of the compiler's own."""
@@ -104,13 +115,50 @@ class GrammarCompiler:
             )
         return core_of(self._tokenizer)
 
-    def _start(self, kind: Kind, grammar: str) -> "LLMatcher":
+    def _start(
+        self, kind: Kind, source_json: str, reasoning: Reasoning | None, strict: bool
+    ) -> tuple["LLMatcher", str]:
+        """The state before any token, and the JSON of the source that it enforces."""
+        source = json.loads(source_json)
+        if kind != "json_schema":
+            return self._build(kind, source, reasoning), source_json
+        schemas.simplify(source)
+        return self._build_schema(source, reasoning, strict), json.dumps(source)
+
+    def _build_schema(
+        self, schema: schemas.Schema, reasoning: Reasoning | None, strict: bool
+    ) -> "LLMatcher":
+        """A schema that compiles as it is, is never relaxed."""
+        try:
+            return self._build("json_schema", schema, reasoning)
+        except _TooComplex:
+            raise
+        except InvalidInput as error:
+            if error.param != "json_schema":
+                raise
+            if strict:
+                fault = schemas.first_fault(schema, self._compiles)
+                raise (fault.error() if fault else error) from None
+        schemas.relax(schema)
+        return self._build_schema(schema, reasoning, strict=True)
+
+    def _compiles(self, schema: schemas.Schema) -> bool:
+        try:
+            self._build("json_schema", schema, None)
+        except _TooComplex:
+            raise
+        except InvalidInput:
+            return False
+        return True
+
+    def _build(self, kind: Kind, source: Any, reasoning: Reasoning | None) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits
 
         core = self._core()
-        is_small = len(grammar) <= _SAFE_CHARS
+        grammar = for_llguidance(kind, source, reasoning, core.added_ids)
+        is_small = len(grammar) <= schemas.SAFE_CHARS
         if not (is_small or compile_guard.survives(grammar, core.vocab_size, core.added_ids)):
-            raise Unsupported(
+            raise _TooComplex(
                 f"This {kind} is too complex: it refers too deeply, or takes over "
                 f"{compile_guard.CPU_SECONDS} seconds to compile. Simplify it.",
                 param=kind,

@@ -2,25 +2,22 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
+from tokenlane.constraints import gbnf
+from tokenlane.constraints.refusals import Unsupported
+from tokenlane.constraints.schemas import subschemas
 from tokenlane.errors import InvalidInput
 from tokenlane.plain import check_strings, plain_copy
 from tokenlane.tokenizer.checks import check_list, check_text
 from tokenlane.tokenizer.literals import any_of
 
-Kind = Literal["json_schema", "regex", "choice", "lark"]
+Kind = Literal["json_schema", "regex", "choice", "lark", "gbnf"]
 MAX_CHARS = 256 * 1024
 # llguidance's own limits miss this one, and its time grows with the square of the count.
 MAX_PROPERTIES = 1000
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-_MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
-_NESTED_SCHEMAS = ("anyOf", "oneOf", "allOf", "prefixItems", "items", "additionalProperties")
-
-
-class Unsupported(InvalidInput):
-    """A grammar that may be sound, and that is beyond llguidance or our limits."""
 
 
 class Reasoning(NamedTuple):
@@ -48,20 +45,6 @@ def checked_source(kind: Kind, given: Any) -> Any:
     else:
         check_text(source, kind)
     return source
-
-
-def subschemas(schema: Any) -> Iterator[dict[str, Any]]:
-    """A schema and all those inside it. Values, such as those of an enum, are not schemas."""
-    if isinstance(schema, list | tuple):
-        for item in schema:
-            yield from subschemas(item)
-    elif isinstance(schema, dict):
-        yield schema
-        for key in _NESTED_SCHEMAS:
-            yield from subschemas(schema.get(key))
-        for key in _MAPS_OF_SCHEMAS:
-            if isinstance(named := schema.get(key), dict):
-                yield from subschemas(list(named.values()))
 
 
 def for_llguidance(
@@ -103,6 +86,8 @@ def _answer(kind: Kind, source: Any) -> dict[str, Any]:
             return {"json_schema": source | {"x-guidance": _JSON_OPTIONS}}
         case "regex":
             source = f"start: /{regex_to_lark(source, '')}/" if source else 'start: ""'
+        case "gbnf":
+            source = gbnf.as_lark(source)
         case "choice":
             source = f"start: CHOICE\nCHOICE: {' | '.join(map(_quoted, source))}"
     return {"lark_grammar": source}

@@ -1,18 +1,15 @@
 """`Matcher`: where one reply stands in a grammar."""
 
-import re
 from typing import TYPE_CHECKING, Any
 
-from tokenlane.constraints.grammar import Kind, Reasoning, Unsupported
+from tokenlane.constraints.grammar import Kind, Reasoning
+from tokenlane.constraints.refusals import refusal
 from tokenlane.errors import InvalidInput
 from tokenlane.tokenizer.checks import check_id
 from tokenlane.tokenizer.core import Core
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
-
-# How llguidance words a refusal of what it lacks, as against a grammar that is malformed.
-_LACKS = re.compile(r"(?i)unimplemented|supported|unknown (format|common)|too |limit|exceed|fuel")
 
 
 class Matcher:
@@ -22,7 +19,7 @@ class Matcher:
         self, state: "LLMatcher", core: Core, kind: Kind, source: Any, reasoning: Reasoning | None
     ) -> None:
         self._state, self._core, self._reasoning = state, core, reasoning
-        # The grammar as it was given, for an engine that applies it by itself.
+        # The grammar as it is enforced, for an engine that applies it by itself.
         self.kind, self.source = kind, source
 
     @property
@@ -73,6 +70,4 @@ def reasoning_of(matcher: Matcher) -> Reasoning | None:
 def check_state(state: "LLMatcher", kind: Kind) -> None:
     """llguidance never raises: a refusal is a state."""
     if state.is_error():
-        cause = " ".join(state.get_error().split())
-        error = Unsupported if _LACKS.search(cause) else InvalidInput
-        raise error(f"This {kind} cannot be used: {cause:.300}. Change it.", param=kind)
+        raise refusal(kind, state.get_error())

@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from tokenlane.constraints.grammar import subschemas
 from tokenlane.constraints.matcher import Matcher
+from tokenlane.constraints.schemas import subschemas
 from tokenlane.engines.engine import Sampling, Step, Steps, refuse
 from tokenlane.engines.remote import RemoteEngine
 from tokenlane.engines.resume import BANNED
@@ -171,6 +171,8 @@ def _body(prompt: Prompt, sampling: Sampling) -> dict[str, Any]:
 def _grammar(grammar: Matcher) -> dict[str, Any]:
     if grammar.kind == "json_schema":
         return {"json_schema": grammar.source}
+    if grammar.kind == "gbnf":
+        return {"grammar": grammar.source}
     spelled = ("".join(f"\\U{ord(char):08x}" for char in text) for text in grammar.source)
     return {"grammar": "root ::= " + " | ".join(f'"{text}"' for text in spelled)}
 

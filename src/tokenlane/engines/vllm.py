@@ -18,7 +18,13 @@ _SAME_NAME = (
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "allowed_token_ids"),
     *("logprobs", "cache_salt", "priority"),
 )
-_GRAMMAR_KEYS = {"json_schema": "json", "regex": "regex", "choice": "choice", "lark": "grammar"}
+_GRAMMAR_KEYS = {
+    "json_schema": "json",
+    "regex": "regex",
+    "choice": "choice",
+    "lark": "grammar",
+    "gbnf": "grammar",
+}
 # vLLM refuses bad words that make more sequences or ids than this.
 _MAX_SEQUENCES, _MAX_WORD_IDS = 128, 1024
 

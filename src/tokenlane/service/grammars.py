@@ -5,18 +5,20 @@ from typing import Any
 from msgspec import Struct
 
 from tokenlane.constraints.compiler import GrammarCompiler
-from tokenlane.constraints.grammar import Unsupported
+from tokenlane.constraints.gbnf import is_gbnf
 from tokenlane.constraints.matcher import Matcher, reasoning_of
+from tokenlane.constraints.refusals import Unsupported
 from tokenlane.errors import InvalidInput, PoolError
 from tokenlane.pool.pool import before_waiting
 from tokenlane.prompt import Prompt, tools_of
 from tokenlane.reply.reader import ReplyReader, ReplyRules
 from tokenlane.reply.stream import Stops
 from tokenlane.reply.turn import last_ids
-from tokenlane.service.json_calls import calls_schema
+from tokenlane.service.json_calls import calls_schema, in_terms_of_tools
 from tokenlane.service.request import Chat, GenerationRequest, Grammar
 from tokenlane.tokenizer.core import Core
 from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
+from tokenlane.tool_definitions import Tool, function_of
 
 MAX_WAITING_GRAMMARS = 256
 # Enough for the longest closer of reasoning, and the whitespace after it.
@@ -53,7 +55,7 @@ class Grammars:
             if grammar is None:
                 return UNCONSTRAINED
             reasoning = self._reasoning_options(request, prompt)
-            matcher = await self._compile(grammar, reasoning)
+            matcher = await self._compile(grammar, reasoning, tools_of(prompt))
             _check_options(request)
         except Unsupported as refusal:
             return Constraint(grammar, refusal=refusal)
@@ -76,12 +78,22 @@ class Grammars:
                 param="continue_final_message",
             )
         is_single = request.single_call or type(chat.tool_choice) is dict
+        await self._check_strict_tools(tools)
         if answer is None or chat.must_call:
             return Grammar("json_schema", calls_schema(tools, None, single=is_single), "tools")
         await self._compile(answer, {})  # Its own faults are named first.
         return Grammar("json_schema", calls_schema(tools, answer, single=is_single), answer.param)
 
-    async def _compile(self, grammar: Grammar, reasoning: dict[str, Any]) -> Matcher:
+    async def _check_strict_tools(self, tools: list[Tool]) -> None:
+        """The grammar of all the tools is a best effort, so the strict ones are tried apart."""
+        if strict := [tool for tool in tools if function_of(tool).get("strict") is True]:
+            schema = calls_schema(strict, None, single=False)
+            await self._compile(Grammar("json_schema", schema, "tools", strict=True), {}, strict)
+
+    async def _compile(
+        self, grammar: Grammar, reasoning: dict[str, Any], tools: list[Tool] | None = None
+    ) -> Matcher:
+        """`tools` are those that the grammar may hold calls to."""
         if grammar.kind == "structural_tag":
             raise Unsupported(
                 "structural_tag is not supported on this route. Use another kind of grammar.",
@@ -90,12 +102,16 @@ class Grammars:
         before_waiting()
         if self._waiting >= MAX_WAITING_GRAMMARS:
             raise PoolError(f"{MAX_WAITING_GRAMMARS} grammars are being compiled. Try again later.")
+        # vLLM has one field for grammars in both notations.
+        kind = "gbnf" if grammar.kind == "lark" and is_gbnf(grammar.source) else grammar.kind
+        options = {kind: grammar.source, "strict": grammar.strict, **reasoning}
         self._waiting += 1
         try:
-            return await self._compiler.compile_async(**{grammar.kind: grammar.source}, **reasoning)
+            return await self._compiler.compile_async(**options)
         except InvalidInput as error:
             # The compiler names a kind of grammar, where a client knows only its own field.
             error.param = grammar.param
+            error.args = (in_terms_of_tools(str(error), tools or []),)
             raise
         finally:
             self._waiting -= 1

@@ -1,8 +1,11 @@
 """Tool calls as a JSON list, under a JSON schema: the one grammar that every engine has."""
 
+import re
 from typing import Any
 
-from tokenlane.constraints.grammar import Unsupported, checked_source, subschemas
+from tokenlane.constraints.grammar import checked_source
+from tokenlane.constraints.refusals import Unsupported
+from tokenlane.constraints.schemas import subschemas
 from tokenlane.errors import InvalidInput
 from tokenlane.plain import plain_copy
 from tokenlane.service.request import Grammar
@@ -26,6 +29,15 @@ def calls_schema(tools: list[Tool], answer: Grammar | None, *, single: bool) -> 
         definitions["answer"] = _moved(_object_schema(answer), "answer")
         schema = {"anyOf": [schema, {"$ref": "#/$defs/answer"}]}
     return schema | {"$defs": definitions}
+
+
+def in_terms_of_tools(refusal: str, tools: list[Tool]) -> str:
+    """A refusal names a place in the schema of all calls, where a client knows only its tools."""
+    found = re.search(r" at #/\$defs/tool(\d{1,9})(?=[/:])", refusal)
+    if not found or int(found[1]) >= len(tools):
+        return refusal
+    name = tool_name(tools[int(found[1])])
+    return f"The parameters of the tool {name!r:.130} cannot be used at #{refusal[found.end() :]}"
 
 
 def _parameters(tool: Object) -> Object:
