@@ -1,4 +1,8 @@
-"""What a fork breaks: the thread pools of Rust libraries, and whatever a thread was setting up."""
+"""Staying usable after a fork, which copies only the thread that calls it.
+
+In the child, the thread pools of Rust libraries are dead, and whatever another thread was setting
+up stays half done.
+"""
 
 import os
 import sys
@@ -8,6 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _LIBRARIES = ("tokenizers", "fastokens")
+# The flag by which Linux records that a process was forked and has not called exec since.
 _PF_FORKNOEXEC = 0x40
 _WAIT_SECONDS = 30
 _setting_up = threading.RLock()
@@ -25,7 +30,7 @@ def _imported() -> set[str]:
 
 
 def _began_as_a_fork() -> bool:
-    """For a fork that came before this module's import. Only Linux tells."""
+    """Whether this process was forked before it imported this module. Only Linux can tell."""
     try:
         flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
         return bool(int(flags) & _PF_FORKNOEXEC)

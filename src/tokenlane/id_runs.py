@@ -1,8 +1,8 @@
 """A prompt's ids, kept as the runs that the segment cache shares."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from operator import attrgetter
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import msgspec
 
@@ -25,7 +25,8 @@ class Run(msgspec.Struct, frozen=True, gc=False):
         return 8 * self.count + len(self.json)
 
 
-_json_of, _count_of = attrgetter("json"), attrgetter("count")
+_json_of = attrgetter("json")
+_count_of = attrgetter("count")
 
 
 class FrozenIds(list[int]):
@@ -33,16 +34,16 @@ class FrozenIds(list[int]):
 
     __slots__ = ()
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError("A prompt's ids cannot be changed. Change a copy: list(prompt.ids).")
 
     append = extend = insert = pop = remove = clear = sort = reverse = _refuse
     __setitem__ = __delitem__ = __imul__ = _refuse
 
-    def __iadd__(self, other: Any) -> list[int]:  # type: ignore[override, misc]
+    def __iadd__(self, other: Iterable[int]) -> list[int]:  # type: ignore[override, misc]
         return [*self, *other]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return list, (list(self),)
 
 

@@ -15,7 +15,8 @@ class Once(Generic[T]):
 
     def __init__(self, build: Callable[[], T]) -> None:
         self._build = build
-        # One lock a process: a child forked during a build would wait on its parent's forever.
+        # Each process has its own lock. A child that was forked during a build would otherwise wait
+        # forever for the lock that its parent held.
         self._locks: dict[int, threading.Lock] = {}
         self.value: T | None = None
 

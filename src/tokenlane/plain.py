@@ -43,6 +43,7 @@ def is_too_deep(value: object) -> bool:
 
 def levels(value: object) -> Iterator[list[Any]]:
     """A plain value, then its items, then theirs, without a loop over them in Python."""
+    # The garbage collector lists what each container holds, and strings and numbers hold nothing.
     level = [value]
     while level:
         yield level
@@ -58,7 +59,7 @@ def check_strings(value: object, param: str) -> None:
             raise InvalidInput(str(error), param=param) from None
 
 
-def _as_plain(value: Any) -> object:
+def _as_plain(value: object) -> object:
     if hasattr(value, "model_dump"):  # The openai client's messages.
         return value.model_dump(exclude_none=True)
     if isinstance(value, Mapping):

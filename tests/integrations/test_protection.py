@@ -58,7 +58,7 @@ def test_tokens_added_later_are_protected(tok):
 
 
 @pytest.mark.parametrize(
-    ("messages", "options", "mend"),
+    ("messages", "options", "fix"),
     [
         (chat("a"), {"tokenize": False}, "tokenize=True"),
         (chat("a"), {"return_assistant_tokens_mask": True}, "assistant mask"),
@@ -68,8 +68,8 @@ def test_tokens_added_later_are_protected(tok):
         ([{"content": "a"}], {}, "each have a role"),
     ],
 )
-def test_what_cannot_be_protected_is_refused(tok, messages, options, mend):
-    with pytest.raises(InvalidInput, match=mend):
+def test_what_cannot_be_protected_is_refused(tok, messages, options, fix):
+    with pytest.raises(InvalidInput, match=fix):
         tok.apply_chat_template(messages, **options, **ON)
 
 

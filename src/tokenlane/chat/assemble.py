@@ -55,6 +55,7 @@ def assemble_without(
     tools: list[Message] | None,
     dropped: range,
 ) -> Prompt:
+    """As `assemble`, leaving out the messages at the `dropped` indices."""
     kept = conversation.messages[: dropped.start] + conversation.messages[dropped.stop :]
     return assemble(
         chat_format, structs.replace(conversation, messages=kept), limit, tools, tuple(dropped)
@@ -68,7 +69,8 @@ def assemble_next(
     new: list[Message],
     keep_history: bool,
 ) -> Prompt:
-    core, guard = chat_format.core, chat_format.guard()
+    core = chat_format.core
+    guard = chat_format.guard()
     end = core.spelling(sampled[-1]) if sampled else ""
     end = end if end in end_tokens(chat_format) else ""
     table = core.vocabulary().bytes
@@ -111,6 +113,7 @@ def _encode(
 
 
 def _lead(chat_format: ChatFormat) -> str:
+    """Any special token that leaves the text after it alone."""
     plain = (t.content for t in chat_format.core.added.values() if t.special and not t.rstrip)
     return next(plain, "")
 

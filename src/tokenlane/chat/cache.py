@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable
 from operator import methodcaller
 from typing import Any
 
-# A dict slot, and the headers that `__sizeof__` leaves out.
+# What an entry costs besides its key and value: a dict's slot, and the objects' headers.
 _ENTRY_BYTES = 200
 _size_of = methodcaller("__sizeof__")
 
@@ -39,12 +39,15 @@ class Cache:
         return list(map(self._young.get, keys))
 
     def put(self, key: Hashable, value: object) -> None:
-        cost, half = _cost(key, value), self.max_bytes // 2
+        cost = _cost(key, value)
+        half = self.max_bytes // 2
         if cost > half:
             return
         if self._young_bytes + cost > half:
-            self._old, self._old_bytes = self._young, self._young_bytes
-            self._young, self._young_bytes = {}, 0
+            self._old = self._young
+            self._old_bytes = self._young_bytes
+            self._young = {}
+            self._young_bytes = 0
         self._young[key] = value
         self._young_bytes += cost
 

@@ -12,10 +12,9 @@ from tokenlane.chat.guard import Guard, Suspects
 from tokenlane.chat.history import arrange, take_turns
 from tokenlane.chat.markers import find_markers
 from tokenlane.chat.media.slots import without_urls
-from tokenlane.chat.messages import REASONING_FIELDS
 from tokenlane.chat.segments import Segmenter, SegmentStore
 from tokenlane.chat.templates.budget import Overrun
-from tokenlane.chat.templates.probe import SIMPLE_TOOL, Message, Traits, probe
+from tokenlane.chat.templates.probe import REASONING_FIELDS, SIMPLE_TOOL, Message, Traits, probe
 from tokenlane.chat.templates.template import Template
 from tokenlane.chat.tools import simpler_forms
 from tokenlane.errors import InvalidInput

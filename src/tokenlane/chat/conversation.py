@@ -24,7 +24,7 @@ class Conversation(msgspec.Struct, frozen=True, kw_only=True):
     variables: dict[str, Any]
     add_generation_prompt: bool
     continue_final_message: bool
-    # A name or a source, if the call gave one.
+    # The template's name or its Jinja source, if the call gave one.
     chat_template: str | None
     trusted: bool
     salt: str | None
@@ -45,7 +45,7 @@ def conversation_of(prompt: Prompt) -> Conversation | None:
 
 
 def template_variables(
-    template_kwargs: Mapping[str, Any] | None, reasoning_effort: str | None, tool_choice: Any
+    template_kwargs: Mapping[str, object] | None, reasoning_effort: str | None, tool_choice: object
 ) -> dict[str, Any]:
     variables = {} if template_kwargs is None else plain_copy(template_kwargs, "template_kwargs")
     if type(variables) is not dict:

@@ -14,8 +14,8 @@ from msgspec.structs import replace
 from tokenlane.chat.chat_format import ChatFormat
 from tokenlane.chat.conversation import Conversation
 from tokenlane.chat.guard import Guard
-from tokenlane.chat.messages import REASONING_FIELDS, normalise
-from tokenlane.chat.templates.probe import Message
+from tokenlane.chat.messages import normalise
+from tokenlane.chat.templates.probe import REASONING_FIELDS, Message
 from tokenlane.errors import InvalidInput
 from tokenlane.plain import plain_copy
 from tokenlane.prompt import Prompt, new_prompt, runs_of

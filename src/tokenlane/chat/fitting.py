@@ -49,7 +49,8 @@ def drop_oldest(messages: list[Message], build: Callable[[range], T]) -> T:
     first = count_instructions(messages)
     starts = [index for index in _turn_starts(messages) if index > first] or [first]
     best = build(range(first, starts[-1]))
-    low, high = 0, len(starts) - 1
+    low = 0
+    high = len(starts) - 1
     while low < high:
         middle = (low + high) // 2
         try:

@@ -17,8 +17,7 @@ from operator import contains
 from typing import Any
 
 from tokenlane.chat.markers import Markers
-from tokenlane.chat.messages import REASONING_FIELDS
-from tokenlane.chat.templates.probe import Message
+from tokenlane.chat.templates.probe import REASONING_FIELDS, Message
 from tokenlane.chat.templates.template import Template
 from tokenlane.plain import levels
 from tokenlane.tokenizer.literals import any_of
@@ -31,6 +30,7 @@ _KEYWORDS = frozenset(
     {"role", "content", "type", "text", "image", "function", "name", "description", "parameters"}
     | {"properties", "arguments", "tool_calls", "id", *REASONING_FIELDS}
 )
+# These are `isinstance` tests that `filter` can call without running any Python.
 _is_text: Any = str.__instancecheck__
 _is_dict: Any = dict.__instancecheck__
 
@@ -42,17 +42,21 @@ class Suspects:
         control = markers.control
         self.teachable = markers.teachable
         self.first_chars = {marker[0] for marker in control}
+        # Every unfinished marker, such as "<|im".
         starts = {marker[:end] for marker in control for end in range(1, len(marker))}
+        # Where the template could go on from one: at the end of a string, or where it cuts text.
         joint = rf"(?=\s*+\Z|{any_of(template.separators)})"
-        # What the template itself searches for stays whole, unless it is a marker.
+        # A tag would hide a string that the template searches for, so such a string gets none,
+        # unless it holds a marker.
         sought = any_of(
             text
             for text in template.separators - starts
             if text[0] in self.first_chars and not any(marker in text for marker in control)
         )
-        # Templates change case. A search for one literal character runs at C speed, and the
-        # look-behind then tests from there without consuming, as markers can overlap.
+        # Case is ignored, since a template may change it.
         suspect = f"(?i:{any_of(control)}|(?!{sought}){any_of(starts)}{joint})"
+        # Each pattern starts with one literal character, which Python finds quickly. It then looks
+        # back and tests from that character without consuming any more, as markers can overlap.
         self.patterns = {
             char: re.compile(f"{re.escape(char)}(?<=(?=({suspect})).)", re.DOTALL)
             for char in self.first_chars
@@ -61,7 +65,7 @@ class Suspects:
         self._only_angles = self.first_chars <= {"<"} and not self.endings
 
     def cannot_be_in(self, json: bytes) -> bool:
-        """A quick test on JSON text, which errs towards False."""
+        """A quick test that JSON text needs no tags. It may say False of a harmless text."""
         return self._only_angles and b"<" not in json and b"\\u003" not in json
 
 
@@ -70,11 +74,13 @@ def _completed_by(
 ) -> tuple[re.Pattern[str] | None, set[str]]:
     """The beginnings of strings, and the whole strings, that a literal turns into a marker."""
     longest = max(map(len, control), default=0)
+    # A literal that ends in "<|" is an opener, and one that begins with "|>" is a closer.
     openers = {text[-size:] for text in literals for size in range(1, longest)} & starts
     closers = {text[:size] for text in literals for size in range(1, longest)}
     endings = {m[len(start) :] for start in openers for m in control if m.startswith(start)}
     middles = {e[:at].lower() for e in endings for at in range(1, len(e)) if e[at:] in closers}
-    return re.compile(rf"\s*{any_of(endings)}", re.I) if endings else None, middles - _KEYWORDS
+    pattern = re.compile(rf"\s*{any_of(endings)}", re.I) if endings else None
+    return pattern, middles - _KEYWORDS
 
 
 class Guard:
@@ -84,7 +90,7 @@ class Guard:
 
     def __init__(self, suspects: Suspects) -> None:
         self._suspects = suspects
-        # Empty until some text needs it.
+        # The tag is drawn when the first text needs one.
         self.tag = ""
 
     def messages(self, messages: list[Message]) -> list[Message]:
@@ -116,7 +122,8 @@ class Guard:
         return True
 
     def _message(self, message: Message) -> Message:
-        role, tagged = message["role"], {}
+        role = message["role"]
+        tagged = {}
         teaches = role in _TEACHING_ROLES
         for key, value in message.items():
             if key == "role" and role in _ROLES:
@@ -137,7 +144,8 @@ class Guard:
         return value
 
     def _text(self, text: str, teaches: bool) -> str:
-        suspects, places = self._suspects, []
+        suspects = self._suspects
+        places = []
         for char, pattern in suspects.patterns.items():
             if char in text:
                 exempt = suspects.teachable if teaches else ()
@@ -149,7 +157,8 @@ class Guard:
                 places.append(len(text.rstrip()))
         if not places:
             return text
-        # No digit of the tag equals its first, so the digits beside it cannot shift it.
+        # The tag is a 9 and then octal digits. It cannot overlap itself, so a caller's digits
+        # beside it cannot make it match at another place.
         self.tag = self.tag or f"9{secrets.randbits(90):030o}"
         ends = [0, *sorted(set(places)), len(text)]
         return self.tag.join([text[start:end] for start, end in pairwise(ends)])

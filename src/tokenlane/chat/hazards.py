@@ -15,11 +15,11 @@ def find_hazard(pipeline: Pipeline) -> str | None:
     strips = any(token.lstrip or token.rstrip for token in tokens)
     if strips and any(token.content != token.content.strip(WHITESPACE) for token in tokens):
         return "an added token strips whitespace that another one needs"
-    late = [token.content for token in tokens if token.normalized]
+    normalized = [token.content for token in tokens if token.normalized]
     if any(steps(pipeline.normalizer)):
-        if any(content.strip(WHITESPACE) for content in late):
+        if any(content.strip(WHITESPACE) for content in normalized):
             return "an added token is matched only after normalization"
-    elif _overlap(late, [token.content for token in tokens if not token.normalized]):
+    elif _overlap(normalized, [token.content for token in tokens if not token.normalized]):
         return "added tokens overlap"
     return None
 

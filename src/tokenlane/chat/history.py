@@ -12,13 +12,12 @@ from operator import itemgetter
 from tokenlane.chat.calls_as_text import with_calls_as_text
 from tokenlane.chat.messages import (
     INSTRUCTING_ROLES,
-    REASONING_FIELDS,
     Content,
     as_content,
     as_parts,
     count_instructions,
 )
-from tokenlane.chat.templates.probe import Message, Traits
+from tokenlane.chat.templates.probe import REASONING_FIELDS, Message, Traits
 
 # What a turn says when a template insists on one. Some templates refuse an empty string.
 _FILLER = " "

@@ -12,8 +12,7 @@ from typing import Any
 
 import msgspec
 
-from tokenlane.chat.templates.probe import REASONING_FIELDS as REASONING_FIELDS
-from tokenlane.chat.templates.probe import Message, Traits
+from tokenlane.chat.templates.probe import REASONING_FIELDS, Message, Traits
 from tokenlane.errors import InvalidInput
 from tokenlane.plain import MAX_NESTING, is_too_deep
 
@@ -32,7 +31,7 @@ _parse_json = msgspec.json.Decoder().decode
 
 
 def normalise(
-    messages: Any, traits: Traits, param: str = "messages", only: Iterable[int] | None = None
+    messages: object, traits: Traits, param: str = "messages", only: Iterable[int] | None = None
 ) -> list[Message]:
     """Each message stays at its index. `only` lists those that are not yet normalised."""
     if not isinstance(messages, list | tuple) or not messages:
@@ -61,7 +60,7 @@ def as_content(text: str, traits: Traits) -> Content:
     return text if traits.string_content else as_parts(text)
 
 
-def count_instructions(messages: Sequence[Any]) -> int:
+def count_instructions(messages: Sequence[object]) -> int:
     """How many system and developer messages open a conversation."""
     for index, message in enumerate(messages):
         if type(message) is not dict or message.get("role") not in INSTRUCTING_ROLES:
@@ -77,7 +76,7 @@ def _lacks(what: str, fix: str) -> _Problem:
     return _Problem(f"cannot be rendered: this chat template lacks {what}. {fix}.")
 
 
-def _normalise(message: Any, traits: Traits, call_names: dict[object, str]) -> None:
+def _normalise(message: object, traits: Traits, call_names: dict[object, str]) -> None:
     if type(message) is not dict:
         raise _Problem('must be an object with a "role" and a "content".')
     if "content" not in message:
@@ -90,7 +89,7 @@ def _normalise(message: Any, traits: Traits, call_names: dict[object, str]) -> N
         _check_role(message, traits)
     if type(message.get("content")) is not str or not traits.string_content:
         message["content"] = _content(message, traits)
-    if len(message) == 2:
+    if len(message) == 2:  # It has only a role and a content.
         return
     for field in REASONING_FIELDS:
         if field in message:
@@ -158,6 +157,7 @@ def _content(message: Message, traits: Traits) -> Content:
 
 
 def _part(part: Any, message: Message, traits: Traits) -> Message | None:
+    """A text or image part. A thinking part gives None, and joins the message's reasoning."""
     if type(part) is str:
         return {"type": "text", "text": part}
     kind = part.get("type") if type(part) is dict else None

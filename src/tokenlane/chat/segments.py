@@ -37,10 +37,11 @@ class SegmentStore:
         self.hits = self.misses = 0
         # Cached ids share these int objects, which would otherwise take 32 bytes each.
         self._ints = Once(lambda: list(range(core.vocab_size)))
-        # Under Metaspace "first" only the start of a text gains a space, so later gaps need
-        # a pipeline that adds none.
+        # With Metaspace's scheme "first", only the start of the whole text gains a space. The gaps
+        # after the first are encoded alone, so they need a pipeline that adds none.
         later = replace(core.pipeline, pre_tokenizer=_never_prepending(core.pipeline.pre_tokenizer))
-        self.first_gap_differs = differs = later.pre_tokenizer != core.pipeline.pre_tokenizer
+        differs = later.pre_tokenizer != core.pipeline.pre_tokenizer
+        self.first_gap_differs = differs
         self.later_core = Once(
             lambda: Core(Model(core.info, later), core.backend_choice) if differs else core
         )
@@ -51,7 +52,8 @@ class SegmentStore:
 
 class Segmenter:
     def __init__(self, core: Core, store: SegmentStore, control: frozenset[str]) -> None:
-        self._core, self._store = core, store
+        self._core = core
+        self._store = store
         normalizes = any(steps(core.pipeline.normalizer))
         self._tokens = {
             token.content: token
@@ -62,7 +64,7 @@ class Segmenter:
         self._splitter = re.compile(f"({any_of(self._tokens)})")
         self._strips = any(token.lstrip or token.rstrip for token in self._tokens.values())
         settings = core.pipeline.settings()
-        # Plain text can be unknown to a model, so that one special token is no forgery.
+        # Honest text can encode to the unknown token, so that special token is not guarded.
         self._unknown_id = core.id_of(settings.unk_token) if settings.unk_token else settings.unk_id
         self._control_ids = {core.added_ids[marker] for marker in control} - {self._unknown_id}
 
@@ -71,8 +73,11 @@ class Segmenter:
     ) -> list[Run]:
         """`forged` holds the positions of a caller's characters, which no marker may cover."""
         pieces = self._split(text, forged)
-        gaps, markers = pieces[::2], pieces[1::2]
+        gaps = pieces[::2]
+        markers = pieces[1::2]
         if not forged and not self._store.cache:
+            # With nothing to cache or to escape, the backend can take the text whole. That is safe
+            # if it finds no more control tokens than the template wrote.
             text.encode()  # Raises for half a surrogate pair.
             ids = self._core.encode(text)
             written = sum(self._tokens[marker].id in self._control_ids for marker in markers)
@@ -86,7 +91,7 @@ class Segmenter:
         return runs
 
     def _split(self, text: str, forged: Sequence[int]) -> list[str]:
-        """Gaps and the added tokens between them, by turns."""
+        """The text as a gap, an added token, a gap and so on. A forged marker stays in its gap."""
         if not forged:
             return self._splitter.split(text)
         pieces: list[str] = []
@@ -106,12 +111,14 @@ class Segmenter:
         return token.special or token.id in self._control_ids
 
     def _encode_gaps(self, gaps: list[str], protect: bool, salt: str | None) -> list[Run]:
-        store, cache = self._store, self._store.cache
+        store = self._store
+        cache = self._store.cache
         keys: list[Hashable] = list(gaps) if salt is None else [(salt, gap) for gap in gaps]
         if store.first_gap_differs:
             keys[0] = (salt, gaps[0], "first")
         runs: list[Any] = cache.get_young(keys) if cache else [None] * len(gaps)
         misses = 0
+        # This loops over only the gaps that were not found, which in a long chat are few.
         for index in list(compress(count(), map(not_, runs))):
             if not cache or (run := cache.get(keys[index])) is None:
                 run = self._encode_gap(gaps[index], index == 0, protect, keys[index])
@@ -133,21 +140,25 @@ class Segmenter:
             return Run.of(self._spelled_out(core.encode(gap, "none")) if protect else ids)
         if not store.cache:
             return Run.of(ids)
-        # Shared ints are faster to copy into a prompt's list, but slower to gather here.
+        # Shared int objects are quick to copy into a prompt's list, but slow to look up here. That
+        # pays only for a long gap.
         run = Run.of(ids, array("I", ids) if len(ids) < _FEW_IDS else store.shared(ids))
         store.cache.put(key, run)
         return run
 
     def _spelled_out(self, ids: list[int]) -> list[int]:
-        core, safe = self._core, []
+        """The ids with each control token replaced by the ids of its characters."""
+        core = self._core
+        safe = []
         for token_id in ids:
             if token_id not in self._control_ids:
                 safe.append(token_id)
                 continue
             for char_id in map(core.id_of, core.spelling(token_id)):
-                usable = char_id is not None and char_id not in self._control_ids
-                if (char_id := char_id if usable else self._unknown_id) is not None:
+                if char_id is not None and char_id not in self._control_ids:
                     safe.append(char_id)
+                elif self._unknown_id is not None:
+                    safe.append(self._unknown_id)
         return safe
 
 

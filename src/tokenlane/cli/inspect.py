@@ -24,13 +24,16 @@ def inspect(
         print(json.dumps(report, indent=2))
         return
     supports = report["template_supports"]
+    template = "none"
+    if supports is not None:
+        template = ", ".join(supports) or "plain turns"
     rows = [
         ("Model", report["name"]),
         ("Modalities", ", ".join(report["modalities"])),
         *((f"  {name}", "; ".join(signs)) for name, signs in report["evidence"].items()),
         ("Context length", report["context_length"] or "not stated"),
         ("End ids", ", ".join(map(str, report["end_ids"])) or "not stated"),
-        ("Chat template", "none" if supports is None else ", ".join(supports) or "plain turns"),
+        ("Chat template", template),
         ("Reply format", report["reply_format"] or "plain text"),
         *(("Problem", problem) for problem in report["problems"]),
     ]

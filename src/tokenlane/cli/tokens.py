@@ -73,7 +73,7 @@ def _encode_one(tokenizer: Tokenizer, text: str, add_special_tokens: bool, as_js
         print_json({"count": len(ids), "tokens": ids, "token_strs": spellings})
         return
     if sys.stdout.isatty():
-        print_coloured(tokenizer, ids)
+        print_coloured(Renderer(tokenizer), ids)
     print(*ids)
 
 
@@ -93,7 +93,7 @@ def decode(
         print_json({"prompt": text})
     elif sys.stdout.isatty():
         skipped = core_of(tokenizer).vocabulary().special_ids if skip_special_tokens else ()
-        print_coloured(tokenizer, [i for i in numbers if i not in skipped])
+        print_coloured(Renderer(tokenizer), [i for i in numbers if i not in skipped])
     else:
         print_exactly(text)
 
@@ -110,7 +110,10 @@ def count(
     tokenizer = Tokenizer.load(model, revision=revision)
     total = len(tokenizer.encode(read_input(text, file), add_special_tokens=add_special_tokens))
     limit = core_of(tokenizer).info.context_length
-    print_json({"count": total, "max_model_len": limit} if as_json else total)
+    if as_json:
+        print_json({"count": total, "max_model_len": limit})
+    else:
+        print(total)
 
 
 def render(
@@ -133,7 +136,7 @@ def render(
     if as_json:
         print_json({"count": len(prompt.ids), "tokens": prompt.ids, "prompt": prompt.text})
     elif sys.stdout.isatty():
-        print_coloured(tokenizer, prompt.ids)
+        print_coloured(renderer, prompt.ids)
     else:
         print_exactly(prompt.text)
 
@@ -146,7 +149,8 @@ def _parse_ids(text: str) -> Any:
     return [int(word) if re.fullmatch(r"-?[0-9]{1,30}", word) else word for word in words]
 
 
-def _parse_chat(text: str, is_json: bool) -> Any:
+def _parse_chat(text: str, is_json: bool) -> dict[str, Any]:
+    """A chat request. A text that does not start like JSON is taken for one user message."""
     if text and not is_json and not re.match(r'\s*(\[\s*[{\]]|\{\s*")', text):
         return {"messages": [{"role": "user", "content": text}]}
     value = _parse_json(text)

@@ -1,16 +1,16 @@
 """What `tokenizer_config.json` adds to a pipeline: tokens, and the BOS and EOS settings."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
 import msgspec
 from msgspec.structs import replace
 
 from tokenlane.errors import LoadError
+from tokenlane.model.files import Config
 from tokenlane.model.pipeline import MAX_TOKEN_ID, AddedToken, Pipeline
 
 
-def named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
+def named_tokens(config: Config) -> dict[str, str]:
     """`bos_token`, `eos_token` and their like, as a chat template sees them."""
     extra = config.get("extra_special_tokens")
     entries = {**config, **extra} if isinstance(extra, dict) else config
@@ -21,7 +21,7 @@ def named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
-def apply_config(pipeline: Pipeline, config: Mapping[str, Any]) -> Pipeline:
+def apply_config(pipeline: Pipeline, config: Config) -> Pipeline:
     named = named_tokens(config)
     specials = list(named.values())
     for key in ("additional_special_tokens", "extra_special_tokens"):
@@ -30,12 +30,16 @@ def apply_config(pipeline: Pipeline, config: Mapping[str, Any]) -> Pipeline:
     pipeline = add_tokens(_with_listed_tokens(pipeline, config), specials, special=True)
 
     ids = {token.content: token.id for token in pipeline.added_tokens}
-    bos, eos = (ids.get(named.get(name, "")) for name in ("bos_token", "eos_token"))
-    prefix, suffix = pipeline.prefix_ids, pipeline.suffix_ids
+    bos = ids.get(named.get("bos_token", ""))
+    eos = ids.get(named.get("eos_token", ""))
+    prefix = pipeline.prefix_ids
+    suffix = pipeline.suffix_ids
     if bos is not None and isinstance(wanted := config.get("add_bos_token"), bool):
-        prefix = (bos,) * wanted + tuple(i for i in prefix if i != bos)
+        others = tuple(i for i in prefix if i != bos)
+        prefix = (bos, *others) if wanted else others
     if eos is not None and isinstance(wanted := config.get("add_eos_token"), bool):
-        suffix = tuple(i for i in suffix if i != eos) + (eos,) * wanted
+        others = tuple(i for i in suffix if i != eos)
+        suffix = (*others, eos) if wanted else others
     return replace(pipeline, prefix_ids=prefix, suffix_ids=suffix)
 
 
@@ -48,14 +52,15 @@ def add_tokens(pipeline: Pipeline, contents: Iterable[str], *, special: bool) ->
         last_id = max([-1, *vocab.values(), *(token.id for token in tokens.values())])
         for content in new:
             if (token_id := vocab.get(content)) is None:
-                token_id = last_id = last_id + 1
+                last_id += 1
+                token_id = last_id
             tokens[content] = AddedToken(token_id, content, normalized=not special)
     if special:
         tokens |= {content: replace(tokens[content], special=True) for content in contents}
     return _with_tokens(pipeline, tokens.values())
 
 
-def listed_tokens(config: Mapping[str, Any]) -> list[AddedToken]:
+def listed_tokens(config: Config) -> list[AddedToken]:
     try:
         entries = (config.get("added_tokens_decoder") or {}).items()
         return [msgspec.convert({**entry, "id": int(key)}, AddedToken) for key, entry in entries]
@@ -66,7 +71,7 @@ def listed_tokens(config: Mapping[str, Any]) -> list[AddedToken]:
         ) from error
 
 
-def _with_listed_tokens(pipeline: Pipeline, config: Mapping[str, Any]) -> Pipeline:
+def _with_listed_tokens(pipeline: Pipeline, config: Config) -> Pipeline:
     """Fine-tunes often add or rename tokens in `added_tokens_decoder` alone."""
     tokens = {token.id: token for token in pipeline.added_tokens}
     ids = {token.content: token.id for token in pipeline.added_tokens}

@@ -1,10 +1,8 @@
 """The steps of a `tokenizer.json`, for the formats from which a pipeline must be built."""
 
-from typing import Any
-
 import msgspec
 
-from tokenlane.model.pipeline import Component
+from tokenlane.model.pipeline import Component, Pipeline
 
 SPACE = "▁"
 
@@ -52,7 +50,7 @@ def spaces_decoder(*, strip_first: bool) -> Component:
     return {"type": "Sequence", "decoders": parts}
 
 
-def model(kind: str, **fields: Any) -> msgspec.Raw:
+def model(kind: str, **fields: object) -> msgspec.Raw:
     return msgspec.Raw(msgspec.json.encode({"type": kind, **fields}))
 
 
@@ -64,23 +62,23 @@ def wordpiece(
     strip_accents: bool | None,
     split_han: bool = True,
     longest_word: int = 100,
-) -> dict[str, Any]:
-    """BERT's stages, as fields of a `Pipeline`."""
-    return {
-        "model": model(
+) -> Pipeline:
+    """BERT's pipeline, without any added tokens."""
+    return Pipeline(
+        model=model(
             "WordPiece",
             vocab=vocab,
             unk_token=unknown,
             continuing_subword_prefix="##",
             max_input_chars_per_word=longest_word,
         ),
-        "normalizer": {
+        normalizer={
             "type": "BertNormalizer",
             "clean_text": True,
             "handle_chinese_chars": split_han,
             "strip_accents": strip_accents,
             "lowercase": lowercase,
         },
-        "pre_tokenizer": {"type": "BertPreTokenizer"},
-        "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
-    }
+        pre_tokenizer={"type": "BertPreTokenizer"},
+        decoder={"type": "WordPiece", "prefix": "##", "cleanup": True},
+    )

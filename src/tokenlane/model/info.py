@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 from tokenlane.errors import LoadError
 from tokenlane.model.added_tokens import named_tokens
@@ -90,7 +89,8 @@ def text_config(config: Config) -> Config:
 def context_length(config: Config, tokenizer_config: Config) -> int | None:
     settings = text_config(config)
     stated = positive_size(tokenizer_config.get("model_max_length"))
-    length = next(filter(None, (positive_size(settings.get(key)) for key in _CONTEXT_KEYS)), None)
+    lengths = (positive_size(settings.get(key)) for key in _CONTEXT_KEYS)
+    length = next(filter(None, lengths), None)
     # RoBERTa and its kin spend two positions on padding.
     if length is None or stated == length - 2:
         return stated
@@ -110,9 +110,12 @@ def _yarn_length(settings: Config) -> int | None:
 
 
 def end_ids(config: Config, generation_config: Config) -> list[int]:
-    stated = (s.get("eos_token_id") for s in (generation_config, config, text_config(config)))
-    ids = next((ids for ids in stated if ids is not None), None)
-    return [i for i in (ids if isinstance(ids, list) else [ids]) if type(i) is int and i >= 0]
+    """The `eos_token_id` of the first config that has one. It is one id or a list."""
+    for settings in (generation_config, config, text_config(config)):
+        if (stated := settings.get("eos_token_id")) is not None:
+            ids = stated if isinstance(stated, list) else [stated]
+            return [token_id for token_id in ids if type(token_id) is int and token_id >= 0]
+    return []
 
 
 def read_templates(folder: Folder, tokenizer_config: Config) -> dict[str, str]:
@@ -131,13 +134,13 @@ def read_templates(folder: Folder, tokenizer_config: Config) -> dict[str, str]:
     return templates
 
 
-def templates_by_name(entry: Any) -> dict[str, str]:
+def templates_by_name(entry: object) -> dict[str, str]:
     """A `chat_template` entry is one template, a list of named ones or a mapping."""
     if not entry:
         return {}
     if isinstance(entry, list) and all(isinstance(item, dict) for item in entry):
         entry = {str(item.get("name")): item.get("template") for item in entry}
-    templates = entry if isinstance(entry, dict) else {"default": entry}
+    templates: Config = entry if isinstance(entry, dict) else {"default": entry}
     if not all(isinstance(source, str) for source in templates.values()):
         raise LoadError(
             'The model\'s "chat_template" must be a string, or a list of objects with a "name" '

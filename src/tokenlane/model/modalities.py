@@ -5,16 +5,14 @@ conversion drops the encoder.
 """
 
 import re
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from tokenlane.model import layout
-from tokenlane.model.files import Folder
+from tokenlane.model.files import Config, Folder
 from tokenlane.model.gguf.header import Metadata, read_metadata
 from tokenlane.model.weights import tensor_names
 
-# Each modality found, and why. What speaks against the others stands under "text".
+# For each modality that was found, the reasons. Those against any other are listed under "text".
 Evidence = dict[str, list[str]]
 
 _PART = "(config|cfg|tower|encoder|backbone|processor)"
@@ -29,7 +27,7 @@ _TENSORS = {
 _VIDEO_KEYS = re.compile(r"video_(token|placeholder)\w*")
 # These describe the input of the whole model, so no tensor is named for them.
 _INPUT_KEYS = {"num_channels": "image", "num_mel_bins": "audio"}
-# Their configs hold no sign at all.
+# The configs of these model types show no encoder, so they are known by name.
 _MODEL_TYPES = {
     **dict.fromkeys(("molmo", "moondream1", "chameleon", "vision-encoder-decoder"), "image"),
     **dict.fromkeys(("wav2vec2", "hubert", "moonshine"), "audio"),
@@ -57,7 +55,7 @@ def folder_modalities(folder: Folder) -> Evidence:
     return found
 
 
-def _encoder(modality: str, config: Mapping[str, Any], folder: Folder) -> tuple[bool, list[str]]:
+def _encoder(modality: str, config: Config, folder: Folder) -> tuple[bool, list[str]]:
     """Whether the model has that encoder, and the reasons for or against."""
     keys = list(filter(_ENCODER_KEYS[modality].fullmatch, config))
     reasons = [f"config.json has {key}" for key in keys if config[key]]
@@ -71,7 +69,7 @@ def _encoder(modality: str, config: Mapping[str, Any], folder: Folder) -> tuple[
     return False, [f"{reasons[0]}, but {file} lists no {modality} tensors"]
 
 
-def _video_signs(config: Mapping[str, Any], folder: Folder) -> list[str]:
+def _video_signs(config: Config, folder: Folder) -> list[str]:
     keys = [key for key in filter(_VIDEO_KEYS.fullmatch, config) if config[key] is not None]
     signs = [f"config.json has {key}" for key in keys]
     if folder.has("video_preprocessor_config.json"):

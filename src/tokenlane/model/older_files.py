@@ -1,4 +1,8 @@
-"""The files from before `tokenizer.json`. They hold a vocabulary; a class held the rest."""
+"""The files from before `tokenizer.json`.
+
+They hold only a vocabulary. The other rules were in the code of a transformers class, so this
+module supplies them for the classes that it knows.
+"""
 
 from pathlib import Path
 
@@ -100,15 +104,16 @@ def _wordpiece(file: Path, config: Config) -> tuple[Pipeline, Config]:
     if not named.keys() >= {"unk_token", "cls_token", "sep_token"}:
         raise LoadError(f"{file} lacks [UNK], [CLS] or [SEP]. Download it again.")
     accents = config.get("strip_accents")
-    stages = components.wordpiece(
+    pipeline = components.wordpiece(
         vocab,
         named["unk_token"],
         lowercase=bool(config.get("do_lower_case", True)),
         strip_accents=None if accents is None else bool(accents),
         split_han=bool(config.get("tokenize_chinese_chars", True)),
     )
-    first, last = vocab[named["cls_token"]], vocab[named["sep_token"]]
-    return Pipeline(**stages, prefix_ids=(first,), suffix_ids=(last,)), named | config
+    first = vocab[named["cls_token"]]
+    last = vocab[named["sep_token"]]
+    return replace(pipeline, prefix_ids=(first,), suffix_ids=(last,)), named | config
 
 
 def _byte_level(folder: Folder, config: Config, family: str) -> tuple[Pipeline, Config]:

@@ -14,7 +14,8 @@ from tokenlane.model.pipeline import AddedToken, Component, Pipeline
 # The kinds of piece, which both formats number alike.
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 MARKER = re.compile(r"<[^ ]+>|\[[^ ]+\]")
-# Deriving merges costs the sum of the squares of the lengths. 262,000 real pieces take an eighth.
+# The work of deriving merges is the sum of the squares of the pieces' lengths. A real vocabulary of
+# 262,000 pieces needs an eighth of this.
 _MAX_MERGE_WORK = 2**27
 
 
@@ -74,7 +75,8 @@ def bpe_pipeline(pieces: Pieces, rules: Normalization, unknown_id: int | None) -
 def unigram_pipeline(pieces: Pieces, rules: Normalization, unknown_id: int | None) -> Pipeline:
     if unknown_id is None:
         raise pieces.corrupt("it has no unknown token")
-    # No normalized text holds a plain space, so the model cannot make a control token of text.
+    # A control token gets a plain space in its spelling. Normalized text holds none, so the model
+    # can never match that token.
     vocab = [
         (f" {spelling}", 0.0) if kind in (CONTROL, UNUSED) else (spelling, score)
         for spelling, kind, score in zip(pieces.ids, pieces.kinds, pieces.scores, strict=True)
@@ -110,7 +112,7 @@ def _merges(pieces: Pieces) -> list[tuple[str, str]]:
 
 
 def _normalizer(pieces: Pieces, rules: Normalization) -> Component | None:
-    """Not Metaspace, which adds no prefix to a text that starts with a space."""
+    """Metaspace would not do here, since it adds no prefix to a text that starts with a space."""
     parts: list[Component] = [{"type": "NFC"}] if rules.compose else []
     if rules.charsmap:
         if not _is_sound(rules.charsmap):
@@ -130,7 +132,10 @@ def _is_sound(charsmap: bytes) -> bool:
     size = int.from_bytes(charsmap[:4], "little")
     if not size or size % 1024 or 4 + size > len(charsmap):
         return False
-    units, texts = struct.unpack_from(f"<{size // 4}I", charsmap, 4), charsmap[4 + size :]
+    units = struct.unpack_from(f"<{size // 4}I", charsmap, 4)
+    texts = charsmap[4 + size :]
+    # The trie is a double array. Bit 31 of a unit makes it a value, and bit 8 says that it has one
+    # as a child. The bits from 10 up give the offset of its children, times 256 if bit 9 is set.
     for index, unit in enumerate(units):
         if index and unit >> 31:
             continue

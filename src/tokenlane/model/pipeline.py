@@ -7,6 +7,7 @@ import msgspec
 
 from tokenlane.errors import LoadError
 
+# One step of a `tokenizer.json`. Its "type" decides which other keys it has.
 Component = dict[str, Any]
 MAX_TOKEN_ID = 2**24
 _Id = Annotated[int, msgspec.Meta(ge=0, lt=MAX_TOKEN_ID)]
@@ -44,7 +45,7 @@ class _Vocab(msgspec.Struct):
 class Pipeline(msgspec.Struct, frozen=True, kw_only=True):
     """Truncation and padding have no field here, so a file's own are dropped."""
 
-    # Left as JSON: parsed, a vocabulary and its merges take ten times the memory.
+    # This stays JSON, since a parsed vocabulary and its merges take ten times the memory.
     model: msgspec.Raw
     added_tokens: tuple[AddedToken, ...] = ()
     normalizer: Component | None = None
@@ -132,12 +133,14 @@ class _Version(msgspec.Struct):
 
 def _added_around(post_processor: Component | None) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The ids that a post-processor puts before and after a single text."""
+    # None stands for the text.
     ids: list[int | None] = [None]
     for step in steps(post_processor):
         if step["type"] in ("BertProcessing", "RobertaProcessing"):
             ids = [step["cls"][1], *ids, step["sep"][1]]
         elif step["type"] == "TemplateProcessing":
-            inner, ids = ids, []
+            inner = ids
+            ids = []
             for item in step["single"]:
                 name = item.get("SpecialToken", {}).get("id")
                 ids += inner if name is None else step["special_tokens"][name]["ids"]

@@ -10,21 +10,40 @@ from msgspec.structs import replace
 
 from tokenlane.errors import LoadError
 from tokenlane.model import pieces
-from tokenlane.model.files import read_bytes
+from tokenlane.model.files import Config, read_bytes
 from tokenlane.model.pieces import Normalization, Pieces
 from tokenlane.model.pipeline import Pipeline
 
-# Field numbers, from sentencepiece_model.proto.
-_PIECE, _TRAINER, _NORMALIZER = 1, 2, 3
-_SPELLING, _SCORE, _KIND = 1, 2, 3
-_ALGORITHM, _SPACE_AS_SUFFIX, _BOS_PIECE, _EOS_PIECE = 3, 24, 46, 47
-_CHARSMAP, _ADD_PREFIX, _COLLAPSE_SPACES, _ESCAPE_SPACES = 2, 3, 4, 5
-_UNIGRAM, _BPE = 1, 2
+# Field numbers from sentencepiece_model.proto. These are the fields of the whole model.
+_PIECE = 1
+_TRAINER = 2
+_NORMALIZER = 3
+# The fields of a piece.
+_SPELLING = 1
+_SCORE = 2
+_KIND = 3
+# The fields of the trainer's settings.
+_ALGORITHM = 3
+_SPACE_AS_SUFFIX = 24
+_BOS_PIECE = 46
+_EOS_PIECE = 47
+# The fields of the normalizer's settings.
+_CHARSMAP = 2
+_ADD_PREFIX = 3
+_COLLAPSE_SPACES = 4
+_ESCAPE_SPACES = 5
+# The values of `_ALGORITHM`.
+_UNIGRAM = 1
+_BPE = 2
+# How protocol buffers store a value, which the low three bits of its key tell.
+_VARINT = 0
+_WITH_LENGTH = 2
+_FIXED_SIZES = {1: 8, 5: 4}
 _MAX_FIELDS = 2**21
 _TIKTOKEN_LINE = re.compile(rb"[\w+/=]+ \d+\r?\n")
 
 
-def read_sentencepiece(path: Path) -> tuple[Pipeline, dict[str, Any]]:
+def read_sentencepiece(path: Path) -> tuple[Pipeline, Config]:
     """The pipeline, and what the file says that a `tokenizer_config.json` would."""
     data = read_bytes(path)
     if _TIKTOKEN_LINE.match(data):
@@ -52,13 +71,13 @@ def read_sentencepiece(path: Path) -> tuple[Pipeline, dict[str, Any]]:
     plain_spaces = normalizer.get(_ESCAPE_SPACES, True) and not trainer.get(_SPACE_AS_SUFFIX)
     if algorithm not in (_UNIGRAM, _BPE) or not plain_spaces:
         raise LoadError(
-            f"{path} is not a BPE or Unigram model that marks the space before a word. "
+            f"{path} is not a BPE or Unigram model that writes the space before a word. "
             "Use a copy of the model that has a tokenizer.json."
         )
     build = pieces.bpe_pipeline if algorithm == _BPE else pieces.unigram_pipeline
     pipeline = build(listed, rules, listed.ids[names["unk_token"]])
     # Llama and its kin, which use BPE, open with BOS. T5 and its kin close with EOS.
-    settings: dict[str, Any] = {name: text for name, text in names.items() if text in listed.ids}
+    settings: Config = {name: text for name, text in names.items() if text in listed.ids}
     settings |= {"add_bos_token": algorithm == _BPE, "add_eos_token": algorithm == _UNIGRAM}
     if rules.add_prefix or rules.collapse_spaces:
         pipeline = _without_text_symbols(pipeline)
@@ -66,7 +85,11 @@ def read_sentencepiece(path: Path) -> tuple[Pipeline, dict[str, Any]]:
 
 
 def _without_text_symbols(pipeline: Pipeline) -> Pipeline:
-    """Text beside an added token is trimmed and prefixed, which is wrong beside a digit."""
+    """Keeps as added tokens only those that look like markers.
+
+    Some models list digits as user-defined pieces. The text after an added token is trimmed and
+    gains a space, which must not happen after a digit.
+    """
     kept = [t for t in pipeline.added_tokens if t.special or pieces.MARKER.fullmatch(t.content)]
     return replace(pipeline, added_tokens=tuple(kept))
 
@@ -94,19 +117,21 @@ def _fields(data: bytes) -> Iterator[tuple[int, Any]]:
     position = 0
     while position < len(data):
         key, position = _varint(data, position)
-        if key & 7 == 0:
+        number, wire_type = divmod(key, 8)
+        if wire_type == _VARINT:
             value, position = _varint(data, position)
-            yield key >> 3, value
+            yield number, value
             continue
-        if key & 7 == 2:
+        if wire_type == _WITH_LENGTH:
             size, position = _varint(data, position)
-        elif key & 7 in (1, 5):
-            size = 8 if key & 7 == 1 else 4
+        elif wire_type in _FIXED_SIZES:
+            size = _FIXED_SIZES[wire_type]
         else:
             raise ValueError("it is no protocol buffer")
-        if (position := position + size) > len(data):
+        position += size
+        if position > len(data):
             raise ValueError("it is cut off")
-        yield key >> 3, data[position - size : position]
+        yield number, data[position - size : position]
 
 
 def _varint(data: bytes, position: int) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """The jobs that wait, and which of them go to a worker together."""
 
 import asyncio
+import math
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Literal
@@ -13,9 +14,10 @@ _BATCH_JOBS = 64
 
 @dataclass(eq=False, slots=True)
 class Job:
-    payload: Any
+    payload: object
     chars: int
     outcome: asyncio.Future[Any]
+    # How many workers were lost while they ran it.
     losses: int = 0
 
     @property
@@ -24,7 +26,9 @@ class Job:
 
     @property
     def lane(self) -> Lane:
-        return "suspect" if self.losses else "large" if self.is_large else "small"
+        if self.losses:
+            return "suspect"
+        return "large" if self.is_large else "small"
 
 
 class Backlog:
@@ -42,9 +46,14 @@ class Backlog:
         return bool(self._lanes[lane])
 
     def take(self, lane: Lane, takers: int) -> list[Job]:
-        """One job, or one of `takers` fair shares of the small jobs, up to a large job's size."""
+        """The next batch for one of `takers` free workers.
+
+        Small jobs are shared out evenly, and a batch of them is no larger than one large job. Any
+        other job goes alone.
+        """
         waiting = self._lanes[lane]
-        most = min(-(-len(waiting) // takers), _BATCH_JOBS) if lane == "small" else 1
+        fair_share = math.ceil(len(waiting) / takers)
+        most = min(fair_share, _BATCH_JOBS) if lane == "small" else 1
         batch: list[Job] = []
         chars = 0
         for job in islice(waiting, most):

@@ -33,10 +33,14 @@ class Hangup(Exception):
 
 
 class Channel:
-    """Either end may ask, many times at once. A reply bears its question's number, negated."""
+    """Questions and replies over a socket. Either end may ask, and many questions may be open.
+
+    Each message is a number, a length and a pickle. A reply has its question's number, negated.
+    """
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader, self._writer = reader, writer
+        self._reader = reader
+        self._writer = writer
         self._numbers = itertools.count(1)
         self._waiting: dict[int, asyncio.Future[bytes | None]] = {}
         self._answering: set[asyncio.Task[None]] = set()
@@ -45,7 +49,7 @@ class Channel:
     async def over(cls, end: socket.socket) -> "Channel":
         return cls(*await asyncio.open_unix_connection(sock=end, limit=_BUFFER_BYTES))
 
-    async def ask(self, question: Any) -> Any:
+    async def ask(self, question: object) -> Any:
         if self._writer.is_closing():
             raise Hangup
         number = next(self._numbers)
@@ -76,7 +80,8 @@ class Channel:
 
     def _take(self, number: int, data: bytes, answer: Answer | None) -> None:
         if number > 0 and answer:
-            self._answering.add(task := asyncio.create_task(self._reply(number, data, answer)))
+            task = asyncio.create_task(self._reply(number, data, answer))
+            self._answering.add(task)
             task.add_done_callback(self._answering.remove)
         elif (reply := self._waiting.get(-number)) and not reply.done():
             reply.set_result(data)
@@ -84,7 +89,7 @@ class Channel:
     async def _reply(self, number: int, data: bytes, answer: Answer) -> None:
         self._send(-number, await answer(pickle.loads(data)))
 
-    def _send(self, number: int, value: Any) -> None:
+    def _send(self, number: int, value: object) -> None:
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
         if not self._writer.is_closing():
             self._writer.write(_HEADER.pack(number, len(data)) + data)

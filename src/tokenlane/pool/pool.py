@@ -79,7 +79,8 @@ class TokenizerPool:
         self._renderer = source if isinstance(source, Renderer) else Renderer(source)
         self._kind = kind
         self._is_remote = kind != "thread" and size > 0
-        self._ray_address, self._actor_options = ray_address, dict(actor_options or {})
+        self._ray_address = ray_address
+        self._actor_options = dict(actor_options or {})
         self._cleanup: AsyncExitStack | None = None
         self._scheduler: Scheduler | None = None
         # Calls up to this size run at once, as a thread would cost more than they do.
@@ -107,7 +108,8 @@ class TokenizerPool:
         """Calls that are not finished raise `PoolError`."""
         cleanup = self._cleanup
         self._cleanup = None
-        self._scheduler, self._inline_chars = None, -math.inf
+        self._scheduler = None
+        self._inline_chars = -math.inf
         if cleanup is not None:
             await cleanup.aclose()
 

@@ -32,7 +32,7 @@ class ProcessWorker(RemoteWorker):
         check_versions(versions(), await self.ask("versions"))
         await self.load()
 
-    async def ask(self, method: str, *args: Any) -> Any:
+    async def ask(self, method: str, *args: object) -> Any:
         try:
             return await self._channel.ask((method, args))
         except Hangup:
@@ -50,9 +50,13 @@ class ProcessWorker(RemoteWorker):
 
 
 def main() -> None:
-    end, host, threads, ours = join_parent(), Host(), Threads(LANES), versions()
+    """What the child process runs."""
+    end = join_parent()
+    host = Host()
+    threads = Threads(LANES)
+    ours = versions()
 
-    async def answer(question: tuple[str, tuple[Any, ...]]) -> Any:
+    async def answer(question: tuple[str, tuple[object, ...]]) -> object:
         method, args = question
         if method == "versions":
             return ours

@@ -8,7 +8,7 @@ from typing import Any
 
 from tokenlane.errors import InvalidInput
 from tokenlane.pool.ray_session import Session
-from tokenlane.pool.remote import RemoteWorker, check_versions, versions
+from tokenlane.pool.remote import RemoteWorker, Reply, check_versions, versions
 from tokenlane.pool.worker import LANES, WorkerLost, describe
 
 # The pool names, restarts and ends its own actors.
@@ -31,7 +31,10 @@ def check_actor_options(options: object) -> None:
 
 
 def actor_class() -> type:
-    """A local class is pickled by value, so it can run, and report, where tokenlane is broken."""
+    """The actor's class, defined in a function so that Ray sends its code and not its name.
+
+    It can then start on a node where tokenlane cannot be imported, and report that.
+    """
 
     class TokenlaneWorker:
         def hello(self) -> dict[str, str] | str:
@@ -45,10 +48,10 @@ def actor_class() -> type:
             except Exception as error:
                 return f"{type(error).__name__}: {error}"
 
-        def load(self, setup: bytes) -> Any:
+        def load(self, setup: bytes) -> str | None:
             return self.host.load(setup)
 
-        def run(self, batch: list[bytes]) -> Any:
+        def run(self, batch: list[bytes]) -> "Reply":
             return self.host.run(batch)
 
     return TokenlaneWorker
@@ -60,7 +63,9 @@ class RayWorker(RemoteWorker):
     ) -> None:
         """`actors` is `ray.remote(actor_class())`."""
         super().__init__(setup)
-        self._session, self._ray, self._actors = session, session.ray, actors
+        self._session = session
+        self._ray = session.ray
+        self._actors = actors
         self._options = {**_DEFAULTS, **options}
         self._actor: Any = None
         self._is_placed = False
@@ -76,7 +81,7 @@ class RayWorker(RemoteWorker):
         check_versions(versions() | {"Ray": self._ray.__version__}, theirs)
         await self.load()
 
-    async def ask(self, method: str, *args: Any) -> Any:
+    async def ask(self, method: str, *args: object) -> Any:
         try:
             return await getattr(self._actor, method).remote(*args)
         except self._ray.exceptions.RayError as error:
@@ -100,15 +105,17 @@ class RayWorker(RemoteWorker):
     def _create(self) -> Any:
         try:
             actors = self._actors.options(**self._options, max_restarts=0, max_concurrency=LANES)
-            if self._session.is_ours and (
-                lack := self._lack(self._ray.cluster_resources(), "in all")
-            ):
-                raise WorkerLost(f"cannot be placed: the local Ray cluster {lack}")
+            # A cluster that we started cannot grow, so waiting for room would be in vain.
+            if self._session.is_ours:
+                lack = self._lack(self._ray.cluster_resources(), "in all")
+                if lack:
+                    raise WorkerLost(f"cannot be placed: the local Ray cluster {lack}")
             return actors.remote()
         except (TypeError, ValueError) as error:
             raise WorkerLost(f"cannot have these actor options ({_gist(error)}).") from error
 
     def _lack(self, resources: Mapping[str, float], which: str) -> str | None:
+        """The rest of a sentence about the first resource that is too scarce for a worker."""
         names = {"num_cpus": "CPU", "num_gpus": "GPU", "memory": "memory"}
         wanted = {name: self._options.get(option) or 0 for option, name in names.items()}
         for name, amount in (wanted | (self._options.get("resources") or {})).items():

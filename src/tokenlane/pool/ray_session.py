@@ -9,13 +9,13 @@ from collections.abc import AsyncIterator
 from concurrent.futures import Future
 from contextlib import asynccontextmanager
 from importlib import import_module
-from typing import Any
+from types import ModuleType
 from urllib.parse import urlsplit
 
 from tokenlane.errors import PoolError
 from tokenlane.pool.worker import describe
 
-_KNOCK_SECONDS = 5
+_CONNECT_SECONDS = 5
 _SHUTDOWN_SECONDS = 30
 
 
@@ -25,11 +25,13 @@ class Session:
     `ray.init` has no deadline, and the processes that it starts die with the thread that called it.
     """
 
-    def __init__(self, ray: Any, address: str | None) -> None:
-        self.ray, self.address, self.users = ray, address, 0
+    def __init__(self, ray: ModuleType, address: str | None) -> None:
+        self.ray = ray
+        self.address = address
+        self.users = 0
         self.ready: Future[None] = Future()
         self.ready.set_running_or_notify_cancel()
-        # A cluster that was started here cannot grow.
+        # Whether this session started the cluster, and did not join one.
         self.is_ours = False
         self.done = threading.Event()
         self.thread = threading.Thread(target=self._hold, name="tokenlane-ray", daemon=True)
@@ -48,7 +50,7 @@ class Session:
 
     def _connect(self) -> None:
         if self.address:
-            _knock(self.address)
+            _check_port(self.address)
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
         if self.address and "://" in self.address:
@@ -75,12 +77,13 @@ async def ray_session(address: str | None, seconds: float) -> AsyncIterator[Sess
             session.users -= 1
             if not session.users:
                 session.done.set()
-        # A cluster that is still starting here has processes to end. One that is silent has none.
+        # Wait for the shutdown, so that a local cluster leaves no processes behind. A remote
+        # cluster that never answered is not waited for.
         if session.done.is_set() and (session.ready.done() or address in (None, "local")):
             await asyncio.to_thread(session.thread.join, _SHUTDOWN_SECONDS)
 
 
-def _import_ray() -> Any:
+def _import_ray() -> ModuleType:
     try:
         return import_module("ray")
     except Exception as error:
@@ -90,7 +93,7 @@ def _import_ray() -> Any:
         ) from error
 
 
-def _join(ray: Any, address: str | None) -> Session:
+def _join(ray: ModuleType, address: str | None) -> Session:
     global _current
     with _lock:
         if _current is None or not (_current.users or _current.thread.is_alive()):
@@ -127,8 +130,8 @@ async def _connected(session: Session, seconds: float) -> None:
         ) from error
 
 
-def _knock(address: str) -> None:
+def _check_port(address: str) -> None:
     """Ray tries a closed port for many minutes before it says so."""
     parts = urlsplit(address if "://" in address else f"//{address}")
     if parts.hostname and parts.port:
-        socket.create_connection((parts.hostname, parts.port), _KNOCK_SECONDS).close()
+        socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS).close()

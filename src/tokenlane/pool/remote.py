@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from tokenlane.errors import InvalidInput, PoolError
 from tokenlane.pool.worker import Outcome, Worker, WorkerLost, attempt, describe
+from tokenlane.tokenizer.backends import has_tokenizers_1
 
-# Its place in a worker's sequence of replies, the worker's counts, and the outcomes.
+# A worker's reply to a batch: its serial number, the worker's cache counts, and pickled outcomes.
 Reply = tuple[int, dict[str, int], list[bytes]]
 
 
@@ -24,9 +25,7 @@ class Setup(NamedTuple):
 
 def versions() -> dict[str, str]:
     """What must be the same on both ends, for them to give the same ids."""
-    import tokenizers
-
-    line = "1.x" if hasattr(tokenizers, "CompiledTokenizer") else "0.x"
+    line = "1.x" if has_tokenizers_1() else "0.x"
     return {"tokenlane": version_of("tokenlane") or "unknown", "tokenizers": line}
 
 
@@ -46,7 +45,7 @@ def check_versions(ours: dict[str, str], theirs: dict[str, str]) -> None:
             )
 
 
-def pack(job: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
+def pack(job: Callable[..., Any], args: tuple[object, ...]) -> bytes:
     try:
         return pickle.dumps((job, args), pickle.HIGHEST_PROTOCOL)
     except Exception as error:  # An object's own __reduce__ can raise anything.
@@ -68,7 +67,7 @@ def unpack(sent: bytes) -> Outcome:
 
 
 class Host:
-    """The far end. Several threads call it at once."""
+    """The end that lives in the worker. Several threads call it at once."""
 
     def __init__(self) -> None:
         self._replies = itertools.count(1)
@@ -101,23 +100,25 @@ class Host:
 
 
 class RemoteWorker(Worker):
-    """The near end."""
+    """The end that lives beside the scheduler."""
 
     def __init__(self, setup: bytes) -> None:
         super().__init__()
-        self._setup, self._newest = setup, 0
+        self._setup = setup
+        self._newest = 0
 
     @abstractmethod
-    async def ask(self, method: str, *args: Any) -> Any:
+    async def ask(self, method: str, *args: object) -> Any:
         """Call a method of the worker's `Host`."""
 
     async def load(self) -> None:
         if cause := await self.ask("load", self._setup):
             raise WorkerLost(f"cannot load the tokenizer ({cause}).")
 
-    async def call(self, batch: list[Any]) -> list[Any]:
+    async def call(self, batch: list[bytes]) -> list[bytes]:
         reply: Reply = await self.ask("run", batch)
         number, counts, outcomes = reply
-        if number > self._newest:  # Replies can pass each other, and counts must not go back.
-            self._newest, self.counts = number, counts
+        if number > self._newest:  # A late reply must not replace newer counts.
+            self._newest = number
+            self.counts = counts
         return outcomes

@@ -22,7 +22,8 @@ ATTEMPTS = 3
 HEARTBEAT_SECONDS = 1.0
 # A large job gets this many times the call timeout.
 LARGE_PATIENCE = 10
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 10.0
+_FIRST_PAUSE_SECONDS = 0.25
+_LONGEST_PAUSE_SECONDS = 10.0
 CLOSED = "The pool is closed. Use it inside its `async with` block."
 _log = logging.getLogger("tokenlane")
 
@@ -33,7 +34,7 @@ class Limits:
     max_queue: int
     start_timeout: float
     call_timeout: float
-    # Workers that start together share the cores, and would all miss the deadline.
+    # If too many workers started together, they would share the cores and all miss the deadline.
     starts_at_once: int
 
 
@@ -47,7 +48,8 @@ class Scheduler:
         self.pending = self.losses = self.retries = 0
         # The last counts of the workers that are gone.
         self.past_counts: Counter[str] = Counter()
-        self._new_worker, self._limits = new_worker, limits
+        self._new_worker = new_worker
+        self._limits = limits
         self._backlog = Backlog()
         self._keepers: list[asyncio.Task[None]] = []
         self._starting = asyncio.Semaphore(limits.starts_at_once)
@@ -78,7 +80,7 @@ class Scheduler:
             return f"The pool has no worker, and keeps trying: a new one {self._start_failure}"
         return "The pool has lost its workers, and is starting new ones."
 
-    async def run(self, payload: Any, chars: int) -> Any:
+    async def run(self, payload: object, chars: int) -> Any:
         if not self.workers and self._start_failure:
             raise PoolError(self.problem)
         if self.pending >= (most := self._limits.max_queue):
@@ -88,7 +90,7 @@ class Scheduler:
         job = Job(payload, chars, self.loop.create_future())
         self._backlog.add(job)
         self.pending += 1
-        # After the tasks that are ready now, whose jobs can then share a batch with this one.
+        # Dispatch waits for the tasks that are ready now, so that their jobs can join this batch.
         if not self._dispatch_is_due:
             self._dispatch_is_due = True
             self.loop.call_soon(self._dispatch)
@@ -109,13 +111,13 @@ class Scheduler:
                 self.workers[worker][lane] = batch, task
 
     def _free_for(self, lane: Lane) -> list[Worker]:
-        """The least busy come first."""
-        free = [
-            worker
-            for worker, busy in self.workers.items()
-            if not worker.lost.done()
-            and not (busy and (lane == "suspect" or "suspect" in busy or lane in busy))
-        ]
+        """The workers that can take a batch in this lane, the least busy first."""
+        free = []
+        for worker, busy in self.workers.items():
+            # A suspect shares its worker with no other job.
+            has_room = lane != "suspect" and "suspect" not in busy and lane not in busy
+            if (has_room or not busy) and not worker.lost.done():
+                free.append(worker)
         return sorted(free, key=lambda worker: len(self.workers[worker]))
 
     async def _run_batch(self, worker: Worker, lane: Lane, batch: list[Job]) -> None:
@@ -134,7 +136,9 @@ class Scheduler:
 
     async def _call(self, worker: Worker, batch: list[Job]) -> list[Any] | None:
         """None if the worker is lost."""
-        seconds = self._limits.call_timeout * (LARGE_PATIENCE if batch and batch[0].is_large else 1)
+        seconds = self._limits.call_timeout
+        if batch and batch[0].is_large:
+            seconds *= LARGE_PATIENCE
         try:
             async with asyncio.timeout(seconds):
                 return await worker.call([job.payload for job in batch])
@@ -145,7 +149,10 @@ class Scheduler:
         return None
 
     async def _keep(self, news: asyncio.Queue[str | None]) -> None:
-        """Keeps one place filled until the pool closes. `news` hears how the first start went."""
+        """Starts one worker, and replaces it whenever it is lost, until the pool closes.
+
+        The result of the first start goes into `news`: None, or why it failed.
+        """
         worker = await self._start_worker()
         if isinstance(worker, str):
             return news.put_nowait(worker)
@@ -157,7 +164,8 @@ class Scheduler:
     async def _start_worker(self) -> Worker | str:
         """A worker that is ready, or why it is not."""
         async with self._starting:
-            worker, seconds = self._new_worker(), self._limits.start_timeout
+            worker = self._new_worker()
+            seconds = self._limits.start_timeout
             try:
                 try:
                     async with asyncio.timeout(seconds):
@@ -185,7 +193,7 @@ class Scheduler:
         return worker
 
     async def _employ(self, worker: Worker) -> None:
-        """Returns when the worker is lost."""
+        """Gives the worker jobs, and returns when it is lost."""
         self.workers[worker] = {}
         heartbeat = asyncio.create_task(self._beat(worker))
         self._dispatch()

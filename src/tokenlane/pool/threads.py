@@ -5,19 +5,25 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, TypeVar
 
-from tokenlane.pool.worker import Worker, WorkerLost, attempt
+from tokenlane.pool.worker import Outcome, Worker, WorkerLost, attempt
+
+T = TypeVar("T")
 
 # A thread cannot be killed, so one that hangs is left behind. Past this many, none is replaced.
 MAX_ABANDONED = 32
+# A function to call, and the future for its result.
+_Task = tuple[Callable[[], object], asyncio.Future[Any]]
+# A job, and the arguments that follow the state.
+_Call = tuple[Callable[..., object], tuple[object, ...]]
 
 
 class Threads:
     """Daemon threads: an executor's would keep the program from exiting when one of them hangs."""
 
     def __init__(self, count: int) -> None:
-        self._inbox: SimpleQueue[Any] = SimpleQueue()
+        self._inbox: SimpleQueue[_Task | None] = SimpleQueue()
         self._busy: set[threading.Thread] = set()
         self._threads: list[threading.Thread] = []
         try:
@@ -29,14 +35,14 @@ class Threads:
             self.stop()
             raise
 
-    def submit(self, function: Callable[[], Any]) -> asyncio.Future[Any]:
+    def submit(self, function: Callable[[], T]) -> asyncio.Future[T]:
         """`function` must not raise."""
         future = asyncio.get_running_loop().create_future()
         self._inbox.put((function, future))
         return future
 
     def stop(self) -> list[threading.Thread]:
-        """The threads that are still at work. They end when that does."""
+        """Ends the idle threads, and returns the busy ones, which end when their work does."""
         for _ in self._threads:
             self._inbox.put(None)
         for thread in self._threads:
@@ -49,15 +55,16 @@ class Threads:
             self._run(*item)
             del item  # An idle thread must not keep a huge input alive.
 
-    def _run(self, function: Callable[[], Any], future: asyncio.Future[Any]) -> None:
-        self._busy.add(me := threading.current_thread())
+    def _run(self, function: Callable[[], object], future: asyncio.Future[Any]) -> None:
+        thread = threading.current_thread()
+        self._busy.add(thread)
         result = function()
-        self._busy.remove(me)
+        self._busy.remove(thread)
         with suppress(RuntimeError):  # The loop has closed, so nobody waits.
             future.get_loop().call_soon_threadsafe(_settle, future, result)
 
 
-def _settle(future: asyncio.Future[Any], result: Any) -> None:
+def _settle(future: asyncio.Future[T], result: T) -> None:
     if not future.done():
         future.set_result(result)
 
@@ -67,7 +74,8 @@ class ThreadWorker(Worker):
 
     def __init__(self, state: object, abandoned: list[threading.Thread]) -> None:
         super().__init__()
-        self._state, self._abandoned = state, abandoned
+        self._state = state
+        self._abandoned = abandoned
         self._threads = Threads(0)
 
     async def start(self) -> None:
@@ -82,13 +90,12 @@ class ThreadWorker(Worker):
         except RuntimeError as error:
             raise WorkerLost(f"cannot start ({error}). Use a smaller size.") from error
 
-    async def call(self, batch: list[Any]) -> list[Any]:
+    async def call(self, batch: list[_Call]) -> list[Outcome]:
         if not batch:
             return []
-        outcomes: list[Any] = await self._threads.submit(
+        return await self._threads.submit(
             lambda: [attempt(job, self._state, *args) for job, args in batch]
         )
-        return outcomes
 
     def stop(self) -> None:
         self._abandoned += self._threads.stop()

@@ -12,7 +12,7 @@ LANES = 3
 
 
 class WorkerLost(Exception):
-    """A worker died, hangs or cannot start. The text reads on from "the worker"."""
+    """A worker died, hangs or cannot start. The text completes "The worker ..."."""
 
 
 class Worker(ABC):
@@ -20,7 +20,7 @@ class Worker(ABC):
 
     def __init__(self) -> None:
         self.lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        # What a worker with a state of its own last said about that state.
+        # The latest counts of its own segment cache. A thread has none, as it shares the pool's.
         self.counts: dict[str, int] = {}
 
     @abstractmethod
@@ -54,7 +54,7 @@ class Outcome(NamedTuple):
         return self.value
 
 
-def attempt(job: Callable[..., Any], *args: Any) -> Outcome:
+def attempt(job: Callable[..., object], *args: object) -> Outcome:
     try:
         return Outcome(job(*args))
     except Exception as error:

@@ -6,7 +6,8 @@ from typing import Any
 
 from tokenlane.errors import InvalidInput
 
-# Unicode's White_Space, which the backends strip. `str.strip` also takes U+001C to U+001F.
+# Unicode's White_Space, which the backends strip. Plain `str.strip` would also strip U+001C to
+# U+001F.
 WHITESPACE = (
     "\t\n\v\f\r \x85\xa0\u1680\u2000\u2001\u2002\u2003\u2004\u2005\u2006\u2007\u2008\u2009\u200a"
     "\u2028\u2029\u202f\u205f\u3000"
@@ -28,7 +29,7 @@ def check_text(text: object, param: str) -> None:
         ) from None
 
 
-def check_list(items: Any, param: str, of: str) -> list[Any]:
+def check_list(items: object, param: str, of: str) -> list[Any]:
     """Any ordered iterable as a list. Arrays and tensors give Python numbers."""
     if type(items) is list:
         return items
@@ -41,9 +42,10 @@ def check_list(items: Any, param: str, of: str) -> list[Any]:
     return list(items)
 
 
-def check_ids(ids: Any, limit: int, param: str) -> list[int]:
+def check_ids(ids: object, limit: int, param: str) -> list[int]:
     """Ids as a list of ints below `limit`."""
     items = check_list(ids, param, "token ids")
+    # The usual list of plain ints is checked without a loop in Python.
     if not items or (set(map(type, items)) == {int} and min(items) >= 0 and max(items) < limit):
         return items
     return [check_id(item, limit, param, index) for index, item in enumerate(items)]

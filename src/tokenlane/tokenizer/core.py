@@ -11,8 +11,8 @@ from tokenlane.tokenizer.cuts import Cuts
 from tokenlane.tokenizer.offsets import derive_offsets
 from tokenlane.tokenizer.vocabulary import Vocabulary
 
-# Backends hold the GIL while they build a list of ids, and 0.2x takes 100 bytes a character.
-# Longer texts are encoded in chunks of this size, so other threads get their turn.
+# Backends hold the GIL while they build a list of ids, and tokenizers 0 needs 100 bytes of memory
+# for each character. Longer texts are encoded in chunks of this size, so other threads get a turn.
 CHUNK_CHARS = 128 * 1024
 # How far past its vocabulary a model may sample, when its config does not say.
 _USUAL_PADDING = 1024
@@ -32,7 +32,8 @@ class Core:
                 f"{self.info.name} has a vocabulary of {self.vocab_size} ids, outside 1 to "
                 f"{MAX_TOKEN_ID}. Download its files again."
             )
-        # Ids from `vocab_size` up to this are padding: a model can sample them, and they are mute.
+        # Ids from `vocab_size` up to this are padding. A model can sample them, but they have no
+        # text.
         self.sampled_limit = max(self.info.logit_width or 0, self.vocab_size + _USUAL_PADDING)
         self.end_ids = frozenset(self.info.end_ids)
         self.vocabulary = Once(
@@ -72,11 +73,13 @@ class Core:
     def encode_tail(self, text: str, match: Match, count: int) -> list[int]:
         """The last `count` ids, reading no more of the text than it must."""
         ids: list[int] = []
-        end, size = len(text), _chars_for(count)
+        end = len(text)
+        size = _chars_for(count)
         while end and len(ids) < count:
             start = 0 if size >= end else self._cuts().find(text, end - size, end)
             if start is not None:
-                ids[:0], end = self._encode_between(text, match, start, end), start
+                ids = self._encode_between(text, match, start, end) + ids
+                end = start
             size *= 2
         return ids[max(len(ids) - count, 0) :]
 
@@ -87,7 +90,11 @@ class Core:
         return ids, derive_offsets(self.pipeline, self.vocabulary().bytes, text, ids)
 
     def fewest_ids(self, chars: int, enough: int) -> int:
-        """A lower bound on the ids of so many characters. It is 0 if `enough` is in easy reach."""
+        """A lower bound on the number of ids in a text of `chars` characters.
+
+        Working it out is slow the first time, so it is 0 for a text that is too short to have
+        clearly more than `enough` ids.
+        """
         longest = self._longest_token() if chars > 8 * enough else 0
         return chars // longest if longest else 0
 
@@ -117,8 +124,10 @@ class Core:
         encode = self.backend.encode
         if start == 0:
             return encode(text[:end], match)
-        # The letter before the cut takes whatever a pipeline does to the start of a text.
-        return encode(text[start - 1 : end], match)[len(encode(text[start - 1], match)) :]
+        # A pipeline may add a space at the start of a text. So the letter before the cut is encoded
+        # too, to take that space, and its ids are then left out.
+        skipped = len(encode(text[start - 1], match))
+        return encode(text[start - 1 : end], match)[skipped:]
 
 
 def _chars_for(count: int) -> int:

@@ -27,7 +27,8 @@ class Cuts:
         pattern = _cut_pattern(pipeline)
         self._pattern = re.compile(pattern) if pattern else None
         contents = [token.content for token in pipeline.added_tokens]
-        # Only a token with a letter at a cut, or one that looks at its neighbours, can span one.
+        # A cut always follows a letter. So it can disturb only an added token in which a word ends,
+        # or one that must be a whole word.
         risky = [
             token.content
             for token in pipeline.added_tokens
@@ -48,10 +49,11 @@ class Cuts:
 
 
 def _cut_pattern(pipeline: Pipeline) -> str | None:
+    """A pattern for the letter before a cut. None if this pipeline has no safe cuts."""
     normalizers = list(steps(pipeline.normalizer))
     splits = list(steps(pipeline.pre_tokenizer))
     if normalizers and any(
-        # These are matched in normalized text, which `find` does not see.
+        # Such a token is matched after normalization, so `find` could not see it and avoid it.
         token.normalized and (token.rstrip or re.search(r'\w[\s,.:;"，。、▁]', token.content))
         for token in pipeline.added_tokens
     ):
@@ -71,6 +73,7 @@ def _cut_pattern(pipeline: Pipeline) -> str | None:
 
 
 def _is_local(normalizer: Component) -> bool:
+    """Whether it changes each word without regard to the words around it."""
     if normalizer["type"] == "Replace":
         spaces = normalizer["pattern"] in ({"String": " "}, {"Regex": " {2,}"})
         return spaces and normalizer["content"] in ("▁", " ")

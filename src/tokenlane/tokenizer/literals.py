@@ -28,4 +28,6 @@ def _trie(ordered: list[str], depth: int) -> str:
     branches = [
         _trie(list(group), depth + 1) for first, group in groupby(tails, lambda t: t[:1]) if first
     ]
-    return f"{re.escape(stem)}(?:{'|'.join(branches)}){'' if tails[0] else '?'}"
+    # An empty tail means that the stem is itself one of the literals.
+    optional = "" if tails[0] else "?"
+    return f"{re.escape(stem)}(?:{'|'.join(branches)}){optional}"

@@ -22,16 +22,21 @@ def derive_offsets(
     added = {token.id: token for token in pipeline.added_tokens}
     drops_spaces = any(step["type"] in _DROP_SPACES for step in steps(pipeline.pre_tokenizer))
     spans: list[Span] = []
-    at, opens_gap = 0, True
+    # The byte at which the next token starts.
+    at = 0
+    # Whether that token is the first of the text, or the first after an added token.
+    opens_gap = True
     for token_id in ids:
-        start, piece, token = at, token_bytes[token_id], added.get(token_id)
-        if token:
-            piece = token.content.encode()
-        elif drops_spaces or (opens_gap and _gains_space(pipeline, data, at)):
+        token = added.get(token_id)
+        piece = token.content.encode() if token else token_bytes[token_id]
+        if not token and (drops_spaces or (opens_gap and _gains_space(pipeline, data, at))):
             piece = piece.removeprefix(b" ")
-        if (token and token.lstrip) or drops_spaces:
+        start = at
+        if token and token.lstrip:
+            # The spaces before such a token belong to its span.
             at = _after_spaces(data, at)
-            start = start if token and token.lstrip else at
+        elif drops_spaces:
+            start = at = _after_spaces(data, at)
         if at == len(data) or not data.startswith(piece, at):
             raise _not_derivable(char_at[at])
         at += len(piece)
@@ -40,16 +45,18 @@ def derive_offsets(
         # A space that the pipeline added, alone in its token, takes the span of what follows.
         spans.append((char_at[start], char_at[max(at - 1, start)] + 1))
         opens_gap = token is not None
-    if (_after_spaces(data, at) if drops_spaces else at) != len(data):
+    end = _after_spaces(data, at) if drops_spaces else at
+    if end != len(data):
         raise _not_derivable(char_at[at])
     for step in steps(pipeline.post_processor):
-        if step.get("trim_offsets"):
-            pieces = [
-                text[slice(*span)] if i in added else token_bytes[i].decode("latin-1")
-                for i, span in zip(ids, spans, strict=True)
-            ]
-            blanks = [WHITESPACE if i in added else " " for i in ids]
-            spans = [_trim(step, *item) for item in zip(spans, pieces, blanks, strict=True)]
+        if not step.get("trim_offsets"):
+            continue
+        for index, token_id in enumerate(ids):
+            span = spans[index]
+            if token_id in added:
+                spans[index] = _trim(step, span, text[span[0] : span[1]], WHITESPACE)
+            else:
+                spans[index] = _trim(step, span, token_bytes[token_id].decode("latin-1"), " ")
     return spans
 
 
@@ -77,11 +84,15 @@ def _gains_space(pipeline: Pipeline, data: bytes, at: int) -> bool:
 
 
 def _trim(post_processor: Component, span: Span, piece: str, blanks: str) -> Span:
+    """The span without the blanks at either end of its token."""
     start, end = span
-    leading, trailing = (len(piece) - len(strip(blanks)) for strip in (piece.lstrip, piece.rstrip))
+    leading = len(piece) - len(piece.lstrip(blanks))
+    trailing = len(piece) - len(piece.rstrip(blanks))
     if not (start == 0 and leading == 1 and post_processor.get("add_prefix_space")):
         start = min(start + leading, end)
-    return start, max(end - trailing, start) if end >= trailing else end
+    if end >= trailing:
+        end = max(end - trailing, start)
+    return start, end
 
 
 def _not_derivable(position: int) -> InvalidInput:

@@ -1,7 +1,7 @@
 """The pre-tokenizer steps whose behaviour is known, so that shortcuts can rely on it.
 
 No branch listed here looks behind, and none matches a letter together with a space, a line break
-or a mark of punctuation after it, an apostrophe aside.
+or punctuation after it, an apostrophe aside.
 """
 
 import re
@@ -13,8 +13,9 @@ _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _CASED_WORDS = (f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*")
-# The same as GGUF files mean them, with case known only in ASCII.
-_ASCII_UPPER, _ASCII_LOWER = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
+# The same patterns as llama.cpp runs them. It tells upper from lower case only in ASCII.
+_ASCII_UPPER = r"[\p{L}\p{M}&&[^a-z]]"
+_ASCII_LOWER = r"[\p{L}\p{M}&&[^A-Z]]"
 _ASCII_CONTRACTION = "(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])"
 _ASCII_CASED_WORDS = (
     f"{_LEAD}{_ASCII_UPPER}*{_ASCII_LOWER}+",
@@ -46,6 +47,7 @@ _OTHERS = {
     "[一-龥぀-ゟ゠-ヿ]+",
     *(r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+"),
 }
+# One top-level alternative of a pattern. A bar that is escaped or in brackets does not end it.
 _BRANCH = re.compile(r"(?:\\.|\[(?:\\.|[^\\\]])*\]|\([^()]*\)|[^|\\\[])+")
 
 

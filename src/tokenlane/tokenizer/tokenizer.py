@@ -44,7 +44,7 @@ class Tokenizer:
         name = os.fspath(source) if isinstance(source, os.PathLike) else source
         check_text(name, "source")
         check_choice(backend)
-        tokenizer = cls._over(lambda: Core(load_model(name, revision), backend))
+        tokenizer = cls._lazy(lambda: Core(load_model(name, revision), backend))
         tokenizer._source = (name, revision, backend)
         if not lazy:
             tokenizer._core()
@@ -53,7 +53,7 @@ class Tokenizer:
     @classmethod
     def from_transformers(cls, hf_tokenizer: Any) -> Self:
         """Adopt that object's pipeline and chat template. Later changes to it are not seen."""
-        return cls._of(adopt_model(hf_tokenizer), "auto")
+        return cls._loaded(adopt_model(hf_tokenizer), "auto")
 
     @property
     def vocab_size(self) -> int:
@@ -88,7 +88,7 @@ class Tokenizer:
         check_text(text, "text")
         room = _room(core, add_special_tokens, max_length, truncation_side)
         ids = _encode(core, text, _match(split_special_tokens), room, truncation_side)
-        return _wrap(core, ids) if add_special_tokens else ids
+        return _add_bos_and_eos(core, ids) if add_special_tokens else ids
 
     def encode_batch(
         self,
@@ -100,7 +100,8 @@ class Tokenizer:
         truncation_side: Side = "right",
     ) -> list[list[int]]:
         """What `encode` gives for each text."""
-        core, match = self._core(), _match(split_special_tokens)
+        core = self._core()
+        match = _match(split_special_tokens)
         texts = check_list(texts, "texts", "strings")
         for index, text in enumerate(texts):
             check_text(text, f"texts[{index}]")
@@ -109,7 +110,7 @@ class Tokenizer:
             batch = core.backend.encode_batch(texts, match)
         else:
             batch = [_encode(core, text, match, room, truncation_side) for text in texts]
-        return [_wrap(core, ids) for ids in batch] if add_special_tokens else batch
+        return [_add_bos_and_eos(core, ids) for ids in batch] if add_special_tokens else batch
 
     def encode_with_offsets(
         self,
@@ -127,11 +128,13 @@ class Tokenizer:
         ids, spans = core.encode_with_offsets(text, _match(split_special_tokens))
         if room is not None and room < len(ids):
             kept = slice(room) if truncation_side == "right" else slice(len(ids) - room, None)
-            ids, spans = ids[kept], spans[kept]
+            ids = ids[kept]
+            spans = spans[kept]
         if not add_special_tokens:
             return ids, spans
-        before, after = len(core.pipeline.prefix_ids), len(core.pipeline.suffix_ids)
-        return _wrap(core, ids), [(0, 0)] * before + spans + [(0, 0)] * after
+        before = len(core.pipeline.prefix_ids)
+        after = len(core.pipeline.suffix_ids)
+        return _add_bos_and_eos(core, ids), [(0, 0)] * before + spans + [(0, 0)] * after
 
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
         """The text of some ids. Bytes that are not UTF-8 become U+FFFD."""
@@ -161,7 +164,7 @@ class Tokenizer:
             if not token:
                 raise InvalidInput(f"tokens[{index}] is empty. Leave it out.", param="tokens")
         pipeline = add_tokens(core.pipeline, tokens, special=special)
-        return self._of(Model(core.info, pipeline), core.backend_choice)
+        return self._loaded(Model(core.info, pipeline), core.backend_choice)
 
     def __repr__(self) -> str:
         if (core := self._core.value) is None:
@@ -174,7 +177,7 @@ class Tokenizer:
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
-    def __reduce__(self) -> tuple[Callable[..., "Tokenizer"], tuple[Any, ...]]:
+    def __reduce__(self) -> tuple[Callable[..., "Tokenizer"], tuple[object, ...]]:
         """A loaded tokenizer pickles whole, as plain values, so a worker needs no files."""
         if self._core.value is None and self._source:
             return _load_lazily, self._source
@@ -183,14 +186,15 @@ class Tokenizer:
         return _restore, (dataclasses.asdict(core.info), pipeline, core.backend_choice)
 
     @classmethod
-    def _over(cls, build: Callable[[], Core]) -> Self:
+    def _lazy(cls, build: Callable[[], Core]) -> Self:
         tokenizer = object.__new__(cls)
-        tokenizer._core, tokenizer._source = Once(build), None
+        tokenizer._core = Once(build)
+        tokenizer._source = None
         return tokenizer
 
     @classmethod
-    def _of(cls, model: Model, backend: str) -> Self:
-        tokenizer = cls._over(lambda: Core(model, backend))
+    def _loaded(cls, model: Model, backend: str) -> Self:
+        tokenizer = cls._lazy(lambda: Core(model, backend))
         tokenizer._core()
         return tokenizer
 
@@ -213,7 +217,7 @@ def _load_lazily(source: str, revision: str | None, backend: str) -> Tokenizer:
 
 def _restore(info: dict[str, Any], pipeline: bytes, backend: str) -> Tokenizer:
     model = Model(ModelInfo(**info), msgspec.json.decode(pipeline, type=Pipeline))
-    return Tokenizer._of(model, backend)
+    return Tokenizer._loaded(model, backend)
 
 
 def _match(split_special_tokens: bool) -> Match:
@@ -229,7 +233,7 @@ def _room(core: Core, add_special_tokens: bool, max_length: int | None, side: Si
     if max_length is None:
         return None
     check_count(max_length, "max_length")
-    specials = len(_wrap(core, [])) if add_special_tokens else 0
+    specials = len(_add_bos_and_eos(core, [])) if add_special_tokens else 0
     if max_length < specials:
         raise InvalidInput(
             f"max_length is {max_length}, but this tokenizer adds {specials} special tokens. "
@@ -242,10 +246,13 @@ def _room(core: Core, add_special_tokens: bool, max_length: int | None, side: Si
 def _encode(core: Core, text: str, match: Match, room: int | None, side: Side) -> list[int]:
     if room is None:
         return core.encode(text, match)
-    return (core.encode_head if side == "right" else core.encode_tail)(text, match, room)
+    if side == "right":
+        return core.encode_head(text, match, room)
+    return core.encode_tail(text, match, room)
 
 
-def _wrap(core: Core, ids: list[int]) -> list[int]:
+def _add_bos_and_eos(core: Core, ids: list[int]) -> list[int]:
+    """Adds BOS and EOS to the list, in place."""
     ids[:0] = core.pipeline.prefix_ids
     ids += core.pipeline.suffix_ids
     return ids

@@ -14,12 +14,12 @@ _TO_LATIN_1 = {256 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _WORDPIECE_CLEANUP = (".", "?", "!", ",", "n't", "'m", "'s", "'ve", "'re")
 
-# From a spelling, and whether the token opens the text, to its bytes.
+# Gives a token's bytes, from its spelling and whether it is the first token of the text.
 _Rule = Callable[[str, bool], bytes]
 
 
 class Vocabulary:
-    """Ids that the files skip have no bytes."""
+    """`bytes` is indexed by token id. An id that the model's files skip has empty bytes."""
 
     def __init__(
         self, pipeline: Pipeline, size: int, spelling: Callable[[int], str], end_ids: Iterable[int]
@@ -34,7 +34,8 @@ class Vocabulary:
         if rule is _byte_level:
             for token in pipeline.added_tokens:
                 self.bytes[token.id] = token.content.encode()
-        # For streams: the text of each token that is whole characters, added and end tokens aside.
+        # A stream's short cut: each token's text. It is None for a token that needs a closer look,
+        # which is an added token, an end token, or one that holds part of a character.
         self.texts: Once[list[str | None]] = Once(self._whole_texts)
 
     def opening_bytes(self, token_id: int) -> bytes:
@@ -91,7 +92,9 @@ def _wordpiece_rule(decoder: Component) -> _Rule:
     def rule(spelling: str, opens: bool) -> bytes:
         if opens or spelling.startswith(glued):
             return spelling.encode()
-        return (spelling[len(prefix) :] if spelling.startswith(prefix) else f" {spelling}").encode()
+        if spelling.startswith(prefix):
+            return spelling.removeprefix(prefix).encode()
+        return f" {spelling}".encode()
 
     return rule
 
@@ -106,7 +109,8 @@ def _is_sentencepiece_step(step: Component) -> bool:
 
 def _sentencepiece_rule(decoders: Iterable[Component]) -> _Rule:
     def rule(spelling: str, opens: bool) -> bytes:
-        data, fused = spelling.encode(), False
+        data = spelling.encode()
+        fused = False
         for step in decoders:
             match step["type"]:
                 case "Replace":

@@ -4,7 +4,7 @@ import asyncio
 import json
 import re
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TextIO
 
@@ -59,16 +59,20 @@ async def encode_file(
 ) -> Progress:
     """A path of None is the standard stream. The pool is opened once both files are."""
     with open_input(source) as file, open_output(target, source) as write:
-        total, running = Progress(), deque[asyncio.Task[tuple[bytes, Progress]]]()
+        total = Progress()
+        running: deque[asyncio.Task[tuple[bytes, Progress]]] = deque()
 
         async def write_oldest() -> None:
             nonlocal total
             data, (records, tokens, bytes_read) = await running.popleft()
             await asyncio.to_thread(write, data)
-            report(total := Progress(total.records + records, total.tokens + tokens, bytes_read))
+            total = Progress(total.records + records, total.tokens + tokens, bytes_read)
+            report(total)
 
         async with pool:
-            blocks, ahead = _blocks(file), 2 * status_of(pool).size
+            blocks = _blocks(file)
+            # Each worker has one block to encode and one waiting, which bounds the memory.
+            ahead = 2 * status_of(pool).size
             try:
                 while block := await asyncio.to_thread(next, blocks, None):
                     recipe = recipe._replace(format=recipe.format or _format(source, block, recipe))
@@ -84,7 +88,9 @@ async def encode_file(
     return total
 
 
-def render_request(renderer: Renderer, request: Any, add_generation_prompt: bool) -> Prompt:
+def render_request(
+    renderer: Renderer, request: Mapping[str, Any], add_generation_prompt: bool
+) -> Prompt:
     """`request` has the fields of a chat request."""
     for flag in ("add_generation_prompt", "continue_final_message"):
         if not isinstance(request.get(flag), bool | None):
@@ -93,7 +99,7 @@ def render_request(renderer: Renderer, request: Any, add_generation_prompt: bool
     if request.get("documents") is not None and isinstance(variables or {}, dict):
         variables = {**(variables or {}), "documents": request["documents"]}
     return renderer.render(
-        request.get("messages"),
+        request.get("messages", ()),
         tools=request.get("tools"),
         tool_choice=request.get("tool_choice"),
         add_generation_prompt=add_generation_prompt and request.get("add_generation_prompt"),
@@ -109,7 +115,8 @@ def render_request(renderer: Renderer, request: Any, add_generation_prompt: bool
 def _blocks(file: TextIO) -> Iterator[_Block]:
     number = 1
     while True:
-        lines, chars = [], 0
+        lines = []
+        chars = 0
         try:
             while chars < _BLOCK_CHARS and (line := file.readline(MAX_LINE_CHARS + 1)):
                 lines.append(line)
@@ -144,7 +151,8 @@ async def _send(pool: TokenizerPool, block: _Block, recipe: Recipe) -> tuple[byt
 
 
 def _encode_block(renderer: Renderer, block: _Block, recipe: Recipe) -> tuple[bytes, Progress]:
-    rows, tokens = [], 0
+    rows = []
+    tokens = 0
     for number, line in enumerate(block.lines, block.first_number):
         if line.isspace():
             continue
@@ -177,7 +185,7 @@ def _encode_line(renderer: Renderer, line: str, recipe: Recipe) -> dict[str, Any
     return row | {"count": count_ids(prompt), "tokens": msgspec.Raw(ids_json(prompt))}
 
 
-def _parse(line: str) -> Any:
+def _parse(line: str) -> object:
     try:
         return json.loads(line)
     except json.JSONDecodeError as error:
@@ -190,7 +198,7 @@ def _parse(line: str) -> Any:
     )
 
 
-def _content(record: dict[str, Any], field: str | None) -> Any:
+def _content(record: dict[str, Any], field: str | None) -> object:
     wanted = _FIELDS if field is None else (field,)
     found = [name for name in wanted if record.get(name) is not None]
     if len(found) == 1:

@@ -17,7 +17,7 @@ _DESCRIPTORS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/")
 
 
 class _Source(io.FileIO):
-    """A thread that waits on a silent pipe can be called off, or Ctrl-C would wait for it."""
+    """A file whose reads can be called off. Otherwise Ctrl-C would wait for a silent pipe."""
 
     called_off = False
 
@@ -57,8 +57,8 @@ def open_output(path: Path | None, source: Path | None) -> Iterator[Callable[[by
     """A function that writes. A file gets its name only when the block ends without an error."""
     with ExitStack() as cleanup:
         with _writing(path):
-            final = path and _file_to_replace(path, source)
-            draft = final and final.with_name(f".{final.name:.50}.{os.urandom(4).hex()}.partial")
+            final = _file_to_replace(path, source) if path else None
+            draft = _draft_of(final) if final else None
             file = open(draft or path or sys.stdout.fileno(), "ab", closefd=bool(path))  # noqa: SIM115
         if draft:
             cleanup.callback(draft.unlink, missing_ok=True)
@@ -86,6 +86,10 @@ def _file_to_replace(path: Path, source: Path | None) -> Path | None:
     if source and path.exists() and path.samefile(source):
         raise InvalidInput(f"{path} is the input too. Choose another --output.", param="output")
     return Path(os.path.realpath(path))
+
+
+def _draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name:.50}.{os.urandom(4).hex()}.partial")
 
 
 def _close(close: Callable[[], None]) -> None:

@@ -142,7 +142,8 @@ def _transformers_ids(folder: str, texts: list[str]) -> list[list[int]]:
 
 
 async def _try_pool(tokenizer: Tokenizer, options: PoolOptions) -> Finding:
-    topic, text = f"{options['kind']} pool", " ".join(_PROBES)
+    topic = f"{options['kind']} pool"
+    text = " ".join(_PROBES)
     try:
         async with TokenizerPool(tokenizer, **options) as pool:
             ids = await run(pool, encode, text, {}, chars=HEAVY)

@@ -69,7 +69,8 @@ def inspect_model(
         try:
             info, _ = load_gguf(name, metadata)
         except LoadError as error:
-            info, problems = gguf_info(name, metadata), [str(error)]
+            info = gguf_info(name, metadata)
+            problems = [str(error)]
     else:
         info = _folder_info(name, folder, file, problems)
         found = override or folder_modalities(folder)

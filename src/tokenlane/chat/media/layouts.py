@@ -12,7 +12,7 @@ Settings = dict[str, Any]
 
 class Layout(NamedTuple):
     marker: str
-    # From the model's settings, a width and a height.
+    # Gives the text for one image, from the model's settings and the image's width and height.
     expand: Callable[[Settings, int, int], str]
 
 
@@ -36,7 +36,8 @@ def _qwen(settings: Settings, width: int, height: int) -> str:
 
 def _idefics(settings: Settings, width: int, height: int) -> str:
     """A grid of tiles, row by row, and then the whole image."""
-    fence, tile = "<fake_token_around_image>", "<image>" * settings.get("image_seq_len", 169)
+    fence = "<fake_token_around_image>"
+    tile = "<image>" * settings.get("image_seq_len", 169)
     whole = f"{fence}<global-img>{tile}{fence}"
     columns, rows = _idefics_grid(settings, width, height)
     if columns == rows == 1:
@@ -49,6 +50,7 @@ def _idefics(settings: Settings, width: int, height: int) -> str:
 
 
 def _idefics_grid(settings: Settings, width: int, height: int) -> tuple[int, int]:
+    """How many columns and rows of tiles the processor cuts an image into."""
     if not settings.get("do_image_splitting", True):
         return 1, 1
 
@@ -62,7 +64,8 @@ def _idefics_grid(settings: Settings, width: int, height: int) -> tuple[int, int
     wide = width >= height
     if settings.get("do_resize", True):
         longest = settings.get("size", {}).get("longest_edge", 4 * 364)
-        width, height = oriented(longest, max(scaled(longest) + scaled(longest) % 2, 1))
+        even_side = scaled(longest) + scaled(longest) % 2
+        width, height = oriented(longest, max(even_side, 1))
         if longest > 4096:
             width, height = oriented(4096, max(scaled(4096), 1))
         wide = width >= height
@@ -84,7 +87,10 @@ def _llava(settings: Settings, width: int, height: int) -> str:
     if vision.get("model_type", "clip_vision_model") != "clip_vision_model":
         raise bad_image("cannot be laid out: only LLaVA with a CLIP encoder is supported")
     patches: int = vision.get("image_size", 336) // vision.get("patch_size", 14)
-    return "<image>" * (patches**2 + (settings.get("vision_feature_select_strategy") == "full"))
+    count = patches**2
+    if settings.get("vision_feature_select_strategy") == "full":
+        count += 1
+    return "<image>" * count
 
 
 _QWEN = Layout("<|image_pad|>", _qwen)

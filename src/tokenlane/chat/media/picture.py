@@ -19,7 +19,7 @@ _QUARTER_TURNS = (5, 6, 7, 8)
 
 class Picture(NamedTuple):
     data: bytes
-    # As a viewer shows it, after any EXIF rotation.
+    # The size is as a viewer shows the image, after any EXIF rotation.
     width: int
     height: int
 
@@ -34,7 +34,7 @@ def read_picture(url: object) -> Picture:
             width, height = image.size
             if image.format == "PNG" and (exif := _png_exif(data)):
                 image.info["exif"] = exif
-            # Not `image.getexif()`, which for a PNG decodes the pixels.
+            # A PNG's own `getexif` decodes the pixels, so the base class's is called.
             orientation = Image.Image.getexif(image).get(_ORIENTATION)
     except Image.DecompressionBombError:
         width = height = MAX_PIXELS
@@ -42,7 +42,9 @@ def read_picture(url: object) -> Picture:
         raise bad_image(f"cannot be read. Send a whole {', '.join(_FORMATS)} file") from error
     if not 0 < width * height <= MAX_PIXELS:
         raise bad_image(f"must have 1 to {MAX_PIXELS} pixels. Scale it down")
-    return Picture(data, *((height, width) if orientation in _QUARTER_TURNS else (width, height)))
+    if orientation in _QUARTER_TURNS:
+        return Picture(data, width=height, height=width)
+    return Picture(data, width, height)
 
 
 @cache

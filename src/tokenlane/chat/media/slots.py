@@ -64,7 +64,8 @@ class Slots:
 
     def locate(self, ids: list[int]) -> tuple[Media, ...]:
         """A slot runs from the first token of its text to the last."""
-        media, end = [], 0
+        media = []
+        end = 0
         for picture, text in zip(self._pictures, self._texts, strict=True):
             tokens = _TOKEN.findall(text)
             try:

@@ -47,7 +47,8 @@ class Overrun(InvalidInput):
 
 def weigh(value: object, enough: int) -> int:
     """About how long a value is as text. Counting stops at `enough`, as lists can share items."""
-    total, stack = 0, [value]
+    total = 0
+    stack = [value]
     while stack and total <= enough:
         item = stack.pop()
         if isinstance(item, str | bytes):

@@ -13,6 +13,8 @@ _TERMS_A_CHARGE = 8
 
 
 def _through_budget(method: str) -> Callable[[CodeGenerator, nodes.BinExpr, Frame], None]:
+    """A visitor that writes a call of that method of `Budget` in place of an operator."""
+
     def visit(self: CodeGenerator, node: nodes.BinExpr, frame: Frame) -> None:
         self.write(f"budget.{method}(")
         self.visit(node.left, frame)
@@ -26,6 +28,8 @@ def _through_budget(method: str) -> Callable[[CodeGenerator, nodes.BinExpr, Fram
 def _charged(
     visit_plain: Callable[..., None],
 ) -> Any:
+    """A visitor that charges for a list, tuple or dict, unless it holds only constants."""
+
     def visit(self: CodeGenerator, node: nodes.Expr, frame: Frame) -> None:
         if getattr(node, "ctx", "load") != "load" or not any(node.find_all(nodes.Name)):
             visit_plain(self, node, frame)
@@ -61,14 +65,16 @@ class BoundedGenerator(ShortcutGenerator):
         self.writeline("LoopContext = partial(start_loop, budget)")
 
     def visit_For(self, node: nodes.For, frame: Frame) -> None:
-        # A loop whose body uses `loop` goes through `start_loop`, which meters it.
+        # A loop whose body uses `loop` goes through `start_loop`, which watches the clock. Any
+        # other gets a made-up call around its items, which `visit_Call` writes as `budget.each`.
         if node.test or not find_undeclared(node.body, ["loop"]):
             node.iter = nodes.Call(nodes.ContextReference(), [node.iter], [], None, None)
         super().visit_For(node, frame)
 
     def visit_Add(self, node: nodes.BinExpr, frame: Frame) -> None:
-        """A few terms are added before the result is charged: they cannot grow far."""
-        terms, rest = [node.right], node.left
+        """A sum is charged once for every few terms, since so few cannot make it much larger."""
+        terms = [node.right]
+        rest = node.left
         while isinstance(rest, nodes.Add) and len(terms) < _TERMS_A_CHARGE:
             terms.append(rest.right)
             rest = rest.left
@@ -84,7 +90,10 @@ class BoundedGenerator(ShortcutGenerator):
         self.write(f") is str and len({name}) < {FREE_CHARS} else budget.made({name}))")
 
     def _write_joined(self, terms: list[nodes.Expr], frame: Frame) -> None:
-        """A sum of strings copies a long message once for each term, and a join only once."""
+        """Write a join if every term turns out to be a string, and otherwise a sum.
+
+        A sum of strings copies a long message once for each term, and a join only once.
+        """
         values = [repr(t.as_const()) if _is_text(t) else self.temporary_identifier() for t in terms]
         self.write(f"(''.join(({', '.join(values)})) if True")
         for term, value in zip(terms, values, strict=True):

@@ -11,7 +11,7 @@ from jinja2.filters import FILTERS
 from tokenlane.chat.templates.budget import FREE_CHARS, Overrun
 
 _Filter = Callable[..., Any]
-# These build nothing, or nothing that is not charged where it is kept.
+# These need no charge: they build nothing, or nothing larger than what they are given.
 _FREE = {"length", "count", "default", "d", "first", "last", "items", "int", "float", "abs", "trim"}
 # These are lazy, and call a test or filter on each item.
 _LOOPS = {"map", "select", "reject", "selectattr", "rejectattr", "unique"}
@@ -28,6 +28,7 @@ def bounded_filters() -> dict[str, _Filter]:
 
 
 def _bounded(name: str, function: _Filter) -> _Filter:
+    # Jinja passes some filters its context, its evaluation context or its environment first.
     wants = getattr(getattr(function, "jinja_pass_arg", None), "name", None)
 
     @pass_context
@@ -63,7 +64,8 @@ def _tojson(
     options = (ensure_ascii, indent, separators, sort_keys)
     if (indent or separators) and (len(repr(options)) > 80 or indent not in _INDENTS):
         raise Overrun.because("it gives tojson a huge indent or separator")
-    # Tools and calls come again with every turn, and packing is ten times faster than `dumps`.
+    # Tools and calls come again with every turn, so their JSON is cached. The key is MessagePack,
+    # which is ten times faster to write than this JSON.
     try:
         key = _pack((value, options, context.salt)) if context.cache else None
     except (TypeError, OverflowError, UnicodeEncodeError):

@@ -10,13 +10,15 @@ from tokenlane.chat.templates.budget import Budget
 
 
 class ListLoop(LoopContext):
-    """Jinja's own properties work from `index0` and `length`, but for the three below."""
+    """Most of Jinja's properties need only `index0` and `length`. The other three are replaced."""
 
     length = depth0 = 0
     _recurse = None
 
     def __init__(self, budget: Budget, items: list[Any]) -> None:
-        self._budget, self._items, self.length = budget, items, len(items)
+        self._budget = budget
+        self._items = items
+        self.length = len(items)
 
     def __iter__(self) -> Iterator[tuple[Any, LoopContext]]:  # type: ignore[override]
         budget = self._budget
@@ -31,9 +33,9 @@ class ListLoop(LoopContext):
 
     @property
     def previtem(self) -> Any:
-        return (
-            Undefined("there is no previous item") if self.first else self._items[self.index0 - 1]
-        )
+        if self.first:
+            return Undefined("there is no previous item")
+        return self._items[self.index0 - 1]
 
     @property
     def nextitem(self) -> Any:

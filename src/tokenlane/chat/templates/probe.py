@@ -15,8 +15,14 @@ Message = dict[str, Any]
 # Clients and templates know a message's reasoning by any of these names.
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 # Words that no template writes by itself.
-SYSTEM, USER, REPLY, NEXT = "Qsystem", "Quser", "Qreply", "Qnext"
-_TOOL, _VALUE, _RESULT, _OTHER = "qtool", "Qvalue", "Qresult", "Qother"
+SYSTEM = "Qsystem"
+USER = "Quser"
+REPLY = "Qreply"
+NEXT = "Qnext"
+_TOOL = "qtool"
+_VALUE = "Qvalue"
+_RESULT = "Qresult"
+_OTHER = "Qother"
 _SHORT_ID = "abcDEF123"
 _OTHER_ID = "uvwXYZ789"
 _LONG_ID = "call_0123456789abcdefghijklmn"
@@ -91,7 +97,8 @@ class _Prober:
     """Each step keeps the shape of messages that worked, for the steps after it."""
 
     def __init__(self, template: Template, variables: Mapping[str, Any]) -> None:
-        self._template, self._variables = template, variables
+        self._template = template
+        self._variables = variables
         self._written: list[str] = []
         self._parts = False
         self._no_tools: list[Message] | None = None
@@ -99,8 +106,10 @@ class _Prober:
     def traits(self) -> Traits:
         if not self._find_working_shape():
             return Traits(tools="tools" in self._template.names, keys=self._template.keys)
-        system, user = self._says("system", SYSTEM), self._says("user", USER)
-        reply, follow_up = self._says("assistant", REPLY), self._says("user", NEXT)
+        system = self._says("system", SYSTEM)
+        user = self._says("user", USER)
+        reply = self._says("assistant", REPLY)
+        follow_up = self._says("user", NEXT)
         thought = dict.fromkeys(REASONING_FIELDS, _OTHER)
         texts = [{"type": "text", "text": USER}, {"type": "text", "text": NEXT}]
         in_parts = self._render([{"role": "user", "content": texts}])
@@ -164,7 +173,8 @@ class _Prober:
             results = [result | {"name": _TOOL} if named else result] * len(calls)
             return self._render([*opening, call, *results], tools)
 
-        as_object, as_string = {"key": _VALUE}, f'{{"key": "{_VALUE}"}}'
+        as_object = {"key": _VALUE}
+        as_string = f'{{"key": "{_VALUE}"}}'
         # Some templates write the calls only of a message whose content is null.
         with_empty = exchange(as_object) + exchange(as_string)
         with_null = exchange(as_object, text=None) + exchange(as_string, text=None)

@@ -1,9 +1,10 @@
 """transformers' `BatchEncoding` from our ids: truncation, special tokens, padding and masks."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from transformers import BatchEncoding
+from transformers import BatchEncoding, TokenizersBackend
 
 from tokenlane.errors import InvalidInput
 from tokenlane.integrations.transformers._encoder import Frame
@@ -13,7 +14,7 @@ from tokenlane.tokenizer.checks import check_text
 
 # The option by which a protected chat brings its own way to encode a text.
 ENCODE_WITH = "tokenlane_encode_with"
-# If any other option is on, also one that a later transformers adds, the call is transformers'.
+# The options that we implement. A call that turns on any other is left to transformers.
 _OURS = frozenset(
     {"add_special_tokens", "split_special_tokens", "truncation_strategy", "max_length", "verbose"}
     | {"padding_strategy", "padding_side", "pad_to_multiple_of", "return_tensors", ENCODE_WITH}
@@ -24,10 +25,11 @@ _Options = dict[str, Any]
 
 
 class _Encodings(Sequence[Any]):
-    """What `word_ids`, `char_to_token` and their kin read. Few callers do, so it comes late."""
+    """What `word_ids` and `char_to_token` read. Few callers use those, so it is built on demand."""
 
     def __init__(self, count: int, encode: Callable[[], list[Any]]) -> None:
-        self._count, self._encodings = count, Once(encode)
+        self._count = count
+        self._encodings = Once(encode)
 
     def __len__(self) -> int:
         return self._count
@@ -35,16 +37,19 @@ class _Encodings(Sequence[Any]):
     def __getitem__(self, index: Any) -> Any:
         return self._encodings()[index]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return list, (self._encodings(),)
 
 
-def encode_quickly(host: Any, snapshot: Snapshot, text: Any, options: _Options) -> Any:
+def encode_quickly(
+    host: TokenizersBackend, snapshot: Snapshot, text: object, options: _Options
+) -> BatchEncoding | None:
     """None for a call that transformers must answer, or refuse in its own words."""
-    texts = list(text) if isinstance(text, list | tuple) else [text]
+    texts: list[Any] = list(text) if isinstance(text, list | tuple) else [text]
     own_way = options.get(ENCODE_WITH)
     chars = sum(len(item) for item in texts if isinstance(item, str))
-    if not (own_way or (encoder := snapshot.encoder.if_worthwhile(chars))):
+    encoder = None if own_way else snapshot.encoder.if_worthwhile(chars)
+    if not (own_way or encoder):
         return None
     frame = snapshot.frames()[options.get("add_special_tokens", True) is True]
     if frame is None or not _is_ours(host, texts, frame, options):
@@ -56,7 +61,9 @@ def encode_quickly(host: Any, snapshot: Snapshot, text: Any, options: _Options) 
             )
         return None
 
-    room, side, encodings = _room(frame, options), host.truncation_side, None
+    room = _room(frame, options)
+    side = host.truncation_side
+    encodings = None
     if own_way:
         rows = list(map(own_way, texts))
     else:
@@ -81,7 +88,8 @@ def encode_quickly(host: Any, snapshot: Snapshot, text: Any, options: _Options) 
     return BatchEncoding(data, encodings, tensor_type=tensors, n_sequences=1)
 
 
-def _is_ours(host: Any, texts: list[Any], frame: Frame, options: _Options) -> bool:
+def _is_ours(host: TokenizersBackend, texts: list[Any], frame: Frame, options: _Options) -> bool:
+    """Whether we can give exactly what transformers would for this call."""
     try:
         for text in texts:
             check_text(text, "text")
@@ -111,8 +119,11 @@ def _room(frame: Frame, options: _Options) -> int | None:
     return int(options["max_length"]) - len(frame.before) - len(frame.after)
 
 
-def _columns(host: Any, rows: list[list[int]], frame: Frame, options: _Options) -> dict[str, Any]:
-    before, after = len(frame.before), len(frame.after)
+def _columns(
+    host: TokenizersBackend, rows: list[list[int]], frame: Frame, options: _Options
+) -> dict[str, Any]:
+    before = len(frame.before)
+    after = len(frame.after)
     width = _padded_width(before + max(map(len, rows)) + after, options)
     pads_left = _option(options, "padding_side", host.padding_side) == "left"
 
@@ -148,7 +159,8 @@ def _padded_width(longest: int, options: _Options) -> int:
     if strategy == "do_not_pad":
         return 0
     width: int = longest if strategy == "longest" else options["max_length"]
-    return width + -width % int(options.get("pad_to_multiple_of") or 1)
+    multiple = int(options.get("pad_to_multiple_of") or 1)
+    return math.ceil(width / multiple) * multiple
 
 
 def _option(options: _Options, name: str, default: Any) -> Any:

@@ -24,7 +24,8 @@ from tokenlane.integrations.transformers._snapshot import Snapshot, snapshot_of,
 _ENCODING_CALLS = ("__call__", "encode", "tokenize", "encode_plus", "batch_encode_plus")
 # Some classes keep their vocabulary and merges as attributes, which they only read.
 _READ_ONLY = {"vocab", "_vocab", "_vocab_scores", "merges", "_merges"}
-# Edits queue, so that none is lost. One lock a process: a fork may inherit one that is held.
+# Edits wait for each other, so that none is lost. Each process has its own lock, since a forked
+# child could inherit one that is held.
 _edit_locks: dict[int, threading.Lock] = {}
 
 
@@ -48,7 +49,8 @@ class DropIn:
                     "cannot be protected. Leave protect_control_tokens out.",
                     param="protect_control_tokens",
                 )
-            args, kwargs = (), protected_arguments(self._host(), args, kwargs)
+            kwargs = protected_arguments(self._host(), args, kwargs)
+            args = ()
         return super().apply_chat_template(*args, **kwargs)  # type: ignore[misc]
 
     def add_tokens(self, *args: Any, **kwargs: Any) -> Any:
@@ -66,13 +68,14 @@ class DropIn:
     def __deepcopy__(self, memo: object) -> Any:
         return self.__copy__()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return adapt, (self._detached(), *self._mixins)
 
-    def _host(self) -> Any:
+    def _host(self) -> TokenizersBackend:
+        """A stand-in of the original class, with this tokenizer's attributes."""
         return stand_in(self, self._host_class)
 
-    def _detached(self) -> Any:
+    def _detached(self) -> TokenizersBackend:
         host = self._host()
         return _detach(host, snapshot_of(host))
 
@@ -132,7 +135,9 @@ def _class_for(host_class: Any, mixins: tuple[type, ...]) -> type:
     if _encodes_as_usual(host_class):
         return type(host_class.__name__, (*mixins, _UsualEncoding, host_class), members)
     members |= {
-        name: _alone(host_class, name) for name in _ENCODING_CALLS if name in dir(host_class)
+        name: _with_own_backend(host_class, name)
+        for name in _ENCODING_CALLS
+        if name in dir(host_class)
     }
     return type(host_class.__name__, (*mixins, DropIn, host_class), members)
 
@@ -145,7 +150,7 @@ def _encodes_as_usual(host_class: Any) -> bool:
     )
 
 
-def _alone(host_class: type, name: str) -> Callable[..., Any]:
+def _with_own_backend(host_class: type, name: str) -> Callable[..., Any]:
     """Translation, infilling and layout tokenizers rewrite their pipeline in mid-call."""
 
     @wraps(method := getattr(host_class, name))
@@ -157,7 +162,7 @@ def _alone(host_class: type, name: str) -> Callable[..., Any]:
     return call
 
 
-def _detach(host: Any, snapshot: Snapshot) -> Any:
+def _detach(host: TokenizersBackend, snapshot: Snapshot) -> TokenizersBackend:
     """A copy that shares a tokenizer's vocabulary, and nothing that an edit changes."""
     detached = stand_in(host, type(host))
     vars(detached).update(_with_new_containers(vars(detached)), _tokenizer=snapshot.new_backend())

@@ -3,7 +3,10 @@
 import re
 from functools import lru_cache, partial
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import tokenizers
+from transformers import TokenizersBackend
 
 from tokenlane.chat.chat_format import ChatFormat
 from tokenlane.chat.renderer import DEFAULT_CACHE_BYTES
@@ -16,7 +19,7 @@ from tokenlane.tokenizer.core import CHUNK_CHARS, Core
 from tokenlane.tokenizer.literals import any_of
 from tokenlane.tokenizer.tokenizer import Side, Tokenizer, core_of
 
-# A text with more characters than this for each id that fits is mostly thrown away.
+# If a text has more characters than this for each id that truncation keeps, only part is encoded.
 _CHARS_PER_ID = 8
 _TEMPLATES = 16
 
@@ -31,16 +34,21 @@ class Frame(NamedTuple):
     types_after: list[int]
 
     @classmethod
-    def of(cls, backend: Any, add_special_tokens: bool) -> "Frame | None":
-        """None unless a sample comes through once and whole."""
+    def of(cls, backend: tokenizers.Tokenizer, add_special_tokens: bool) -> "Frame | None":
+        """Learnt from a sample text. None if the post-processor repeats or changes that text."""
         try:
             bare = backend.encode("a", add_special_tokens=False)
             framed = backend.encode("a", add_special_tokens=add_special_tokens)
-        except Exception:  # tokenizers raises a bare one if the vocabulary cannot spell it.
+        except Exception:  # tokenizers raises this if the vocabulary cannot spell the text.
             return None
         inside = [at for at, added in enumerate(framed.special_tokens_mask) if not added]
-        ids, types = framed.ids, framed.type_ids
-        if not inside or ids[(start := inside[0]) : (end := inside[-1] + 1)] != bare.ids:
+        ids = framed.ids
+        types = framed.type_ids
+        if not inside:
+            return None
+        start = inside[0]
+        end = inside[-1] + 1
+        if ids[start:end] != bare.ids:
             return None
         return cls(ids[:start], ids[end:], types[:start], types[start], types[end:])
 
@@ -48,7 +56,7 @@ class Frame(NamedTuple):
 class Encoder:
     """Loading takes seconds, so it waits for the first text that is long enough to gain."""
 
-    def __init__(self, host: Any) -> None:
+    def __init__(self, host: TokenizersBackend) -> None:
         self._loaded: Once[Loaded | LoadError] = Once(lambda: _load(host))
 
     def if_worthwhile(self, chars: int) -> "Loaded | None":
@@ -66,7 +74,8 @@ class Loaded:
         self._core = core = core_of(tokenizer)
         store = SegmentStore(core, DEFAULT_CACHE_BYTES)
         self._segmenter = Segmenter(core, store, frozenset())
-        # Only a text with added tokens is a chat, whose pieces come again in its next turn.
+        # A text with added tokens is probably a chat. Only chats are worth caching, as their
+        # segments come again in the next turn.
         self._added = re.compile(any_of(core.added_ids if store.cache else ()))
         self.for_template = lru_cache(_TEMPLATES)(partial(_for_template, core, store))
 
@@ -87,7 +96,8 @@ class Loaded:
         if len(text) < FIRST_NEED_CHARS:
             return None
         if room is not None and len(text) > _CHARS_PER_ID * room:
-            return (core.encode_head if side == "right" else core.encode_tail)(text, match, room)
+            encode_part = core.encode_head if side == "right" else core.encode_tail
+            return encode_part(text, match, room)
         if match == "all" and self._added.search(text):
             runs = self._segmenter.encode(text, (), False, None)
             return list(chain.from_iterable(run.ids for run in runs))
@@ -99,7 +109,7 @@ def _for_template(core: Core, store: SegmentStore, source: str) -> tuple[ChatFor
     return chat_format, Segmenter(core, store, chat_format.markers.control)
 
 
-def _load(host: Any) -> Loaded | LoadError:
+def _load(host: TokenizersBackend) -> Loaded | LoadError:
     """The error is kept, since transformers can still encode with a pipeline that we cannot."""
     try:
         return Loaded(Tokenizer.from_transformers(host))

@@ -1,6 +1,7 @@
 """`protect_control_tokens`: transformers runs the template, between our guard's two halves."""
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 from transformers import TokenizersBackend
@@ -15,7 +16,9 @@ from tokenlane.plain import check_strings, plain_copy
 _SIGNATURE = inspect.signature(TokenizersBackend.apply_chat_template)
 
 
-def protected_arguments(host: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def protected_arguments(
+    host: TokenizersBackend, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> dict[str, Any]:
     """The arguments of `apply_chat_template`, with tags in the caller's text."""
     given = dict(_SIGNATURE.bind(host, *args, **kwargs).arguments)
     del given["self"]
@@ -49,7 +52,7 @@ def protected_arguments(host: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     }
 
 
-def _tagged(conversation: Any, guard: Guard) -> list[Any]:
+def _tagged(conversation: object, guard: Guard) -> Sequence[object]:
     if isinstance(conversation, list | tuple):
         if all(isinstance(item, list | tuple) for item in conversation):
             return [_tagged(item, guard) for item in conversation]

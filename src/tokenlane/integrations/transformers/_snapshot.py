@@ -6,8 +6,9 @@ from contextlib import suppress
 from typing import Any
 from weakref import WeakValueDictionary
 
-import tokenizers
+from tokenizers import Tokenizer as Backend
 from tokenizers import models, normalizers
+from transformers import TokenizersBackend
 
 from tokenlane.errors import LoadError
 from tokenlane.integrations.transformers._encoder import Encoder, Frame
@@ -20,16 +21,17 @@ _KEPT_AS = "tokenlane_snapshot"
 
 
 class Snapshot:
-    def __init__(self, host: Any, earlier: "Snapshot | None" = None) -> None:
+    def __init__(self, host: TokenizersBackend, earlier: "Snapshot | None" = None) -> None:
         frozen = stand_in(host, type(host))
         frozen._tokenizer = self._backend = backend = _copy(host._tokenizer)
         added = backend.get_added_tokens_decoder()
         self._next_id = max(backend.get_vocab_size(False), 1 + max(added, default=-1))
         self._fingerprint = self._fingerprint_of(host._tokenizer)
-        self._spares: deque[Any] = deque(maxlen=_SPARE_BACKENDS)
+        self._spares: deque[Backend] = deque(maxlen=_SPARE_BACKENDS)
         self.frames = Once(lambda: {flag: Frame.of(backend, flag) for flag in (False, True)})
 
-        # An encoder is dear to build, and most edits change nothing that it depends on.
+        # An encoder takes seconds to build, and most edits change nothing that it depends on. So
+        # snapshots with the same tokens and stages share one.
         self._encoders: WeakValueDictionary[Hashable, Encoder]
         self._encoders = earlier._encoders if earlier else WeakValueDictionary()
         tokens = tuple((i, *sorted(added[i].__getstate__().items())) for i in sorted(added))
@@ -38,20 +40,20 @@ class Snapshot:
             (tokens, stages, _model_outline(backend)), Encoder(frozen)
         )
 
-    def describes(self, backend: Any) -> bool:
+    def describes(self, backend: Backend) -> bool:
         return self._fingerprint_of(backend) == self._fingerprint
 
-    def new_backend(self) -> Any:
-        """For a tokenizer to own, and to change as it likes."""
+    def new_backend(self) -> Backend:
+        """A backend for one tokenizer to own, and to change as it likes."""
         backend = _copy(self._backend)
         setattr(backend, _KEPT_AS, self)
         return backend
 
-    def scratch_backend(self) -> Any:
-        """For a call, which may set options and replace stages."""
+    def scratch_backend(self) -> Backend:
+        """A backend for one call, which may set its options and replace its stages."""
         return _assemble(self._backend, stages=self._backend)
 
-    def run(self, host: Any, method: str, /, *args: Any, **kwargs: Any) -> Any:
+    def run(self, host: TokenizersBackend, method: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call a stand-in's method, on a backend that no other call is using."""
         try:
             backend = self._spares.pop()
@@ -63,7 +65,7 @@ class Snapshot:
         finally:
             self._spares.append(backend)
 
-    def _fingerprint_of(self, backend: Any) -> tuple[object, ...]:
+    def _fingerprint_of(self, backend: Backend) -> tuple[object, ...]:
         """Cheap enough to take in every call, since anyone may set a stage of a backend."""
         return (
             _outline(backend.normalizer),
@@ -75,7 +77,7 @@ class Snapshot:
         )
 
 
-def snapshot_of(host: Any, *, edited: bool = False) -> Snapshot:
+def snapshot_of(host: TokenizersBackend, *, edited: bool = False) -> Snapshot:
     backend = host._tokenizer
     snapshot: Snapshot | None = getattr(backend, _KEPT_AS, None)
     if edited or snapshot is None or not snapshot.describes(backend):
@@ -93,19 +95,20 @@ def stand_in(tokenizer: Any, kind: type) -> Any:
     return other
 
 
-def _copy(backend: Any) -> Any:
+def _copy(backend: Backend) -> Backend:
     # Stages can be changed in place, and some can be copied only as part of a tokenizer.
     carrier = _with_stages(models.BPE(), backend)
-    with suppress(Exception):  # tokenizers raises a bare one for a stage written in Python.
-        carrier = tokenizers.Tokenizer.from_str(carrier.to_str())
+    with suppress(Exception):  # tokenizers cannot serialize a stage written in Python.
+        carrier = Backend.from_str(carrier.to_str())
     return _assemble(backend, stages=carrier)
 
 
-def _assemble(backend: Any, stages: Any) -> Any:
+def _assemble(backend: Backend, stages: Backend) -> Backend:
     """It shares a backend's vocabulary, so it costs little. It has no truncation or padding."""
     added = backend.get_added_tokens_decoder()
     tokens = [added[token_id] for token_id in sorted(added)]
-    # Where a vocabulary skips ids, those of added tokens depend on how many came at a time.
+    # Where a vocabulary skips ids, the ids of added tokens depend on whether they were added
+    # together or one by one. Both ways are tried.
     for batches in ([tokens], ([token] for token in tokens)):
         twin = _with_stages(backend.model, stages)
         twin.encode_special_tokens = backend.encode_special_tokens
@@ -119,8 +122,8 @@ def _assemble(backend: Any, stages: Any) -> Any:
     )
 
 
-def _with_stages(model: Any, source: Any) -> Any:
-    backend = tokenizers.Tokenizer(model)
+def _with_stages(model: models.Model, source: Backend) -> Backend:
+    backend = Backend(model)
     for name in _STAGES:
         if (stage := getattr(source, name)) is not None:
             setattr(backend, name, stage)
@@ -131,15 +134,15 @@ def _serialized(stage: Any) -> bytes | None:
     """Empty for a stage that is written in Python."""
     try:
         return None if stage is None else stage.__getstate__()
-    except Exception:  # tokenizers raises a bare one.
+    except Exception:  # tokenizers has no narrower class for this.
         return b""
 
 
-def _model_outline(backend: Any) -> Hashable:
+def _model_outline(backend: Backend) -> Hashable:
     return backend.get_vocab_size(False), getattr(backend.model, "dropout", None)
 
 
-def _outline(normalizer: Any) -> object:
+def _outline(normalizer: normalizers.Normalizer | None) -> object:
     """SentencePiece's character map takes longer to serialize than a sentence to encode."""
     if isinstance(normalizer, normalizers.Sequence):
         return [_outline(normalizer[index]) for index in range(len(normalizer))]

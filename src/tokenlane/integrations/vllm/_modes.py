@@ -12,7 +12,7 @@ from tokenlane.tokenizer.backends.fastokens import FIRST_NEED_CHARS
 
 
 class Loader:
-    # vLLM makes a deep copy for each worker of any tokenizer that lacks this mark.
+    # vLLM makes a deep copy for each worker of any tokenizer that lacks this base class.
     mixins: ClassVar[tuple[type, ...]] = (ThreadSafeHFTokenizerMixin,)
 
     @classmethod

@@ -15,7 +15,7 @@ from tokenlane.model.files import ReadAt, open_ranges, refuse_lfs_pointer
 T = TypeVar("T")
 
 MAGIC = b"GGUF"
-# The largest real vocabularies take a sixth of each of these.
+# The largest real vocabularies reach about a sixth of these two limits.
 MAX_HEADER_BYTES = 96 * 2**20
 MAX_STRINGS = 2**22
 _MAX_KEYS = 2**16
@@ -31,7 +31,8 @@ class Metadata:
     """A file's values, each checked for its type when it is asked for."""
 
     def __init__(self, values: dict[str, Any], origin: str) -> None:
-        self.values, self.origin = values, origin
+        self.values = values
+        self.origin = origin
 
     def get(self, key: str, kind: type[T]) -> T | None:
         value = self.values.get(key)
@@ -71,7 +72,8 @@ def corrupt(origin: str, cause: str) -> LoadError:
 
 class _Reader:
     def __init__(self, read: ReadAt, origin: str) -> None:
-        self._read, self._origin = read, origin
+        self._read = read
+        self._origin = origin
         self._order = "<"
         self._strings_left = MAX_STRINGS
         self._inner_arrays_left = _MAX_INNER_ARRAYS
@@ -96,7 +98,7 @@ class _Reader:
 
     def _entry(self) -> tuple[str, Any]:
         key = self._take(self._number("Q")).decode(errors="replace")
-        # A stray byte in a description harms nothing. In a token or a template, it does.
+        # Invalid UTF-8 is harmless in a description, but would change a token or a template.
         errors = "strict" if key.startswith("tokenizer.") else "replace"
         try:
             code = self._type()

@@ -136,7 +136,7 @@ def _pieces(metadata: Metadata) -> Pieces:
 
 
 def _roles(metadata: Metadata, pieces: Pieces, kind: str) -> dict[str, int]:
-    """Ids by role. One outside the vocabulary is how converters write "none"."""
+    """The id of each role, such as "bos". Converters write an impossible id to mean none."""
     stated = [(role, metadata.get(key, int)) for role, key in _ID_KEYS.items()]
     return {
         role: token_id

@@ -1,8 +1,8 @@
 """How each `tokenizer.ggml.pre` splits a text, which a GGUF file names but does not hold.
 
-Each pattern splits the pieces that the one before it left. They say what llama.cpp does, which
-is not always what its patterns say: its engine knows no case outside ASCII, and reads every
-Unicode space as an ASCII one.
+Each pattern splits the pieces that the one before it left. The patterns reproduce how llama.cpp
+behaves, and so differ from those in its source: its regex engine tells upper from lower case only
+in ASCII, and reads every Unicode space as an ASCII one.
 """
 
 from typing import NamedTuple
@@ -19,12 +19,16 @@ def _any(*branches: str) -> str:
     return "|".join(branches)
 
 
-_DIGIT, _DIGITS, _THREE_DIGITS = r"\p{N}", r"\p{N}+", r"\p{N}{1,3}"
+_DIGIT = r"\p{N}"
+_DIGITS = r"\p{N}+"
+_THREE_DIGITS = r"\p{N}{1,3}"
 _CONTRACTION = "(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
-_WORD, _ACCENTED_WORD = _LEAD + r"\p{L}+", _LEAD + r"[\p{L}\p{M}]+"
+_WORD = _LEAD + r"\p{L}+"
+_ACCENTED_WORD = _LEAD + r"[\p{L}\p{M}]+"
 _JOINED_WORD = _LEAD + "[\\p{L}\\p{M}\u200c\u200d]+"
-_UPPER, _LOWER = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
+_UPPER = r"[\p{L}\p{M}&&[^a-z]]"
+_LOWER = r"[\p{L}\p{M}&&[^A-Z]]"
 _CASED = (f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*")
 _CASED_CONTRACTED = tuple(f"{word}{_CONTRACTION}?" for word in _CASED)
 _CONTRACTED = f"{_ACCENTED_WORD}{_CONTRACTION}?"
@@ -35,14 +39,14 @@ _BLANKS = r"\s+(?!\S)|\s+"
 _SPACES = r"\s*[\r\n]+|" + _BLANKS
 _LINES = r"[^\n]+|\n+"
 
-# Digits in threes from the right. One pattern could say it, but in quadratic time.
+# These group digits in threes from the right. A single pattern for that takes quadratic time.
 _THOUSANDS = (r"\A\p{N}{1,2}(?=(?:\p{N}{3})+\z)", r"\p{N}{3}")
-# The same, with a cut only before each full group of ASCII digits.
+# These do the same, but cut only before each full group of ASCII digits.
 _BEFORE_THOUSANDS = (
     "(?:[0-9]{3})+(?![0-9])(?:[^0-9]|[0-9]{1,2}(?=(?:[0-9]{3})*(?![0-9])))*",
     "[0-9]{3}(?=[0-9]{3})",
 )
-# The same, with a cut only after each group.
+# These do the same, but cut only after each group.
 _AFTER_THOUSANDS = (
     r"\P{N}+\p{N}*|\p{N}+",
     r"\A\P{N}*\p{N}{1,3}(?=(?:\p{N}{3})*\z)",
@@ -89,6 +93,7 @@ _BLOOM = r" ?[^(\s|.,!?…。，、।۔،)]+"
 _JAIS_SPACES = [rf"\s{{{count}}}(?!\S)" for count in (512, 256, 128, 64, 32, 16, 8, 4, "1,2")]
 
 _LLAMA3_KIN = "llama3 llama-v3 llama-bpe falcon3 falcon-h1 midm-2.0 jina-v5-nano lfm2"
+# Each key lists the names that share those patterns.
 _PATTERNS = {
     "default": (r"[\p{P}$+<=>^~|]+", GPT2, _DIGITS, "[0-9]{3}"),
     "falcon": (r"[\p{P}$+<=>^~|`]+", GPT2, "[0-9]{3}"),

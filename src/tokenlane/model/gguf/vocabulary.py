@@ -4,6 +4,8 @@ from array import array
 from collections.abc import Callable
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from tokenlane.errors import LoadError
 from tokenlane.model import components
 from tokenlane.model.components import SPACE
@@ -130,7 +132,8 @@ def _listed_merges(metadata: Metadata, pieces: Pieces, split: str) -> list[tuple
     merges = []
     for line in lines or ():
         cut = line.find(" ", 1)
-        left, right = line[:cut], line[cut + 1 :]
+        left = line[:cut]
+        right = line[cut + 1 :]
         # Pruned vocabularies keep merges whose tokens are gone, and tokenizers would refuse those.
         if cut > 0 and left in ids and right in ids and left + right in ids:
             merges.append((left, right))
@@ -163,14 +166,14 @@ def _wordpiece(metadata: Metadata, pieces: Pieces, unknown_id: int | None) -> Pi
         for text, kind in zip(pieces.spellings, pieces.kinds, strict=True)
     ]
     lowercase = metadata.flag(KEY + "normalizer.lowercase", True)
-    stages = components.wordpiece(
+    pipeline = components.wordpiece(
         {spelling: token_id for token_id, spelling in enumerate(spellings)},
         spellings[unknown_id],
         lowercase=lowercase,
         strip_accents=metadata.flag(KEY + "normalizer.strip_accents", lowercase),
         longest_word=_LONGEST_WORD,
     )
-    return Pipeline(**stages, added_tokens=pieces.added_tokens())
+    return replace(pipeline, added_tokens=pieces.added_tokens())
 
 
 def _as_bert_spells(spelling: str) -> str:

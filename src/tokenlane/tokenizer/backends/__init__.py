@@ -40,13 +40,17 @@ def check_choice(choice: str) -> None:
         )
 
 
-def choose_backend(pipeline: Pipeline) -> tuple[str, str]:
-    """What "auto" means for a pipeline in this environment, and why."""
+def has_tokenizers_1() -> bool:
     import tokenizers
 
+    return hasattr(tokenizers, "CompiledTokenizer")
+
+
+def choose_backend(pipeline: Pipeline) -> tuple[str, str]:
+    """What "auto" means for a pipeline in this environment, and why."""
     from tokenlane.tokenizer.backends.fastokens import why_not_fastokens
 
-    if hasattr(tokenizers, "CompiledTokenizer"):
+    if has_tokenizers_1():
         return "tokenizers", "tokenizers 1.x is installed"
     if importlib.util.find_spec("fastokens") is None:
         return "tokenizers", "fastokens is not installed"
@@ -64,8 +68,9 @@ def open_backend(pipeline: Pipeline, choice: str) -> Backend:
     from tokenlane.tokenizer.backends.tokenizers_1 import Tokenizers1
 
     try:
-        base = (Tokenizers1 if hasattr(tokenizers, "CompiledTokenizer") else Tokenizers0)(pipeline)
-        with suppress(Exception):  # The libraries build their tables on first use, under a lock.
+        base = Tokenizers1(pipeline) if has_tokenizers_1() else Tokenizers0(pipeline)
+        # The libraries build their tables on first use, under a lock that a fork must not inherit.
+        with suppress(Exception):
             base.encode("A é1.", "all")
     except (KeyboardInterrupt, SystemExit):
         raise

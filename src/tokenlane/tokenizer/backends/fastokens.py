@@ -15,7 +15,7 @@ from tokenlane.tokenizer.split_patterns import is_known_step
 
 # Loading takes a second or two and 100 MB, which a program with only short texts never earns back.
 FIRST_NEED_CHARS = 1024
-# fastokens does not fold this letter to "s" in contractions, as the reference does.
+# tokenizers takes this letter for an "s" in a contraction, and fastokens does not.
 _LONG_S = "ſ"
 
 
@@ -48,16 +48,19 @@ class Fastokens:
     def encode(self, text: str, match: Match) -> list[int]:
         if "fastokens" in forks.inherited or _LONG_S in text:
             return self._base.encode(text, match)
-        if not (fast := self._fast.value if len(text) < FIRST_NEED_CHARS else self._fast()):
+        # A short text uses fastokens only if a long one has loaded it already.
+        fast = self._fast.value if len(text) < FIRST_NEED_CHARS else self._fast()
+        if not fast:
             return self._base.encode(text, match)
         try:
-            ids: list[int] = (
-                fast.encode_ordinary(text)
-                if match == "none"
-                else fast.encode(text, split_special_tokens=match != "all")
-            ).ids
-        except ValueError:  # A byte that the vocabulary lacks, or the regex engine's limits.
+            if match == "none":
+                encoding = fast.encode_ordinary(text)
+            else:
+                encoding = fast.encode(text, split_special_tokens=match != "all")
+        except ValueError:
+            # The vocabulary lacks one of the bytes, or the regex engine has reached a limit.
             return self._base.encode(text, match)
+        ids: list[int] = encoding.ids
         return ids
 
     def encode_batch(self, texts: Sequence[str], match: Match) -> list[list[int]]:
@@ -85,4 +88,6 @@ def _load(pipeline: Pipeline) -> Any:
     except ValueError:
         return False
     fast.enable_segment_cache(0)
-    return all(fast.token_to_id(t.content) == t.id for t in pipeline.added_tokens) and fast
+    if any(fast.token_to_id(token.content) != token.id for token in pipeline.added_tokens):
+        return False
+    return fast

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from operator import attrgetter
-from typing import Any
+
+import tokenizers
 
 from tokenlane.model.pipeline import Pipeline
 
+IdsReader = Callable[["tokenizers.Encoding"], list[int]]
 
-def ids_reader(pipeline: Pipeline, library: Any) -> Callable[[Any], list[int]]:
+
+def ids_reader(pipeline: Pipeline, library: tokenizers.Tokenizer) -> IdsReader:
     """A function from one of the library's encodings to the ids that the files mean."""
     moved = {
         given: token.id

@@ -1,7 +1,9 @@
-"""tokenizers 0.2x. Any setter on a shared object is a race, so each way to match has its own."""
+"""tokenizers 0.2x, which takes its options through setters.
+
+Threads would race on those, so there is one tokenizer object for each way to match added tokens.
+"""
 
 from collections.abc import Sequence
-from typing import Any
 
 import tokenizers
 
@@ -47,7 +49,7 @@ class Tokenizers0:
         return token_id
 
 
-def _over_same_model(main: Any) -> Any:
+def _over_same_model(main: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
     """The same pipeline with no added tokens. It shares the vocabulary, so it costs nothing."""
     twin = tokenizers.Tokenizer(main.model)
     for stage in ("normalizer", "pre_tokenizer", "post_processor"):

@@ -1,7 +1,6 @@
 """tokenizers 1.x, whose compiled tokenizer is immutable."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import tokenizers
 from msgspec.structs import replace
@@ -16,10 +15,11 @@ class Tokenizers1:
     name = "tokenizers-1"
 
     def __init__(self, pipeline: Pipeline) -> None:
-        # The library can only switch off special tokens. With all of them marked special, one
-        # compiled tokenizer matches either every added token or none.
+        # The library can only switch off special tokens. With every added token made special,
+        # one compiled tokenizer matches either every added token or none.
         all_special = tuple(replace(token, special=True) for token in pipeline.added_tokens)
         self._main = main = _compile(replace(pipeline, added_tokens=all_special))
+        # Matching only the non-special tokens needs a second one, with the model's own flags.
         self._true_flags = Once(
             lambda: main if all_special == pipeline.added_tokens else _compile(pipeline)
         )
@@ -46,5 +46,5 @@ class Tokenizers1:
         return token_id
 
 
-def _compile(pipeline: Pipeline) -> Any:
+def _compile(pipeline: Pipeline) -> "tokenizers.CompiledTokenizer":
     return tokenizers.Tokenizer.from_str(replace(pipeline, post_processor=None).to_json()).compile()
