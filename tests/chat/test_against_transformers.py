@@ -9,7 +9,7 @@ from tokenlane import InvalidInput
 from tokenlane.chat.conversation import conversation_of
 from tokenlane.chat.history import arrange
 from tokenlane.chat.renderer import chat_format_of
-from tokenlane.chat.tools import in_full
+from tokenlane.chat.tools import simpler_forms
 
 pytestmark = needs_transformers
 CHATS = ("bfcl", "mt-bench", "swe-agent", "tau-bench-airline")
@@ -50,7 +50,9 @@ def test_text_equals_apply_chat_template(path):
     ]
     ours, compared = with_template(path.stem), 0
     traits = chat_format_of(ours, None, True).traits
-    for messages, tools, options in cases[: 6 if traits.object_arguments else 5]:
+    if traits.call_notation or not traits.object_arguments:
+        cases.pop()  # Its calls need normalising.
+    for messages, tools, options in cases:
         try:
             expected = host("smollm2").apply_chat_template(
                 messages,
@@ -83,8 +85,9 @@ def test_real_conversations_render_as_in_transformers_or_would_lose_something_th
         shaped = arrange(request.messages, chat_format_of(ours, None, True).traits, bool(tools))
         expected = transformers_text(path, shaped, request.tools, add_generation_prompt=True)
         if expected is None:  # Some templates fail on a tool that omits an optional field.
-            filled = list(map(in_full, request.tools))
-            expected = transformers_text(path, shaped, filled, add_generation_prompt=True)
+            forms = simpler_forms(request.tools)
+            texts = (transformers_text(path, shaped, f, add_generation_prompt=True) for f in forms)
+            expected = next(filter(None, texts))
         assert prompt.text == expected
 
 

@@ -5,6 +5,7 @@ import copy
 import io
 import json
 import os
+from itertools import product
 
 import pytest
 from hypothesis import given, settings
@@ -67,6 +68,13 @@ def test_results_follow_the_order_of_their_calls():
     assert written == "user:Hi;assistant:(word=owl)(word=cat);tool:Qbird;tool:Qpet;"
 
 
+def test_calls_in_neighbouring_messages_are_one_exchange():
+    first, second = calls(call_id="aaaaaa111"), calls('{"word": "cat"}', "bbbbbb222")
+    assert text(WITH_CALLS, HI, first, second, CAT, OWL).endswith("tool:Qbird;tool:Qpet;")
+    oss = renderer("gpt-oss")
+    assert render(oss, HI, first, second, CAT, OWL) == render(oss, HI, first, OWL, second, CAT)
+
+
 def test_a_result_without_an_id_takes_the_free_place():
     assert text(WITH_CALLS, HI, two_calls(), CAT, says("tool", "X")).endswith("X;tool:Qpet;")
 
@@ -110,20 +118,17 @@ def test_every_order_of_roles_renders_with_each_text_in_its_place(path):
     if traits.tool_calls and traits.tool_results:
         roles.append("tool")
 
-    @settings(max_examples=15)
-    @given(st.lists(st.sampled_from(roles), max_size=5))
-    def check(order):
+    # These templates themselves gather all system messages at the front.
+    gathers = "DeepSeek-V3" in path.name or "Solar-Open" in path.name
+    for order in product(roles, repeat=3):
         messages, words = [HI], []
         for number, role in enumerate([*order, "user"]):
             word = f"Q{number}Q"
             messages += [calls(), result(word)] if role == "tool" else [says(role, word)]
-            # DeepSeek's templates gather all system messages at the front by themselves.
-            if not (role in ("system", "developer") and "DeepSeek-V3" in path.name):
+            if not (gathers and role in ("system", "developer")):
                 words.append(word)
         written = render(chosen, *messages).text
-        assert sorted(words, key=written.index) == words
-
-    check()
+        assert sorted(words, key=written.index) == words, order
 
 
 @pytest.mark.parametrize(
@@ -148,9 +153,12 @@ def test_a_result_whose_call_was_trimmed_away_becomes_a_user_message():
     assert "user<|message|>Qbird" in render(renderer("gpt-oss"), OWL).text
 
 
-def test_text_beside_a_call_leaves_gemma_4s_turn_open():
+@pytest.mark.parametrize(
+    "reply", [[calls() | {"content": "Qwait"}], [says("assistant", "Qwait"), calls()]]
+)
+def test_text_beside_a_call_leaves_gemma_4s_turn_open(reply):
     gemma = with_template("google-gemma-4-31B-it")
-    written = render(gemma, HI, calls() | {"content": "Qwait"}, result()).text
+    written = render(gemma, HI, *reply, result()).text
     last_turn = written.rpartition("<|turn>model\n")[2]
     assert "<turn|>" not in last_turn
     assert last_turn.index("Qwait") < last_turn.index("<|tool_call>")

@@ -5,9 +5,9 @@ template has refused, so it cannot change a prompt that renders without it. Neit
 argument, whose messages may be shared through the message cache.
 """
 
-from collections.abc import Iterator
-from itertools import repeat
+from itertools import chain, repeat, zip_longest
 from operator import itemgetter
+from typing import NamedTuple
 
 from tokenlane.chat.calls_as_text import with_calls_as_text
 from tokenlane.chat.messages import (
@@ -28,11 +28,11 @@ def arrange(
     messages: list[Message], traits: Traits, has_tools: bool, for_reply: bool = True
 ) -> list[Message]:
     """`for_reply` is false if the model will not go on from the last message."""
-    if _has_parallel_calls(messages):
-        if not (traits.call_ids and traits.parallel_calls):
-            messages = _results_in_order(messages)
+    if _may_have_parallel_calls(messages):
         if not traits.parallel_calls:
             messages = _one_call_a_message(messages)
+        elif not traits.call_ids:
+            messages = _results_in_order(messages)
     if traits.call_notation:
         messages = [with_calls_as_text(message, traits.call_notation) for message in messages]
     if not traits.calls_beside_text:
@@ -80,43 +80,55 @@ def take_turns(messages: list[Message], traits: Traits) -> list[Message]:
     return repaired
 
 
-def _has_parallel_calls(messages: list[Message]) -> bool:
+def _may_have_parallel_calls(messages: list[Message]) -> bool:
     """Every render asks this, so it runs no loop in Python."""
     calls = list(filter(None, map(dict.get, messages, repeat("tool_calls"))))
-    return sum(map(len, calls)) > len(calls)
+    if sum(map(len, calls)) > len(calls):
+        return True
+    # Some agents send each of the calls in a message of its own.
+    return len(calls) > 1 and "assistantassistant" in "".join(map(_role_of, messages))
 
 
-def _exchanges(messages: list[Message]) -> Iterator[tuple[int, list[int]]]:
-    """The index of each message with several calls, and the indices of the results after it."""
+class _Exchange(NamedTuple):
+    """The indices of neighbouring messages with calls, and of the results that follow them."""
+
+    callers: list[int]
+    results: list[int]
+
+
+def _exchanges(messages: list[Message]) -> list[_Exchange]:
+    exchanges = []
+    current = None
     for index, message in enumerate(messages):
-        if len(message.get("tool_calls", ())) < 2:
-            continue
-        results = []
-        for later in range(index + 1, len(messages)):
-            role = messages[later]["role"]
-            if role == "assistant":
-                break
-            if role == "tool":
-                results.append(later)
-        yield index, results
+        if "tool_calls" in message:
+            if current is None or current.callers[-1] != index - 1:
+                current = _Exchange([], [])
+                exchanges.append(current)
+            current.callers.append(index)
+        elif message["role"] == "assistant":
+            current = None
+        elif message["role"] == "tool" and current:
+            current.results.append(index)
+    return exchanges
 
 
 def _results_in_order(messages: list[Message]) -> list[Message]:
     """Where a template writes no ids, only its place tells the model which call a result is for."""
     ordered = list(messages)
-    for caller, places in _exchanges(messages):
-        results = [messages[place] for place in places]
-        answers = _match(messages[caller]["tool_calls"], results)
-        for place, result in zip(places, filter(None, answers), strict=True):
+    for exchange in _exchanges(messages):
+        answers = filter(None, _answers(messages, exchange))
+        for place, result in zip(exchange.results, answers, strict=True):
             ordered[place] = result
     return ordered
 
 
-def _match(calls: list[Message], results: list[Message]) -> list[Message | None]:
+def _answers(messages: list[Message], exchange: _Exchange) -> list[Message | None]:
     """Each call's result, or None, and then any results that are left over.
 
     A result whose id is missing or unknown goes to the first call that has no result.
     """
+    calls = [call for index in exchange.callers for call in messages[index]["tool_calls"]]
+    results = [messages[index] for index in exchange.results]
     waiting: dict[object, list[int]] = {}
     for index in reversed(range(len(calls))):
         waiting.setdefault(calls[index].get("id"), []).append(index)
@@ -135,18 +147,22 @@ def _match(calls: list[Message], results: list[Message]) -> list[Message | None]
 def _one_call_a_message(messages: list[Message]) -> list[Message]:
     """Each call becomes a message of its own, followed by its result."""
     replacements: dict[int, list[Message]] = {}
-    for caller, places in _exchanges(messages):
-        calls = messages[caller]["tool_calls"]
-        answers = _match(calls, [messages[place] for place in places])
-        sequence: list[Message | None] = []
-        # The text and the reasoning go with the first call.
-        fields = messages[caller]
-        for call, answer in zip(calls, answers, strict=False):
-            sequence += [fields | {"tool_calls": [call]}, answer]
-            fields = {"role": "assistant", "content": _emptied(fields["content"])}
-        replacements[caller] = list(filter(None, sequence + answers[len(calls) :]))
-        replacements |= {place: [] for place in places}
+    for exchange in _exchanges(messages):
+        singles = [single for index in exchange.callers for single in _split_calls(messages[index])]
+        if len(singles) == 1:
+            continue
+        pairs = zip_longest(singles, _answers(messages, exchange))
+        replacements |= {index: [] for index in (*exchange.callers, *exchange.results)}
+        replacements[exchange.callers[0]] = list(filter(None, chain.from_iterable(pairs)))
     return [new for index, old in enumerate(messages) for new in replacements.get(index, [old])]
+
+
+def _split_calls(message: Message) -> list[Message]:
+    """The text and the reasoning stay with the first call."""
+    first, *others = message["tool_calls"]
+    content = message["content"]
+    bare = {"role": "assistant", "content": None if content is None else content[:0]}
+    return [message | {"tool_calls": [first]}, *(bare | {"tool_calls": [call]} for call in others)]
 
 
 def _text_before_calls(messages: list[Message]) -> list[Message]:
@@ -161,19 +177,26 @@ def _text_before_calls(messages: list[Message]) -> list[Message]:
 
 
 def _open_turn(messages: list[Message]) -> list[Message]:
-    """Text beside the calls of the last turn becomes reasoning, which comes before them.
+    """The assistant's text in the last turn becomes the reasoning before its next call.
 
-    The template would write that text after the results, and close the turn that the model has yet
-    to finish.
+    After any such text, the template would close the turn that the model has yet to finish.
     """
-    opened = list(messages)
-    for index in reversed(range(len(messages))):
-        message = messages[index]
-        if message["role"] == "user":
-            break
-        if "tool_calls" in message and message["content"] and type(message["content"]) is str:
-            reasoning = _joined([message.get("reasoning", ""), message["content"]])
-            opened[index] = message | dict.fromkeys(REASONING_FIELDS, reasoning) | {"content": ""}
+    start = len(messages)
+    while start and messages[start - 1]["role"] in ("assistant", "tool"):
+        start -= 1
+    opened = messages[:start]
+    said: list[str] = []
+    for index, message in enumerate(messages[start:], start):
+        if message["role"] == "tool" or type(message["content"]) is not str:
+            opened.append(message)
+            continue
+        said += filter(None, (message.get("reasoning"), message["content"]))
+        if "tool_calls" not in message and "tool_calls" in messages[index + 1]:
+            continue
+        if "tool_calls" in message:
+            message = message | dict.fromkeys(REASONING_FIELDS, "\n\n".join(said)) | {"content": ""}
+        opened.append(message)
+        said = []
     return opened
 
 
@@ -206,7 +229,3 @@ def _joined(contents: list[Content]) -> Content:
     if len(texts) == len(contents):
         return "\n\n".join(texts)
     return [part for content in contents for part in as_parts(content)]
-
-
-def _emptied(content: Content | None) -> Content | None:
-    return None if content is None else content[:0]
