@@ -78,6 +78,11 @@ MEANT = [
     ("glm", GLM.format("owl") + "\n" + GLM.format("owl</arg_value>"), [OWL, OWL]),
     ("glm", GLM.format("owl\n<arg_key>n</arg_key>\n<arg_value>2</arg_value>"), [BOTH]),
     ("minimax_m2", MINIMAX.format('<parameter name="q">owl\n<parameter name="n">2'), [BOTH]),
+    (
+        "glm",
+        "<tool_call>find<arg_key>n</arg_key><arg_value>2</tool_call>" * 2,
+        [("find", {"n": 2})] * 2,
+    ),
     # One of a pair's markers is missing or doubled.
     ("glm", "<tool_call>find<arg_key>q</arg_key>owl</arg_value></tool_call>", [OWL]),
     ("glm", "<tool_call>find<arg_key>q<arg_value>owl</arg_value></tool_call>", [OWL]),
@@ -117,6 +122,8 @@ MEANT = [
     ("dsml", DSML.format("name=q string=true>owl"), [OWL]),
     # JSON.
     ("hermes", HERMES.format('{"q": "a\n\tb"}'), [("find", {"q": "a\n\tb"})]),
+    ("hermes", HERMES.format(json.dumps('{"q": "a\nb"}')), [("find", {"q": "a\nb"})]),
+    ("python_list", '[find(q="owl"))]', [OWL]),
     ("hermes", HERMES.format('{"q": "owl"}}') * 2, [OWL, OWL]),
     ("mistral", '[TOOL_CALLS]find[ARGS]{"q": "owl"}}', [OWL]),
     ("kimi_k2", KIMI.format("functions.find:0", '{"q": "owl"}}}'), [OWL]),
@@ -132,6 +139,21 @@ MEANT = [
 @pytest.mark.parametrize(("name", "text", "calls"), MEANT, ids=lambda value: str(value)[:12])
 def test_a_slip_gives_what_was_meant(tok, name, text, calls):
     assert calls_of(tok, name, text) == calls
+
+
+def test_a_value_that_cannot_be_text_ends_at_the_calls_closer(tok):
+    text = QWEN.format("<parameter=n>\n2") + "\nDone."
+    assert read(tok, "qwen_xml", text) == ("Done.", "", [("find", '{"n": 2}')])
+
+
+@pytest.mark.parametrize(
+    "unit", ["</function>", "<parameter=x>", "</parameter> ", "\n", "<tool_call>"]
+)
+def test_a_value_full_of_markers_streams_in_a_small_state(tok, unit):
+    stream = start(tok, "qwen_xml", tools=TOOLS)
+    stream.push(encode(tok, "<tool_call><function=find><parameter=q>a" + unit * 500))
+    assert len(stream.message["tool_calls"][0]["function"]["arguments"]) > len(unit) * 450
+    assert len(save(stream)) < 800
 
 
 def test_a_garbled_header_keeps_its_number_in_the_calls_id(tok):

@@ -7,13 +7,25 @@ from weakref import WeakKeyDictionary
 from tokenlane.errors import InvalidInput
 from tokenlane.formats import ReplyFormat, detect
 from tokenlane.formats.patterns import words
-from tokenlane.reply.rules import FALLS_TO, rules_for
+from tokenlane.reply.rules import FALLS_TO, Mode, Rules, rules_for
 from tokenlane.reply.scanner import Rule, Scanner
 from tokenlane.reply.stand_ins import StandIns
 from tokenlane.tokenizer.core import Core
 
 _PLAIN = ReplyFormat("plain")
 MAX_MACHINES = 64
+
+
+class _Scanners(dict[Mode, Scanner]):
+    """Compiling takes a while, and many replies stay in two modes. So each waits for its use."""
+
+    def __init__(self, rules: Rules, stand_ins: StandIns) -> None:
+        self.rules = rules
+        self._stand_ins = stand_ins
+
+    def __missing__(self, mode: Mode) -> Scanner:
+        scanner = Scanner(self.rules[mode], self._stand_ins, anchored=mode in FALLS_TO)
+        return self.setdefault(mode, scanner)
 
 
 class Machine:
@@ -38,10 +50,7 @@ class Machine:
         if json_list:
             self.json_list = Machine(stand_ins, _as_json_list(reply_format), True, False)
             rules["opening"].append(Rule("json_list", " [ {", "call"))
-        self.scanners = {
-            mode: Scanner(own_rules, stand_ins, anchored=mode in FALLS_TO)
-            for mode, own_rules in rules.items()
-        }
+        self.scanners = _Scanners(rules, stand_ins)
 
 
 class Machines:

@@ -4,8 +4,8 @@ Nothing that a model writes makes it raise. A marker that no plausible call foll
 call has begun, what cannot be read stays in its arguments as written, so that they do not parse.
 """
 
+import os
 import re
-import secrets
 from collections.abc import Sequence
 from functools import cached_property
 from json.encoder import encode_basestring
@@ -40,7 +40,7 @@ class Parser:
         self.machine = machine
         self._scanners = machine.scanners
         self._format = machine.format
-        self._definitions = tools
+        self._tools = DeclaredTools(tools)
         self.state = ParserState()
         self.pieces: list[Piece] = []
 
@@ -86,7 +86,7 @@ class Parser:
         self._read_as_json_list(state.in_json_list)
         if state.mode == "body":
             return state.body is not None and self.machine.parse_tools
-        return state.mode in self._scanners and not (state.body or state.unnamed)
+        return state.mode in self._scanners.rules and not (state.body or state.unnamed)
 
     def forget(self) -> None:
         """Drop the open call and whatever is held back."""
@@ -113,10 +113,6 @@ class Parser:
     @cached_property
     def _chars_ending_value(self) -> frozenset[str]:
         return _ESCAPED | self._scanners["value"].first_chars
-
-    @cached_property
-    def _tools(self) -> DeclaredTools:
-        return DeclaredTools(self._definitions)
 
     def _holds(self, rule: Rule, match: re.Match[str]) -> bool:
         return conditions.holds(rule, match, self.state, self._tools)
@@ -200,6 +196,10 @@ class Parser:
             case "end_value":
                 self._close_value()
                 state.padding = " "
+            case "maybe_close" if state.value and state.value.is_whole():
+                self._close_value()
+                self._end_call()
+                state.mode, state.padding = "between", " "
             case "maybe_close":
                 state.mode = "closing"
                 state.closers += match[0]
@@ -242,7 +242,7 @@ class Parser:
     def _announce(self, unnamed: Unnamed, name: str, given_id: str | None = None) -> bool:
         if unnamed.is_weak and name not in self._tools:
             return False
-        state, own_id = self.state, given_id or secrets.token_hex(5)[:9]
+        state, own_id = self.state, given_id or os.urandom(5).hex()[:9]
         call_id = self._format.call_id.replace("{id}", own_id).replace("{name}", name)
         self.pieces += [("id", call_id), ("name", name)]
         state.name, state.unnamed, state.has_arguments = name, None, False

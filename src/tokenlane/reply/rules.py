@@ -92,14 +92,14 @@ def _after_heads(form: ReplyFormat, later_calls: list[Rule], answer: list[Rule])
     separator = [Rule("close", word) for word in words(form.separator)]
     unmistakable = [rule for rule in close if len(rule.pattern) > 1]
     # A bracket too many is no content, if the call ends right after it.
-    ends = (*_first_words(close + separator + later_calls), *form.ignore, "}")
-    stray_bracket = Rule("close", "}", before=ends, or_end=True)
+    ends = (*_first_words(close + separator + later_calls), *form.ignore, *"})")
+    stray_brackets = [Rule("close", bracket, before=ends, or_end=True) for bracket in "})"]
     stray_closer = [Rule("drop", f"{split(pair).tail.strip()} ") for pair in form.pairs]
     _, anywhere = _by_place(_call_starts(form))
     return {
         "pairs": _pair_heads(form) + stray_closer + close + later_calls,
         "broken": anywhere + unmistakable + [Rule("leave", marker) for marker in form.ignore],
-        "between": [*later_calls, *close, *separator, *answer, stray_bracket],
+        "between": [*later_calls, *close, *separator, *answer, *stray_brackets],
         "after": answer + [rule._replace(action="leave") for rule in unmistakable],
     }
 

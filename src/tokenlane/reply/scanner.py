@@ -77,10 +77,17 @@ class Marker:
         atoms = _atoms(pattern, stand_ins)
         followers = [_atoms(f" {text.strip()}", stand_ins) for text in rule.before]
         lookahead = _lookahead(atoms, followers, rule.or_end)
-        self.regex = re.compile("".join(map(_capturing, atoms)) + lookahead)
+        self.whole = "".join(map(_whole, atoms)) + lookahead
+        self._with_groups = "".join(map(_capturing, atoms)) + lookahead
+        # Most markers are slips that never come, so each is compiled when it is first tried.
+        self.regex: re.Pattern[str] | None = None
         self.partial = _partial(atoms, followers)
         first = next(at for at, atom in enumerate(atoms) if atom not in _OPTIONAL)
         self.first_chars = "".join(atoms[: first + 1]).replace(" ", SPACES)
+
+    def compile(self) -> re.Pattern[str]:
+        self.regex = re.compile(self._with_groups)
+        return self.regex
 
 
 Found = tuple[Marker, re.Match[str]]
@@ -92,8 +99,7 @@ class Scanner:
     def __init__(self, rules: Iterable[Rule], stand_ins: StandIns, anchored: bool) -> None:
         self._markers = [Marker(rule, stand_ins) for rule in dict.fromkeys(rules)]
         self.first_chars = frozenset("".join(marker.first_chars for marker in self._markers))
-        wholes = [re.sub(r"\(\?P<\w+>", "(?:", marker.regex.pattern) for marker in self._markers]
-        whole = re.compile("|".join(wholes) or "(?!)")
+        whole = re.compile("|".join(marker.whole for marker in self._markers) or "(?!)")
         partial = re.compile("|".join(marker.partial for marker in self._markers) or "(?!)")
         self._find_whole = whole.match if anchored else whole.search
         self._find_partial = partial.match if anchored else partial.search
@@ -112,7 +118,7 @@ class Scanner:
     ) -> Found | None:
         """The first marker at this place whose condition holds."""
         for marker in self._markers:
-            match = marker.regex.match(text, at)
+            match = (marker.regex or marker.compile()).match(text, at)
             if match and (marker.rule.when is None or holds(marker.rule, match)):
                 return marker, match
         return None

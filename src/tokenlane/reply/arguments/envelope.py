@@ -48,7 +48,7 @@ class Envelope(msgspec.Struct, tag=True):
             if not self._take(self.item, string, form):
                 return arguments, whole + rest
             if self.key in form.argument_keys:
-                arguments += string or ""  # The arguments came as a string of JSON.
+                arguments += _from_string(string or "")
             self.key = string if self.key is None else None
             self.item, self.kept, text = None, [], rest
         return arguments, None
@@ -59,7 +59,7 @@ class Envelope(msgspec.Struct, tag=True):
     def _take(self, item: JsonValue, string: str | None, form: ReplyFormat) -> bool:
         """Note a finished key or value. False if it does not fit a call."""
         if self.key is None:
-            return string in (*form.name_keys, *form.argument_keys, *_IDLE_KEYS)
+            return string in form.name_keys or string in form.argument_keys or string in _IDLE_KEYS
         if self.key in form.argument_keys:
             self.closed = item.closed if self.passing else string is not None
             return self.closed
@@ -69,8 +69,18 @@ class Envelope(msgspec.Struct, tag=True):
         return True
 
 
+def _from_string(arguments: str) -> str:
+    """Arguments that came as a string of JSON, with its raw newlines escaped."""
+    value, rest = JsonValue().read(arguments)
+    return value + (rest or "")
+
+
 def _string(text: str) -> str | None:
+    if not text.startswith('"'):
+        return None
+    if "\\" not in text:
+        return text[1:-1]
     try:
-        return str(_decode(text)[0]) if text.startswith('"') else None
+        return str(_decode(text)[0])
     except ValueError:
         return None

@@ -27,10 +27,18 @@ class JsonValue(msgspec.Struct, tag=True):
 
     def read(self, text: str) -> tuple[str, str | None]:
         """The part that belongs to the value, and what follows the value once it has ended."""
-        at, self.escaped = int(self.escaped), False
+        if self.in_string and not self.escaped and text.isalnum():  # The usual token.
+            return text, None
+        at = int(self.escaped)
+        self.escaped = False
         # The text before `start` has been written, with its control characters escaped.
-        written, start = "", 0
-        while found := self._pattern().search(text, at):
+        written = ""
+        start = 0
+        while True:
+            pattern = _IN_STRING if self.in_string else _NESTED if self.depth else _OUTERMOST
+            found = pattern.search(text, at)
+            if found is None:
+                return written + text[start:], None
             char, at = found[0], found.end()
             if char == "\\":
                 at += 1
@@ -50,10 +58,6 @@ class JsonValue(msgspec.Struct, tag=True):
             if not (self.depth or self.in_string):
                 self.closed = True
                 return written + text[start:at], text[at:]
-        return written + text[start:], None
 
     def flush(self) -> str:
         return ""
-
-    def _pattern(self) -> re.Pattern[str]:
-        return _IN_STRING if self.in_string else _NESTED if self.depth else _OUTERMOST

@@ -22,12 +22,20 @@ def type_name(value: object) -> str:
 
 
 class DeclaredTools:
-    """A prompt's tools, by name."""
+    """A prompt's tools, by name. Many replies call none, so nothing is read until it is needed."""
 
     def __init__(self, tools: Iterable[Any]) -> None:
-        functions = (_get(tool, "function") or tool for tool in tools)
-        self._schemas = {str(_get(each, "name")): _get(each, "parameters") for each in functions}
+        self._tools = tools
+        self._by_name: dict[str, Any] = {}
         self._keys: dict[str, frozenset[str] | None] = {}
+
+    @property
+    def _schemas(self) -> dict[str, Any]:
+        if not self._by_name:
+            for tool in self._tools:
+                function = _get(tool, "function") or tool
+                self._by_name[str(_get(function, "name"))] = _get(function, "parameters")
+        return self._by_name
 
     def __contains__(self, name: str) -> bool:
         return name in self._schemas
@@ -56,12 +64,17 @@ class DeclaredTools:
         return sorted({found for schema in schemas for found in _types(schema)} - {""})
 
     def _listed_keys(self, name: str) -> frozenset[str] | None:
-        if name in self._schemas and name not in self._keys:
-            root = self._schemas[name]
-            found = [_get(branch, "properties") for branch in _branches(root, [root])]
-            maps = [properties for properties in found if isinstance(properties, dict)]
-            self._keys[name] = frozenset().union(*maps) if maps else None
-        return self._keys.get(name)
+        if name in self._keys:
+            return self._keys[name]
+        root = self._schemas.get(name)
+        if root is None:
+            return None
+        keys: frozenset[str] | None = None
+        for branch in _branches(root, [root]):
+            if isinstance(properties := _get(branch, "properties"), dict):
+                keys = frozenset(properties).union(keys or ())
+        self._keys[name] = keys
+        return keys
 
 
 def _branches(root: Any, schemas: list[Any]) -> list[Any]:
@@ -71,7 +84,8 @@ def _branches(root: Any, schemas: list[Any]) -> list[Any]:
             break
         if isinstance(schema, dict):
             for union in ("anyOf", "oneOf", "allOf"):
-                schemas += _list(schema.get(union))
+                if union in schema:
+                    schemas += _list(schema[union])
             if isinstance(reference := schema.get("$ref"), str):
                 schemas.append(_follow(root, reference))
     return schemas
