@@ -57,6 +57,9 @@ def test_a_users_own_format_is_read():
         ({"pairs": "<a>{value}</a>"}, "{key}"),
         ({"reasoning": "<a>{text}"}, "after its body"),
         ({"ignore": " "}, "blank"),
+        ({"ignore": "{skip}a"}, "each entry of ignore"),
+        ({"quote": "a" * 257}, "at most 256"),
+        ({"separator": 1}, "takes strings"),
         ({"quote": "\udc00"}, "surrogate"),
     ],
 )

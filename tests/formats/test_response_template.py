@@ -215,6 +215,12 @@ def test_the_chat_templates_format_stands_in_only_if_it_agrees(calls, name):
         (template(KINDS["json"][0] | {"transform": {"function": {"name": "{a.b}"}}}), "{a.b}"),
         ({"fields": {"score": {}}}, "score"),
         ({"fields": [1]}, "malformed"),
+        ({"fields": {"thinking": {"open": "<a>"}}}, "both an opener and a closer"),
+        ({"fields": {"thinking": {"open_pattern": "(a|b)" * 5, "close": "c"}}}, "alternatives"),
+        (
+            template({"open": "<c>", "content": "json", "content_args": {"unquoted_keys": True}}),
+            "dialect of JSON",
+        ),
     ],
 )
 def test_a_declaration_that_cannot_be_used_says_why(spec, hint):

@@ -58,7 +58,7 @@ async def test_a_start_that_hangs_ends_at_the_deadline_or_when_cancelled(monkeyp
 
 
 @in_loop
-async def test_a_crashing_input_fails_alone_and_the_pool_goes_on(tmp_path):
+async def test_a_crashing_input_fails_alone_and_the_pool_goes_on(tmp_path, caplog):
     async with TokenizerPool(load("gpt2"), kind="process", size=1) as pool:
         before, poison, after = await asyncio.gather(
             pool.encode("Hello"),
@@ -70,6 +70,7 @@ async def test_a_crashing_input_fails_alone_and_the_pool_goes_on(tmp_path):
         assert "exited with code 7" in str(poison)
         assert (tmp_path / "tally").read_text() == "xxx"
         assert status_of(pool).losses == 3
+    assert caplog.text.count("is being replaced: it exited with code 7") == 3
 
 
 @pytest.mark.parametrize("kind", ["thread", "process"])

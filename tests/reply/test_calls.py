@@ -310,3 +310,11 @@ def test_a_changed_state_is_refused_or_harmless(name):
         assert reply.finish_reason
 
     check()
+
+
+def test_a_state_inside_a_call_is_refused_where_calls_are_not_parsed():
+    tok = with_marker_tokens()
+    state = json.loads(save(start(tok, "qwen_xml", tools=None)))
+    state["parser"] = {"mode": "value"}
+    with pytest.raises(InvalidInput, match="damaged"):
+        resume(start(tok, "qwen_xml", tools=None), json.dumps(state))

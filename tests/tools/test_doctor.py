@@ -60,3 +60,9 @@ def test_a_pool_that_cannot_start_is_a_problem(monkeypatch, tmp_path):
 def test_ids_that_differ_in_transformers_are_shown():
     assert "'a  1'" in findings(folder("smollm2"))["transformers"].text
     assert findings(folder("gpt2"))["transformers"].text.startswith("It gives the ids")
+
+
+def test_without_transformers_nothing_is_compared(monkeypatch):
+    monkeypatch.setattr("tokenlane.tools.doctor.version_of", {"tokenizers": "1.0"}.get)
+    finding = findings(folder("gpt2"))["transformers"]
+    assert (finding.level, finding.text) == ("ok", "Not compared: transformers is not installed.")

@@ -144,3 +144,30 @@ def test_an_index_that_git_lfs_has_not_fetched_is_no_evidence(tmp_path):
     pointer = "version https://git-lfs.github.com/spec/v1\n"
     tiny_folder(tmp_path, {"config.json": VLM, INDEX: pointer})
     assert inspect_model(tmp_path).evidence["image"] == ("config.json has vision_config",)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"video_preprocessor_config.json": {"fps": 2}},
+        {"processor_config.json": {"video_processor": {"fps": 2}}},
+    ],
+)
+def test_a_processors_file_alone_shows_video(tmp_path, files):
+    config = {"config.json": {"vision_config": {"depth": 2}}}
+    assert "video" not in inspect_model(write_folder(tmp_path, config)).modalities
+    assert "video" in inspect_model(write_folder(tmp_path, files)).modalities
+
+
+@pytest.mark.parametrize(("calls", "is_parallel"), [("[:1]", False), ("", True)])
+def test_parallel_calls_are_supported_only_if_the_template_writes_each(
+    tmp_path, calls, is_parallel
+):
+    template = (
+        "{{ tools | tojson }}{% for m in messages %}{{ m.content }}"
+        f"{{{{ (m.tool_calls or []){calls} | tojson }}}}{{% endfor %}}"
+    )
+    (tiny_folder(tmp_path) / "chat_template.jinja").write_text(template)
+    supports = inspect_model(tmp_path).template_supports
+    assert "tools" in supports
+    assert ("parallel_tool_calls" in supports) == is_parallel
