@@ -28,7 +28,7 @@ def arrange(
     messages: list[Message], traits: Traits, has_tools: bool, for_reply: bool = True
 ) -> list[Message]:
     """`for_reply` is false if the model will not go on from the last message."""
-    if _may_have_parallel_calls(messages):
+    if traits.tool_calls and _may_have_parallel_calls(messages):
         if not traits.parallel_calls:
             messages = _one_call_a_message(messages)
         elif not traits.call_ids:
