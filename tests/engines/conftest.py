@@ -1,6 +1,9 @@
 import pytest
 
+from tests.engines.replay import ReplayEngine
 from tests.engines.serving import replayed
+from tests.support import load
+from tokenlane import GrammarCompiler
 
 
 @pytest.fixture(scope="session")
@@ -25,3 +28,14 @@ def smollm2(_smollm2):
 def qwen3(_qwen3):
     _qwen3.engine.bodies.clear()
     return _qwen3
+
+
+@pytest.fixture
+def replay():
+    with ReplayEngine(load("smollm2")) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def grammars():
+    return GrammarCompiler(load("smollm2"))

@@ -58,11 +58,12 @@ def _add_vocabulary(writer, kinds):
 
 
 @contextmanager
-def llama_server(model, port):
+def llama_server(model, port, *flags):
     if not (program := shutil.which("llama-server")):
         pytest.skip("needs llama-server")
     url = f"http://127.0.0.1:{port}"
-    command = [program, "-m", model, "--host", "127.0.0.1", "--port", port, "-c", 2048, "-t", 1]
+    command = [program, "--host", "127.0.0.1", "--port", port, "-c", 2048, "-t", 1, *flags]
+    command += ["-m", model] if model else []
     process = subprocess.Popen(
         list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     )

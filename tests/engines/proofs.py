@@ -7,6 +7,7 @@ import json
 import math
 
 import jsonschema
+import openai
 import pytest
 
 from tests.support import load
@@ -21,6 +22,8 @@ SCHEMA = {
 
 
 class Proofs:
+    scores_prompts = True
+
     def test_greedy_text_is_the_engines_own(self, front, own_reply):
         assert "Paris" in own_reply
         assert front.content(**GREEDY) == "".join(front.deltas(**GREEDY)) == own_reply
@@ -66,6 +69,22 @@ class Proofs:
             first, second = entry.top_logprobs
             assert (first.token, first.logprob) == (entry.token, entry.logprob)
             assert 0.3 < math.exp(first.logprob) + math.exp(second.logprob) <= 1.001
+
+    def test_a_prompts_logprobs_are_those_of_generating_it(self, front):
+        [first] = front.complete("One, two,", logprobs=1, temperature=0, max_tokens=2).choices
+        whole = "One, two," + first.text
+        if not self.scores_prompts:
+            with pytest.raises(openai.BadRequestError, match="logprobs of the prompt"):
+                front.complete(whole, echo=True, logprobs=1, max_tokens=0)
+            return
+        [echoed] = front.complete(whole, echo=True, logprobs=1, max_tokens=0).choices
+        assert echoed.text == "".join(echoed.logprobs.tokens) == whole
+        assert echoed.logprobs.token_logprobs[0] is None
+        expected = pytest.approx(first.logprobs.token_logprobs, abs=0.01)
+        assert echoed.logprobs.token_logprobs[-2:] == expected
+        [ranked] = front.complete(whole, prompt_logprobs=0, max_tokens=1).choices
+        own = [next(iter(place.values()))["logprob"] for place in ranked.prompt_logprobs[-2:]]
+        assert own == expected
 
     def test_a_seed_repeats_a_sample_and_its_choices_differ(self, front):
         def texts():

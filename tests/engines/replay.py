@@ -1,4 +1,4 @@
-"""An engine on loopback that speaks as vLLM or llama.cpp does, and says what it is told to."""
+"""An engine on loopback that speaks as the real ones do, and says what it is told to."""
 
 import asyncio
 import json
@@ -6,7 +6,9 @@ import re
 import threading
 from contextlib import suppress
 
-_HEAD = b"HTTP/1.1 %d X\r\nconnection: close\r\ntransfer-encoding: chunked\r\n\r\n"
+_HEAD = (
+    b"HTTP/1.1 %d X\r\nretry-after: 7\r\nconnection: close\r\ntransfer-encoding: chunked\r\n\r\n"
+)
 
 
 def event(ids, finish_reason=None, **more):
@@ -28,6 +30,8 @@ class ReplayEngine:
         self.tokenizer, self.context, self.port = tokenizer, context, 0
         self.script, self.bodies, self.sent_bytes = None, [], 0
         self.replies = set()
+        # The head of each request that `script` answered, and the answers to other GETs.
+        self.heads, self.pages = [], {}
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
 
@@ -75,7 +79,10 @@ class ReplayEngine:
             head = (await reader.readuntil(b"\r\n\r\n")).decode()
             size = re.search(r"(?i)content-length: (\d+)", head)
             body = json.loads(await reader.readexactly(int(size[1]))) if size else None
-            reply = asyncio.create_task(self._send(writer, self._parts(head.split()[1], body)))
+            count = len(self.bodies)
+            parts = self._parts(head.split()[1], body)
+            self.heads += [head] * (len(self.bodies) - count)
+            reply = asyncio.create_task(self._send(writer, parts))
             self.replies.add(reply)
             reply.add_done_callback(self.replies.discard)
             reply.add_done_callback(lambda _: writer.close())
@@ -86,10 +93,14 @@ class ReplayEngine:
         writer.close()
 
     def _parts(self, path, body):
-        if path == "/detokenize":
+        if path in self.pages:
+            answer = self.pages[path]
+        elif path == "/detokenize":
             if max(body["tokens"]) >= self.tokenizer.vocab_size:
                 return [400, b"{}"]
-            answer = dict.fromkeys(("prompt", "content"), self.tokenizer.decode(body["tokens"]))
+            answer = dict.fromkeys(
+                ("prompt", "content", "text"), self.tokenizer.decode(body["tokens"])
+            )
         elif body is None:
             answer = {
                 "data": [{"max_model_len": self.context}],

@@ -164,14 +164,14 @@ def test_a_reader_that_stalls_holds_the_engine_back_and_loses_nothing():
             sent = []
 
             async def send(message):
-                while len(sent) == 3 and model.engine.is_generating:
+                while len(sent) == 3 and model.link.engine.is_generating:
                     await asyncio.sleep(0.01)
                 sent.append(message.get("body", b""))
 
             body = CompletionRequest(prompt=[1], max_tokens=None, stream=True)
             answer = await text_completion(Call(model, Metrics(model), []), body)
             await answer.run(asyncio.Event().wait, send)
-            return model.engine.steps, b"".join(sent).split(b"data: ")[1:]
+            return model.link.engine.steps, b"".join(sent).split(b"data: ")[1:]
 
     steps, (*chunks, error, _done) = asyncio.run(stall())
     choices = [json.loads(chunk)["choices"][0] for chunk in chunks]

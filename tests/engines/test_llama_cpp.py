@@ -27,6 +27,8 @@ def in_front(model, port):
 
 
 class TestSmolLM2(Proofs):
+    scores_prompts = False
+
     @pytest.fixture(scope="class")
     @staticmethod
     def llama(gguf):
@@ -74,7 +76,8 @@ def test_a_killed_server_fails_its_stream_and_serving_resumes(gguf):
         stream = front.complete("Once", stream=True, ignore_eos=True, max_tokens=1500)
         next(stream)
         process.kill()
-        assert list(stream)[-1].choices[0].finish_reason == "error"
+        with pytest.raises(openai.APIError, match="connection"):
+            list(stream)
         process.wait()
         with pytest.raises(openai.InternalServerError):
             front.complete("One, two,")
@@ -82,3 +85,32 @@ def test_a_killed_server_fails_its_stream_and_serving_resumes(gguf):
             assert (
                 front.complete("One, two,", temperature=0, max_tokens=1).choices[0].text == " three"
             )
+
+
+def test_its_own_stops_and_samplers_give_way_to_the_request(gguf):
+    port = free_port()
+    flags = ("--reverse-prompt", "three", "--mirostat", 2, "--mirostat-ent", 30)
+    with llama_server(gguf, port, *flags), in_front(HUB["smollm2"], port) as server:
+        reply = Front(server).complete("One, two,", temperature=2, top_k=1, max_tokens=3)
+        assert reply.choices[0].text == " three, four"
+        again = Front(server).complete("One, two,", max_tokens=1)
+        assert again.usage.prompt_tokens_details.cached_tokens == again.usage.prompt_tokens - 1
+
+
+def test_slots_that_run_out_of_their_shared_context_say_so(gguf):
+    port = free_port()
+    with llama_server(gguf, port, "-c", 512), in_front(HUB["smollm2"], port) as server:
+        body = {"prompt": [[504] * 450, [4461] * 450], "max_tokens": 40, "ignore_eos": True}
+        response = server.post("/v1/completions", json=body)
+    assert response.status_code == 503
+    assert "slots share" in response.text
+
+
+def test_a_router_is_refused_at_start(gguf):
+    port = free_port()
+    with (
+        llama_server(None, port, "--models-dir", gguf.parent),
+        pytest.raises(AssertionError, match="is a router"),
+        in_front(HUB["smollm2"], port),
+    ):
+        pass

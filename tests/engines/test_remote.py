@@ -27,22 +27,14 @@ from tokenlane.prompt import Media, new_prompt, runs_of
 PROMPT = Prompt.from_ids([1])
 
 
-@pytest.fixture
-def replay():
-    with ReplayEngine(load("smollm2")) as engine:
-        yield engine
-
-
-@pytest.fixture(scope="module")
-def grammars():
-    return GrammarCompiler(load("smollm2"))
-
-
 def generate(kind, replay, prompt=PROMPT, tokenizer=True, **sampling):
     async def run():
         engine = kind(replay.url)
         await engine.start(replay.tokenizer if tokenizer else None)
-        return [step async for step in engine.generate(prompt, Sampling(**sampling))]
+        try:
+            return [step async for step in engine.generate(prompt, Sampling(**sampling))]
+        finally:
+            await engine.close()
 
     return asyncio.run(run())
 
@@ -122,10 +114,9 @@ def test_llama_cpp_refuses_what_it_would_ignore(replay, grammars, options, param
     assert (raised.value.param, replay.bodies) == (param, [])
 
 
-@pytest.mark.parametrize("kind", [VllmEngine, LlamaCppEngine])
-def test_images_are_refused(replay, kind):
+def test_llama_cpp_refuses_images(replay):
     with pytest.raises(InvalidInput, match="images"):
-        generate(kind, replay, new_prompt(runs_of(PROMPT), media=(Media(0, 1, "", b""),)))
+        generate(LlamaCppEngine, replay, new_prompt(runs_of(PROMPT), media=(Media(0, 1, "", b""),)))
 
 
 @pytest.mark.parametrize("kind", [VllmEngine, LlamaCppEngine])

@@ -187,7 +187,6 @@ def test_values_that_change_nothing_are_not_refused(smollm2):
         ({"min_tokens": 5, "max_tokens": 4}, "min_tokens"),
         ({"max_tokens": 8190}, "messages"),
         ({"top_logprobs": 2}, "top_logprobs"),
-        ({"prompt_logprobs": 0}, "prompt_logprobs"),
         ({"functions": [{"name": "f"}]}, "body"),
         ({"mm_processor_kwargs": {"max_pixels": 9}}, "body"),
         ({"guided_regex": "("}, "guided_regex"),

@@ -110,6 +110,7 @@ def assert_all_agree(front, path, body, text):
     front.engine.script = lambda body: [event(ids, reason)]
     generated = front.server.post(path, json=body).json()
     sent = front.engine.bodies[-1]
+    sent.get("structured_outputs", {}).pop("disable_any_whitespace", None)
     assert sent["prompt"] == rendered["token_ids"]
     for name in ("max_tokens", "temperature", "structured_outputs"):
         assert sent.get(name) == params.get(name)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from tokenlane.cli import doctor, inspect, serve, tokens
+from tokenlane.cli import doctor, inspect, serve, serve_flags, tokens
 from tokenlane.errors import TokenlaneError
 
 app = typer.Typer(
@@ -15,8 +15,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command(cls=serve_flags.CommandWithVariables)(serve.serve)
 for command in (
-    serve.serve,
     tokens.encode,
     tokens.decode,
     tokens.count,

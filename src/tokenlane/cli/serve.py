@@ -7,6 +7,7 @@ from tokenlane.chat.renderer import DEFAULT_CACHE_BYTES, Renderer, chat_format_o
 from tokenlane.cli import pool_flags
 from tokenlane.cli import serve_flags as flags
 from tokenlane.cli.options import ChatTemplate, Model, Revision, template_source
+from tokenlane.cli.serve_defaults import read_generation_config, read_template_kwargs
 from tokenlane.errors import InvalidInput
 from tokenlane.pool.pool import (
     DEFAULT_CALL_TIMEOUT,
@@ -23,6 +24,8 @@ from tokenlane.server.settings import (
 from tokenlane.service.settings import DEFAULT_REQUEST_SECONDS, EngineSettings, Settings
 from tokenlane.tokenizer.tokenizer import Tokenizer
 
+_NO_ENGINE = "With no --engine it tokenizes and renders. To get replies too, try `make chat`."
+
 
 def serve(
     model: Model,
@@ -32,6 +35,8 @@ def serve(
     served_model_name: flags.ServedModelName = None,
     max_model_len: flags.MaxModelLen = None,
     reply_format: flags.ReplyFormat = None,
+    default_chat_template_kwargs: flags.DefaultChatTemplateKwargs = None,
+    override_generation_config: flags.OverrideGenerationConfig = None,
     segment_cache_mib: flags.SegmentCacheMib = DEFAULT_CACHE_BYTES >> 20,
     host: flags.Host = "127.0.0.1",
     port: flags.Port = 8000,
@@ -39,6 +44,9 @@ def serve(
     max_body_bytes: flags.MaxBodyBytes = DEFAULT_MAX_BODY_BYTES,
     keep_alive_timeout: flags.KeepAliveTimeout = DEFAULT_KEEP_ALIVE_SECONDS,
     shutdown_timeout: flags.ShutdownTimeout = DEFAULT_SHUTDOWN_SECONDS,
+    root_path: flags.RootPath = "",
+    log_level: flags.LogLevel = "warning",
+    log_requests: flags.LogRequests = False,
     api_key: flags.ApiKey = None,
     allowed_origins: flags.AllowedOrigins = None,
     trust_control_tokens: flags.TrustControlTokens = False,
@@ -47,6 +55,7 @@ def serve(
     engine: flags.Engine = None,
     engine_url: flags.EngineUrl = None,
     engine_api_key: flags.EngineApiKey = None,
+    wait_for_engine: flags.WaitForEngine = False,
     request_timeout: flags.RequestTimeout = DEFAULT_REQUEST_SECONDS,
     skip_tokenizer_init: flags.SkipTokenizerInit = False,
     pool_type: pool_flags.PoolType = None,
@@ -58,11 +67,12 @@ def serve(
     max_queue: pool_flags.MaxQueue = DEFAULT_MAX_QUEUE,
 ) -> None:
     """Serve a model's tokenizer and chat template over HTTP."""
+    from tokenlane.engines.table import NAMES
     from tokenlane.server import supervisor
 
     if engine is None and (engine_url or skip_tokenizer_init):
         flag = "--engine-url" if engine_url else "--skip-tokenizer-init"
-        raise InvalidInput(f"{flag} needs --engine: local, vllm or llama.cpp.")
+        raise InvalidInput(f"{flag} needs --engine. There are: {NAMES}.")
     options = pool_flags.pool_options(pool_type, pool_size, extra_config, ray_address)
     options["max_queue"] = max_queue
     options["start_timeout"] = start_timeout
@@ -84,7 +94,10 @@ def serve(
         source=model,
         revision=revision,
         engine=_engine_settings(engine, engine_url, engine_api_key),
+        waits_for_engine=wait_for_engine,
         request_seconds=request_timeout,
+        template_kwargs=read_template_kwargs(default_chat_template_kwargs),
+        generation_config=read_generation_config(override_generation_config),
         max_model_len=max_model_len,
         trust_control_tokens=trust_control_tokens,
         trust_request_chat_template=trust_request_chat_template,
@@ -94,18 +107,21 @@ def serve(
         host=host,
         port=port,
         api_keys=tuple(filter(None, api_key or [os.environ.get("TOKENLANE_API_KEY", "")])),
+        root_path="/" + root_path.strip("/") if root_path.strip("/") else "",
+        log_level=log_level,
+        logs_requests=log_requests,
         shutdown_seconds=shutdown_timeout,
         allowed_origins=tuple(allowed_origins or ()),
         max_body_bytes=max_body_bytes,
         keep_alive_seconds=keep_alive_timeout,
     )
-    supervisor.serve(
-        supervisor.Setup(renderer, pool, settings, http),
-        api_server_count,
-        lambda url: print(
-            f"Serving {settings.model_names[0]} on {url} ({backend})", file=sys.stderr
-        ),
-    )
+
+    def announce(url: str) -> None:
+        print(f"Serving {settings.model_names[0]} on {url} ({backend})", file=sys.stderr)
+        if engine is None:
+            print(_NO_ENGINE, file=sys.stderr)
+
+    supervisor.serve(supervisor.Setup(renderer, pool, settings, http), api_server_count, announce)
 
 
 def _engine_settings(kind: str | None, url: str | None, key: str | None) -> EngineSettings | None:

@@ -1,110 +1,203 @@
-"""HTTP to an engine. Every failure comes out as a tokenlane error."""
+"""JSON and server-sent events to and from an engine. Every failure becomes a tokenlane error."""
 
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, asynccontextmanager
-from typing import Any, TypeVar
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
+from typing import Generic, Self, TypeVar
 
 import httpx2
 import msgspec
 
-from tokenlane.engines.transport import Transport
-from tokenlane.errors import EngineError, InvalidInput
+from tokenlane.engines.engine import Busy
+from tokenlane.engines.transport import Response, transport_to
+from tokenlane.errors import EngineError, InvalidInput, TokenlaneError
 
 T = TypeVar("T")
 MAX_EVENT_BYTES = 64 * 2**20
+MAX_ANSWER_BYTES = 2**30
+# How long to wait for what follows a reply's last id. Engines send that at once.
+_SOON_SECONDS = 0.5
 
 
 class Unreachable(EngineError):
-    """The connection failed, so whatever answers next may be another process."""
+    """The connection failed."""
 
 
 class Refused(EngineError):
-    """The engine answered with an error status."""
+    """The engine answered with an error."""
 
-    def __init__(self, message: str, status: int) -> None:
+    def __init__(self, message: str, status: int, retry_after: str | None = None) -> None:
         super().__init__(message)
         self.status = status
+        self.retry_after = retry_after
+
+    def for_client(self) -> TokenlaneError:
+        """What this means for the request that was passed on."""
+        if self.status == 400:
+            return InvalidInput(str(self))
+        if self.status in (429, 503):
+            wait = self.retry_after
+            is_plain = wait and wait.isascii() and wait.isprintable()
+            return Busy(str(self), self.status, wait if is_plain else None)
+        return self
 
 
 class Http:
     """Callers set the deadlines."""
 
     def __init__(self, engine: str, url: str, api_key: str | None) -> None:
-        self._url = url.rstrip("/").removesuffix("/v1")
+        url = url.rstrip("/").removesuffix("/v1")
         try:
-            parsed = httpx2.URL(self._url)
+            parsed = httpx2.URL(url)
         except httpx2.InvalidURL:
             parsed = httpx2.URL()
         if parsed.scheme not in ("http", "https") or not parsed.host or parsed.userinfo:
             raise InvalidInput(
                 "--engine-url must look like http://127.0.0.1:8080. A key goes in --engine-api-key."
             )
-        self.name = f"{engine} at {self._url}"
-        self._transport = Transport()
+        self.name = f"{engine} at {url}"
+        # Set when a connection fails, since whatever answers next may be another process.
+        self.was_lost = False
+        self._transport = transport_to(parsed)
         self._headers = {"content-type": "application/json"}
         if api_key:
             if not (api_key.isascii() and api_key.isprintable()):
                 raise InvalidInput("--engine-api-key must be printable ASCII. Check for a newline.")
             self._headers["authorization"] = f"Bearer {api_key}"
 
-    async def call(self, path: str, body: Any, kind: type[T]) -> T:
+    async def call(
+        self, path: str, body: object, kind: type[T], headers: Mapping[str, str] | None = None
+    ) -> T:
         """A POST, or with no body a GET."""
-        async with self._open(path, body) as response:
-            return self._decode(await response.aread(), msgspec.json.Decoder(kind))
-
-    async def events(
-        self, path: str, body: Any, decoder: msgspec.json.Decoder[T]
-    ) -> AsyncGenerator[T, None]:
-        """The server-sent events of a POST."""
-        async with self._open(path, body) as response:
-            rest = b""
-            async for data in response.aiter_raw():
-                *lines, rest = (rest + data).split(b"\n")
-                if len(rest) > MAX_EVENT_BYTES:
-                    raise EngineError(f"{self.name} sent an event with no end. Check its log.")
-                for line in lines:
-                    if line.startswith(b"data:") and b"[DONE]" not in line[:12]:
-                        yield self._decode(line[5:], decoder)
+        async with self._open(path, body, headers) as response:
+            data = await self._read_all(response)
+        try:
+            return msgspec.json.decode(data, type=kind)
+        except ValueError:
+            raise self._not_understood(data) from None
 
     @asynccontextmanager
-    async def _open(self, path: str, body: Any) -> AsyncIterator[httpx2.Response]:
-        request = httpx2.Request(
-            "GET" if body is None else "POST",
-            self._url + path,
-            headers=self._headers,
-            content=None if body is None else msgspec.json.encode(body),
-        )
+    async def events(
+        self,
+        path: str,
+        body: object,
+        decoder: msgspec.json.Decoder[T],
+        headers: Mapping[str, str] | None = None,
+    ) -> AsyncIterator["Events[T]"]:
+        """The server-sent events of a POST."""
+        async with self._open(path, body, headers) as response:
+            yield Events(response, decoder.decode, self._not_understood)
+
+    async def aclose(self) -> None:
+        await self._transport.aclose()
+
+    @asynccontextmanager
+    async def _open(
+        self, path: str, body: object, headers: Mapping[str, str] | None
+    ) -> AsyncIterator[Response]:
+        json = None if body is None else msgspec.json.encode(body)
         try:
-            async with aclosing(await self._transport.handle_async_request(request)) as response:
-                if (status := response.status_code) != 200:
-                    cause = _cause(await response.aread())
-                    raise Refused(f"{self.name} answered {status}: {cause}", status)
+            response = await self._transport.send(path, {**self._headers, **(headers or {})}, json)
+            try:
+                if response.status != 200:
+                    data = await self._read_all(response)
+                    raise self._refusal(data, response.status, response.retry_after)
                 yield response
-        except httpx2.HTTPError as error:
+            finally:
+                await response.aclose()
+        except OSError as error:
+            self.was_lost = True
             raise Unreachable(
                 f"The connection to {self.name} failed ({error}). Check that it is running."
             ) from error
 
-    def _decode(self, data: bytes, decoder: msgspec.json.Decoder[T]) -> T:
+    async def _read_all(self, response: Response) -> bytearray:
+        data = bytearray()
+        while more := await response.read():
+            data += more
+            if len(data) > MAX_ANSWER_BYTES:
+                raise EngineError(f"{self.name} sent an answer with no end. Check its log.")
+        return data
+
+    def _not_understood(self, data: bytes | bytearray) -> EngineError:
+        # Engines find some faults only after they have answered 200.
+        status = _error_field(data, "code")
+        if type(status) is int:
+            return self._refusal(data, status, None)
+        return EngineError(f"{self.name} failed, or is another program: {_cause(data)}")
+
+    def _refusal(self, data: bytes | bytearray, status: int, retry_after: str | None) -> Refused:
+        return Refused(f"{self.name} answered {status}: {_cause(data)}", status, retry_after)
+
+
+class Events(Generic[T]):
+    """The decoded data of a stream's events. It is no generator, which would cost more a token."""
+
+    def __init__(
+        self,
+        response: Response,
+        decode: Callable[[bytes], T],
+        not_understood: Callable[[bytes], EngineError],
+    ) -> None:
+        self._response = response
+        self._decode = decode
+        self._not_understood = not_understood
+        self._ready: deque[bytes] = deque()
+        self._unfinished_line = b""
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T:
+        while not self._ready:
+            data = await self._response.read()
+            if not data:
+                raise StopAsyncIteration
+            self._split(data)
+        data = self._ready.popleft()
         try:
-            return decoder.decode(data)
+            return self._decode(data)
         except ValueError:
-            # vLLM finds some faults of a request only after it has answered 200.
-            if _error_field(data, "code") == 400:
-                raise Refused(f"{self.name} answered 400: {_cause(data)}", 400) from None
-            raise EngineError(
-                f"{self.name} failed, or is another program: {_cause(data)}"
-            ) from None
+            raise self._not_understood(data) from None
+
+    async def peek_soon(self) -> T | None:
+        """The next event without taking it, or None if the stream ends, fails or is quiet."""
+        with suppress(OSError, ValueError, EngineError):
+            async with asyncio.timeout(_SOON_SECONDS):
+                while not self._ready and (data := await self._response.read()):
+                    self._split(data)
+            return self._decode(self._ready[0]) if self._ready else None
+        return None
+
+    async def finish(self) -> T | None:
+        """Give the event that follows the reply's end, and read on, to reuse the connection."""
+        last = await self.peek_soon()
+        if last is not None:
+            self._ready.popleft()
+            await self.peek_soon()
+        return last
+
+    def _split(self, data: bytes) -> None:
+        lines = (self._unfinished_line + data).split(b"\n")
+        self._unfinished_line = lines.pop()
+        if len(self._unfinished_line) > MAX_EVENT_BYTES:
+            raise self._not_understood(self._unfinished_line[:200])
+        for line in lines:
+            if line.startswith(b"data:") and (value := line[5:].strip()) and value != b"[DONE]":
+                self._ready.append(value)
 
 
-def _cause(body: bytes) -> str:
-    """The message of an error in either engine's shape, or else the start of the body."""
+def _cause(body: bytes | bytearray) -> str:
+    """The message of an error in any engine's shape, or else the start of the body."""
     message = _error_field(body, "message")
     return message[:500] if type(message) is str else body[:200].decode(errors="replace").strip()
 
 
-def _error_field(body: bytes, name: str) -> object:
+def _error_field(body: bytes | bytearray, name: str) -> object:
+    """SGLang has some errors' fields at the top."""
     try:
-        return msgspec.json.decode(body)["error"][name]
-    except (ValueError, LookupError, TypeError):
+        fields = msgspec.json.decode(body)
+        return fields.get("error", fields)[name]
+    except (ValueError, LookupError, TypeError, AttributeError):
         return None

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import aclosing
+from contextlib import suppress
+from pathlib import PurePosixPath
 from typing import Any
 
 import msgspec
@@ -10,16 +11,33 @@ from msgspec import Struct
 
 from tokenlane.constraints.matcher import Matcher
 from tokenlane.constraints.schemas import subschemas
-from tokenlane.engines.engine import Sampling, Step, Steps, refuse
+from tokenlane.engines.engine import Busy, PromptReport, Sampling, Step, Steps, refuse, with_report
+from tokenlane.engines.http import Events, Refused
 from tokenlane.engines.remote import RemoteEngine
 from tokenlane.engines.resume import BANNED
+from tokenlane.errors import EngineError
 from tokenlane.prompt import Prompt, ids_json
 from tokenlane.tokenizer.tokenizer import Tokenizer
 
 _SAME_NAME = (
-    *("ignore_eos", "temperature", "top_p", "top_k", "min_p"),
-    *("presence_penalty", "frequency_penalty"),
+    "ignore_eos",
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "presence_penalty",
+    "frequency_penalty",
 )
+# These override the server's own flags, so that the request alone decides.
+_FIXED = {
+    "return_tokens": True,
+    # The order in which vLLM and transformers apply them.
+    "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"],
+    "mirostat": 0,
+    "dynatemp_range": 0,
+    # An empty list would bring the server's own stops back, so this has one that nothing says.
+    "stop": ["\0\0 no stop \0\0"],
+}
 # Keywords of a schema that llama.cpp would skip in silence.
 _SKIPPED = ("multipleOf", "patternProperties", "minProperties", "maxProperties")
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
@@ -35,6 +53,10 @@ class _Scores(_Score):
     top_logprobs: list[_Score] = []
 
 
+class _Timings(Struct):
+    cache_n: int | None = None
+
+
 class _Event(Struct):
     content: str
     tokens: list[int]
@@ -42,14 +64,21 @@ class _Event(Struct):
     stop: bool
     stop_type: str = ""
     completion_probabilities: list[_Scores] = []
+    timings: _Timings | None = None
 
 
 class _Defaults(Struct):
-    n_ctx: int
+    n_ctx: int = 0
 
 
 class _Props(Struct):
     default_generation_settings: _Defaults
+    role: str = ""
+
+
+class _Adapter(Struct):
+    id: int
+    path: str
 
 
 class _Text(Struct):
@@ -63,6 +92,7 @@ class LlamaCppEngine(RemoteEngine):
     name = "llama.cpp"
     whole_steps = True
     _ids_by_bytes: Mapping[bytes, int] = {}
+    _adapter_ids: Mapping[str, int] = {}
 
     async def start(self, tokenizer: Tokenizer | None) -> int | None:
         context = await super().start(tokenizer)
@@ -71,13 +101,26 @@ class LlamaCppEngine(RemoteEngine):
             self._ids_by_bytes = {data: i for i, data in enumerate(table) if not data.isascii()}
         return context
 
-    async def _context_length(self) -> int | None:
-        return (await self._http.call("/props", None, _Props)).default_generation_settings.n_ctx
+    async def _look_at_model(self) -> None:
+        props = await self._http.call("/props", None, _Props)
+        if props.role == "router":
+            raise EngineError(
+                f"{self._http.name} is a router of several models, and tokenlane serves one. "
+                "Start llama-server with -m and that model, in place of --models-dir."
+            )
+        self.context = props.default_generation_settings.n_ctx or None
+        with suppress(EngineError):  # A proxy may not offer this route.
+            adapters = await self._http.call("/lora-adapters", None, list[_Adapter])
+            self._adapter_ids = {PurePosixPath(each.path).stem: each.id for each in adapters}
+            self.adapters = list(self._adapter_ids)
 
     async def _detokenize(self, ids: list[int]) -> str:
         return (await self._http.call("/detokenize", {"tokens": ids}, _Text)).content
 
-    def _check(self, sampling: Sampling) -> None:
+    def _check(self, prompt: Prompt, sampling: Sampling) -> None:
+        # It takes images only beside a prompt of text, in which a user could spell control tokens.
+        if prompt.media:
+            raise refuse(self.name, "messages", "images")
         for name in ("min_tokens", "allowed_token_ids", "cache_salt", "priority"):
             if getattr(sampling, name):
                 raise refuse(self.name, name)
@@ -89,20 +132,46 @@ class LlamaCppEngine(RemoteEngine):
                 raise refuse(self.name, grammar.kind, f"{skipped} in a schema")
 
     async def _request(self, prompt: Prompt, sampling: Sampling) -> Steps:
-        # Without a vocabulary, the ids that a stream omits cannot be worked out.
-        body = _body(prompt, sampling) | {"stream": self._core is not None}
-        if not body["stream"]:
-            whole = await self._http.call("/completion", body, _Event)
-            yield _step(whole.tokens, whole, sampling.logprobs)
-            return
-        count = 0
-        async with aclosing(self._http.events("/completion", body, _EVENTS)) as events:
-            async for event in events:
-                ids = event.tokens
-                if ids and (omitted := event.tokens_predicted - count - len(ids)) > 0:
-                    ids = self._omitted_ids(event, omitted) + ids
-                count = event.tokens_predicted
-                yield _step(ids, event, sampling.logprobs)
+        body = self._body(prompt, sampling)
+        try:
+            # Without a vocabulary, the ids that a stream omits cannot be worked out.
+            if self._core is None:
+                whole = await self._http.call("/completion", body, _Event, sampling.headers)
+                yield _step(whole.tokens, whole, whole, sampling)
+                return
+            body["stream"] = True
+            count = 0
+            async with self._http.events("/completion", body, _EVENTS, sampling.headers) as events:
+                async for event in events:
+                    ids = event.tokens
+                    if ids and (omitted := event.tokens_predicted - count - len(ids)) > 0:
+                        ids = self._omitted_ids(event, omitted) + ids
+                    count = event.tokens_predicted
+                    yield _step(ids, event, await _ending(event, events, sampling), sampling)
+        except Refused as error:
+            if "Context size has been exceeded" in str(error):
+                raise Busy(
+                    f"{self._http.name} ran out of context, which its slots share. Try again, or "
+                    "start it with a larger -c or a smaller --parallel."
+                ) from None
+            raise error.for_client() from None
+
+    def _body(self, prompt: Prompt, sampling: Sampling) -> dict[str, Any]:
+        body = {name: getattr(sampling, name) for name in _SAME_NAME} | _FIXED
+        body["prompt"] = msgspec.Raw(ids_json(prompt))
+        body["n_predict"] = sampling.max_tokens or -1
+        body["repeat_penalty"] = sampling.repetition_penalty
+        # A repetition penalty counts the whole context. The other two keep llama.cpp's window.
+        is_penalized = sampling.repetition_penalty != 1
+        body["repeat_last_n"] = (self.context or 64) if is_penalized else 64
+        # Its seeds have 32 bits, and the highest means none.
+        body["seed"] = -1 if sampling.seed is None else sampling.seed % (2**32 - 1)
+        biases = sampling.logit_bias.items()
+        body["logit_bias"] = [[key, False if bias == BANNED else bias] for key, bias in biases]
+        body["n_probs"] = 0 if sampling.logprobs is None else max(sampling.logprobs, 1)
+        if sampling.adapter:
+            body["lora"] = [{"id": self._adapter_ids[sampling.adapter], "scale": 1.0}]
+        return body | _grammar(sampling.grammar) if sampling.grammar else body
 
     def _omitted_ids(self, event: _Event, count: int) -> list[int]:
         """No event is sent for an id that ends inside a character, but its bytes come later."""
@@ -124,7 +193,8 @@ def _split(data: bytes, count: int, ids_by_bytes: Mapping[bytes, int]) -> list[i
     # For each place that so many ids can reach, the first way to it.
     reached: dict[int, list[int]] = {0: []}
     for _ in range(count):
-        before, reached = reached, {}
+        before = reached
+        reached = {}
         for start, ids in before.items():
             for end in range(min(len(data), start + 64), start, -1):
                 is_inside = end == len(data) or data[end] & 0xC0 == 0x80
@@ -133,39 +203,37 @@ def _split(data: bytes, count: int, ids_by_bytes: Mapping[bytes, int]) -> list[i
     return reached.get(len(data))
 
 
-def _step(ids: list[int], event: _Event, top: int | None) -> Step:
+async def _ending(event: _Event, events: Events[_Event], sampling: Sampling) -> _Event | None:
+    """The event that ends the reply, if it is this one or comes right after this one's id."""
+    if event.stop:
+        await events.finish()
+        return event
+    is_last = event.tokens_predicted == sampling.max_tokens
+    if is_last or not sampling.stop_ids.isdisjoint(event.tokens):
+        following = await events.peek_soon()
+        if following and following.stop and not following.tokens:
+            return await events.finish()
+    return None
+
+
+def _step(ids: list[int], event: _Event, ending: _Event | None, sampling: Sampling) -> Step:
+    top = sampling.logprobs
     scores = () if top is None else _scores(ids, event.completion_probabilities, top)
-    if not event.stop:
+    if ending is None:
         return Step(ids, scores)
-    return Step(ids, scores, "length" if event.stop_type == "limit" else "stop")
+    step = Step(ids, scores, "length" if ending.stop_type == "limit" else "stop")
+    return with_report(step, PromptReport(ending.timings.cache_n if ending.timings else None))
 
 
 def _scores(ids: list[int], given: list[_Scores], top: int) -> list[list[tuple[int, float]]]:
     """An id that ends inside a character has no score, which is NaN here."""
-    left, scores = list(given), []
+    left = list(given)
+    scores = []
     for token_id in reversed(ids):
         own = left.pop() if left and left[-1].id == token_id else _Scores(token_id, None)
         ranked = (own, *own.top_logprobs[:top])
         scores.append([(s.id, math.nan if s.logprob is None else s.logprob) for s in ranked])
     return scores[::-1]
-
-
-def _body(prompt: Prompt, sampling: Sampling) -> dict[str, Any]:
-    biases = sampling.logit_bias.items()
-    body = {name: getattr(sampling, name) for name in _SAME_NAME} | {
-        "prompt": msgspec.Raw(ids_json(prompt)),
-        "return_tokens": True,
-        "n_predict": sampling.max_tokens or -1,
-        "repeat_penalty": sampling.repetition_penalty,
-        "repeat_last_n": -1 if sampling.repetition_penalty != 1 else 64,
-        # The order in which vLLM and transformers apply them.
-        "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"],
-        # Its seeds have 32 bits, and the highest means none.
-        "seed": -1 if sampling.seed is None else sampling.seed % (2**32 - 1),
-        "logit_bias": [[key, False if bias == BANNED else bias] for key, bias in biases],
-        "n_probs": 0 if sampling.logprobs is None else max(sampling.logprobs, 1),
-    }
-    return body | _grammar(sampling.grammar) if sampling.grammar else body
 
 
 def _grammar(grammar: Matcher) -> dict[str, Any]:

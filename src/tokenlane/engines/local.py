@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from tokenlane.chat.media.picture import bad_image
-from tokenlane.engines.engine import Sampling, Step, refuse
+from tokenlane.engines.engine import PromptReport, Sampling, Step, refuse
 from tokenlane.errors import EngineError, LoadError
 from tokenlane.prompt import Media, Prompt
 from tokenlane.tokenizer.tokenizer import Tokenizer
@@ -20,10 +20,14 @@ _GREEDY_BELOW = 1e-5
 
 
 class LocalEngine:
+    name = "local"
+    scores_prompts = True
+
     def __init__(self, source: str, revision: str | None, *, sees_images: bool) -> None:
         path = os.path.expanduser(source)
         self._source = (os.path.dirname(path) or ".") if os.path.isfile(path) else path
-        self._revision, self._sees_images = revision, sees_images
+        self._revision = revision
+        self._sees_images = sees_images
         self._thread = ThreadPoolExecutor(1, "tokenlane-local")
         self._model: Any = None
         self._image_processor: Any = None
@@ -37,7 +41,8 @@ class LocalEngine:
             raise refuse("local", "priority")
         if prompt.media and not self._sees_images:
             raise refuse("local", "messages", "images, which this model has no weights for")
-        loop, cancelled = asyncio.get_running_loop(), threading.Event()
+        loop = asyncio.get_running_loop()
+        cancelled = threading.Event()
         # `max_tokens` bounds it. A slow reader must not hold up the one thread.
         steps: asyncio.Queue[Step | None] = asyncio.Queue()
 
@@ -93,21 +98,27 @@ class LocalEngine:
         """`send` says whether to stop."""
         import torch
 
-        from tokenlane.engines.local_hooks import Hooks
+        from tokenlane.engines.local_hooks import Hooks, prompt_scores
 
         ids = torch.tensor([prompt.ids], device=self._model.device)
-        hooks = Hooks(sampling, send)
-        torch.seed() if sampling.seed is None else torch.manual_seed(sampling.seed)
-        warping = {name: getattr(sampling, name) for name in ("temperature", "top_k", "top_p")}
+        pixels = self._pixels(prompt, ids) if prompt.media else {}
+        report = None
+        if sampling.prompt_logprobs is not None:
+            with torch.inference_mode():
+                logits = self._model(input_ids=ids, **pixels).logits[0]
+            report = PromptReport(
+                logprobs=prompt_scores(logits, prompt.ids, sampling.prompt_logprobs)
+            )
+        hooks = Hooks(sampling, send, report)
+        if sampling.seed is None:
+            torch.seed()
+        else:
+            torch.manual_seed(sampling.seed)
         self._model.generate(
             input_ids=ids,
             attention_mask=torch.ones_like(ids),
-            **(self._pixels(prompt, ids) if prompt.media else {}),
-            **(
-                {"do_sample": True, "min_p": sampling.min_p or None, **warping}
-                if sampling.temperature >= _GREEDY_BELOW
-                else {"do_sample": False}
-            ),
+            **pixels,
+            **_sampler_options(sampling),
             max_new_tokens=sampling.max_tokens or 2**20,
             logits_processor=[hooks.process],
             stopping_criteria=[hooks.after_token],
@@ -115,13 +126,26 @@ class LocalEngine:
 
     def _pixels(self, prompt: Prompt, ids: Any) -> dict[str, Any]:
         """What the model takes beside our ids."""
-        model, images = self._model, [_decoded(item) for item in prompt.media]
+        model = self._model
+        images = [_decoded(item) for item in prompt.media]
         inputs = dict(self._image_processor([images], return_tensors="pt").to(model.device))
         inputs["pixel_values"] = inputs["pixel_values"].to(model.dtype)
         is_image = (ids == model.config.image_token_id).long()
         inputs |= {"mm_token_type_ids": is_image, "token_type_ids": is_image}
         taken = inspect.signature(model.forward).parameters
         return {name: value for name, value in inputs.items() if name in taken}
+
+
+def _sampler_options(sampling: Sampling) -> dict[str, object]:
+    if sampling.temperature < _GREEDY_BELOW:
+        return {"do_sample": False}
+    return {
+        "do_sample": True,
+        "temperature": sampling.temperature,
+        "top_k": sampling.top_k,
+        "top_p": sampling.top_p,
+        "min_p": sampling.min_p or None,
+    }
 
 
 def _decoded(item: Media) -> Any:

@@ -9,15 +9,20 @@ import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
 from tokenlane.constraints.matcher import Matcher
-from tokenlane.engines.engine import Sampling, Step
+from tokenlane.engines.engine import PromptReport, Sampling, Step, with_report
 from tokenlane.errors import InvalidInput
 
 
 class Hooks:
     """A logits processor and a stopping criterion for one reply."""
 
-    def __init__(self, sampling: Sampling, send: Callable[[Step], bool]) -> None:
-        self._sampling, self._send = sampling, send
+    def __init__(
+        self, sampling: Sampling, send: Callable[[Step], bool], report: PromptReport | None
+    ) -> None:
+        """The `report` goes out with the first step."""
+        self._sampling = sampling
+        self._send = send
+        self._report = report
         self._sampled: list[int] = []
         self._counts: Counter[int] = Counter()
         self._logprobs: Any = None
@@ -39,16 +44,21 @@ class Hooks:
         return logits.masked_fill(~self._allowed(len(logits)).to(logits.device), -math.inf)[None]
 
     def after_token(self, ids: Any, scores: Any, **_: Any) -> Any:
-        sampling, token_id = self._sampling, int(ids[0, -1])
+        sampling = self._sampling
+        token_id = int(ids[0, -1])
         self._sampled.append(token_id)
         self._counts[token_id] += 1
         if sampling.grammar:
             sampling.grammar.accept(token_id)
-        step = Step([token_id], [] if self._logprobs is None else [self._scores(token_id)])
+        step = Step([token_id])
+        if sampling.logprobs is not None:
+            step = Step([token_id], [_scores(self._logprobs, token_id, sampling.logprobs)])
         if token_id in sampling.stop_ids:
             step = step._replace(finish_reason="stop")
         elif len(self._sampled) == sampling.max_tokens:
             step = step._replace(finish_reason="length")
+        if self._report and len(self._sampled) == 1:
+            step = with_report(step, self._report)
         return torch.tensor([self._send(step) or bool(step.finish_reason)], device=ids.device)
 
     def _allowed(self, width: int) -> Any:
@@ -70,10 +80,17 @@ class Hooks:
             )
         return allowed
 
-    def _scores(self, token_id: int) -> list[tuple[int, float]]:
-        best = self._logprobs.topk(self._sampling.logprobs)
-        own = (token_id, float(self._logprobs[token_id]))
-        return [own, *zip(best.indices.tolist(), best.values.tolist(), strict=True)]
+
+def prompt_scores(logits: Any, ids: list[int], count: int) -> list[list[tuple[int, float]]]:
+    """Each row of `logits` predicts the id after its own."""
+    rows = zip(logits, ids[1:], strict=False)
+    return [_scores(row.float().log_softmax(-1), token_id, count) for row, token_id in rows]
+
+
+def _scores(logprobs: Any, token_id: int, count: int) -> list[tuple[int, float]]:
+    best = logprobs.topk(count)
+    own = (token_id, float(logprobs[token_id]))
+    return [own, *zip(best.indices.tolist(), best.values.tolist(), strict=True)]
 
 
 def _only(ids: Iterable[int], width: int) -> Any:

@@ -1,8 +1,9 @@
-"""What the engines behind a URL share: the checks at start-up, and what they are made to resume."""
+"""What the engines behind a URL share: checking the model, and supplying what they lack."""
 
 import asyncio
 import logging
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import aclosing
 from typing import ClassVar
 
@@ -10,8 +11,9 @@ from tokenlane.constraints.bad_words import BadWords
 from tokenlane.constraints.matcher import reasoning_of
 from tokenlane.engines import resume
 from tokenlane.engines.engine import Sampling, Steps, refuse
-from tokenlane.engines.http import Http, Refused, Unreachable
-from tokenlane.errors import EngineError, InvalidInput
+from tokenlane.engines.grammar_check import held_to_grammar
+from tokenlane.engines.http import Http, Refused
+from tokenlane.errors import EngineError
 from tokenlane.prompt import Prompt
 from tokenlane.tokenizer.core import Core
 from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
@@ -29,73 +31,79 @@ class RemoteEngine(ABC):
     whole_steps: ClassVar[bool] = False
     # The most entries of logit_bias that it takes.
     max_biases: ClassVar[int | None] = None
+    # Whether a flag of the engine can make it put a grammar off, so that its ids must be checked.
+    may_delay_grammars: ClassVar[bool] = False
 
     def __init__(self, url: str, api_key: str | None = None) -> None:
         self._http = Http(self.name, url, api_key)
         self._core: Core | None = None
-        self._was_lost = False
-        self._probe: list[int] = []
+        self._probed_ids: list[int] = []
+        self._has_warned = False
+        self.context: int | None = None
+        self.adapters: Sequence[str] = ()
 
     async def start(self, tokenizer: Tokenizer | None) -> int | None:
         if tokenizer:
             self._core = core_of(tokenizer)
-            self._probe = _sample_of_ids(self._core)
+            self._probed_ids = _sample_of_ids(self._core)
         try:
             async with asyncio.timeout(START_SECONDS):
-                context = await self._once_loaded()
+                await self._wait_until_loaded()
                 await self._check_vocabulary()
         except TimeoutError:
             raise EngineError(
                 f"{self._http.name} was not ready in {START_SECONDS} seconds. Start it first."
             ) from None
-        return context
+        return self.context
 
-    async def generate(self, prompt: Prompt, sampling: Sampling) -> Steps:
-        if prompt.media:
-            raise refuse(self.name, "messages", "images")
-        self._check(sampling)
-        try:
-            if self._was_lost:
-                await self._check_vocabulary()
-                self._was_lost = False
-            async with aclosing(self._steps(prompt, sampling)) as steps:
-                async for step in steps:
-                    yield step
-        except Unreachable:
-            self._was_lost = True
-            raise
-        except Refused as error:
-            if error.status == 400:
-                raise InvalidInput(str(error)) from None
-            raise
+    async def probe(self) -> int | None:
+        """Raise unless the engine answers and has our vocabulary. Give its context length."""
+        await self._look_at_model()
+        await self._check_vocabulary()
+        return self.context
 
-    async def close(self) -> None:  # noqa: B027 - no connection outlives its request
-        pass
+    def generate(self, prompt: Prompt, sampling: Sampling) -> Steps:
+        self._check(prompt, sampling)
+        if self._http.was_lost:
+            return self._steps_after_probe(prompt, sampling)
+        return self._steps(prompt, sampling)
+
+    async def close(self) -> None:
+        await self._http.aclose()
 
     @abstractmethod
-    async def _context_length(self) -> int | None: ...
+    async def _look_at_model(self) -> None:
+        """Set `context` and `adapters`."""
 
     @abstractmethod
     async def _detokenize(self, ids: list[int]) -> str: ...
 
     @abstractmethod
-    def _check(self, sampling: Sampling) -> None:
+    def _check(self, prompt: Prompt, sampling: Sampling) -> None:
         """Refuse what the engine cannot honour."""
 
     @abstractmethod
     def _request(self, prompt: Prompt, sampling: Sampling) -> Steps:
-        """One request to the engine."""
+        """One request to the engine. A `Refused` leaves it as `error.for_client()`."""
 
     def _needs_watching(self, words: BadWords) -> bool:
         """Whether the engine could say one of the words, for all that a request can tell it."""
         return any(len(ids) > 1 for ids in words.sequences)
 
+    async def _steps_after_probe(self, prompt: Prompt, sampling: Sampling) -> Steps:
+        try:
+            await self.probe()
+        except Refused as error:
+            raise error.for_client() from None
+        async with aclosing(self._steps(prompt, sampling)) as steps:
+            async for step in steps:
+                yield step
+
     def _steps(self, prompt: Prompt, sampling: Sampling) -> Steps:
-        words, grammar = sampling.bad_words, sampling.grammar
-        if words:
+        grammar = sampling.grammar
+        if words := sampling.bad_words:
             biased = resume.banning(sampling, words.banned_after([]))
-            room = self.max_biases and self.max_biases - len(sampling.stop_ids)
-            if not self._needs_watching(words) and (not room or len(biased.logit_bias) <= room):
+            if not self._needs_watching(words) and self._has_room_for_biases(biased):
                 sampling = biased
             elif grammar:  # Resuming would begin the grammar again.
                 raise refuse(self.name, "bad_words", "these bad_words beside structured output")
@@ -109,13 +117,24 @@ class RemoteEngine(ABC):
                     max_biases=self.max_biases,
                 )
         if grammar and self._core and (reasoning := reasoning_of(grammar)):
-            return resume.after_reasoning(self._request, prompt, sampling, reasoning, self._core)
-        return self._request(prompt, sampling)
+            return resume.after_reasoning(self._checked, prompt, sampling, reasoning, self._core)
+        return self._checked(prompt, sampling)
 
-    async def _once_loaded(self) -> int | None:
+    def _checked(self, prompt: Prompt, sampling: Sampling) -> Steps:
+        steps = self._request(prompt, sampling)
+        if sampling.grammar and self._core and self.may_delay_grammars:
+            return held_to_grammar(steps, prompt, sampling.grammar, self._core, self._http.name)
+        return steps
+
+    def _has_room_for_biases(self, sampling: Sampling) -> bool:
+        """The engine may add a bias of its own for each stop id."""
+        count = len(sampling.logit_bias) + len(sampling.stop_ids)
+        return self.max_biases is None or count <= self.max_biases
+
+    async def _wait_until_loaded(self) -> None:
         while True:
             try:
-                return await self._context_length()
+                return await self._look_at_model()
             except Refused as error:
                 if error.status != 503:
                     raise EngineError(
@@ -124,28 +143,34 @@ class RemoteEngine(ABC):
             await asyncio.sleep(0.2)
 
     async def _check_vocabulary(self) -> None:
-        if self._core is None:
-            return
-        vocabulary, ids = self._core.vocabulary(), self._probe
+        if self._core and not await self._shares_vocabulary(self._core):
+            self._http.was_lost = True  # So each request checks again, and none is passed on.
+            raise EngineError(
+                f"{self._http.name} has another vocabulary than {self._core.info.name}. Serve the "
+                "same model in both."
+            )
+        self._http.was_lost = False
+
+    async def _shares_vocabulary(self, core: Core) -> bool:
+        """An engine that cannot decode at all is believed."""
+        ids = self._probed_ids
         try:
             await self._detokenize(ids[:1])
         except Refused as error:
             if error.status in _NOT_NOW:
                 raise
-            _log.warning("The engine's vocabulary cannot be checked: %s", error)
-            return
+            if not self._has_warned:
+                self._has_warned = True
+                _log.warning("The engine's vocabulary cannot be checked: %s", error)
+            return True
         try:
             theirs = await self._detokenize(ids)
         except Refused as error:
             if error.status in _NOT_NOW:
                 raise
-            theirs = ""  # An id is beyond its vocabulary.
+            return False  # An id is beyond its vocabulary.
         # Decoders differ in the spaces that they put around tokens.
-        if "".join(theirs.split()) != "".join(vocabulary.decode(ids, False).split()):
-            raise EngineError(
-                f"{self._http.name} has another vocabulary than {self._core.info.name}. Serve the "
-                "same model in both."
-            )
+        return "".join(theirs.split()) == "".join(core.vocabulary().decode(ids, False).split())
 
 
 def _sample_of_ids(core: Core) -> list[int]:

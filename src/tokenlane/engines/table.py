@@ -11,6 +11,7 @@ from tokenlane.model.modalities import folder_modalities
 # The engines behind a URL. Each is imported only if it is chosen.
 REMOTE_ENGINES = {
     "vllm": "tokenlane.engines.vllm:VllmEngine",
+    "sglang": "tokenlane.engines.sglang:SglangEngine",
     "llama.cpp": "tokenlane.engines.llama_cpp:LlamaCppEngine",
 }
 NAMES = ", ".join(["local", *REMOTE_ENGINES])

@@ -1,87 +1,256 @@
-"""An httpx2 transport for streams of tiny chunks.
+"""Connections to an engine.
 
-The default one spends several times as long on a chunk as the rest of the server does on its
-token. Here each request has a connection of its own, because closing one cancels an engine.
+httpx2 spends several times as long on a chunk as all the rest of the server does on its token, as
+the `streaming` benchmark shows. So a direct connection is our own, and httpx2 serves for proxies.
+Either raises `OSError` for any failure.
 """
 
 import asyncio
-from collections.abc import AsyncIterator
+import urllib.request
+from collections.abc import Mapping
+from time import monotonic
+from typing import Protocol
 
 import httptools
 import httpx2
 
 CONNECT_SECONDS = 10.0
-_READ_BYTES = 2**16
+# vLLM, SGLang and llama.cpp close a connection that has been idle for five seconds.
+IDLE_SECONDS = 4.0
+MAX_IDLE_CONNECTIONS = 256
+# With so much waiting to be read, the socket is left alone, which holds the engine back.
+_MAX_UNREAD_BYTES = 2**16
 
 
-class Transport(httpx2.AsyncBaseTransport):
-    def __init__(self) -> None:
-        self._tls = httpx2.create_ssl_context()
+class Response(Protocol):
+    status: int
+    retry_after: str | None
 
-    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
-        url = request.url
-        tls = self._tls if url.scheme == "https" else None
-        try:
-            async with asyncio.timeout(CONNECT_SECONDS):
-                port = url.port or (443 if tls else 80)
-                reader, writer = await asyncio.open_connection(url.host, port, ssl=tls)
-        except OSError as error:
-            raise httpx2.ConnectError(str(error) or "it timed out") from error
-        body = _Body(reader, writer)
-        try:
-            lines = [b"%b %b HTTP/1.1" % (request.method.encode(), url.raw_path)]
-            lines += [b"%b: %b" % header for header in request.headers.raw]
-            writer.write(b"\r\n".join([*lines, b"connection: close", b"", request.content]))
-            return httpx2.Response(await body.status(), stream=body)
-        except BaseException:
-            await body.aclose()
-            raise
-
-
-class _Body(httpx2.AsyncByteStream):
-    """The `on_` methods are the parser's callbacks."""
-
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader, self._writer = reader, writer
-        self._parser = httptools.HttpResponseParser(self)
-        self._parts: list[bytes] = []
-        self._has_head = self._is_framed = self._is_done = False
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        self._is_framed |= name.lower() in (b"content-length", b"transfer-encoding")
-
-    def on_headers_complete(self) -> None:
-        self._has_head = True
-
-    def on_body(self, data: bytes) -> None:
-        self._parts.append(data)
-
-    def on_message_complete(self) -> None:
-        self._is_done = True
-
-    async def status(self) -> int:
-        while not self._has_head:
-            await self._read()
-        return self._parser.get_status_code()
-
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        while self._parts or not self._is_done:
-            if not self._parts:
-                await self._read()
-            data = b"".join(self._parts)
-            self._parts.clear()
-            yield data
+    async def read(self) -> bytes:
+        """More of the body, or nothing at its end."""
 
     async def aclose(self) -> None:
-        self._writer.transport.abort()
+        """Before the body's end this closes the connection, which cancels an engine's work."""
 
-    async def _read(self) -> None:
+
+class Transport(Protocol):
+    async def send(self, path: str, headers: Mapping[str, str], body: bytes | None) -> Response:
+        """A POST, or with no body a GET."""
+
+    async def aclose(self) -> None: ...
+
+
+def transport_to(url: httpx2.URL) -> Transport:
+    proxies = urllib.request.getproxies()
+    proxy = proxies.get(url.scheme) or proxies.get("all")
+    if proxy and not urllib.request.proxy_bypass(url.netloc.decode()):
+        return Proxied(url, proxy if "://" in proxy else f"http://{proxy}")
+    return Direct(url)
+
+
+class Direct:
+    def __init__(self, url: httpx2.URL) -> None:
+        self._url = url
+        self._prefix = url.raw_path.rstrip(b"/")
+        self._tls = httpx2.create_ssl_context() if url.scheme == "https" else None
+        # The newest is last.
+        self._idle: list[_Connection] = []
+
+    async def send(self, path: str, headers: Mapping[str, str], body: bytes | None) -> Response:
+        method = b"GET" if body is None else b"POST"
+        lines = [
+            b"%b %b%b HTTP/1.1" % (method, self._prefix, path.encode()),
+            b"host: %b" % self._url.netloc,
+            *(f"{name}: {value}".encode() for name, value in headers.items()),
+        ]
+        if body is not None:
+            lines.append(b"content-length: %d" % len(body))
+        request = b"\r\n".join([*lines, b"", body or b""])
+        if connection := self._take_idle():
+            try:
+                return await connection.exchange(request)
+            except OSError:
+                # The engine may have closed it just as the request left.
+                if connection.has_answered:
+                    raise
+        return await (await self._connect()).exchange(request)
+
+    async def aclose(self) -> None:
+        while self._idle:
+            self._idle.pop().abort()
+
+    def _take_idle(self) -> "_Connection | None":
+        while self._idle:
+            connection = self._idle.pop()
+            if connection.is_fresh():
+                return connection
+            connection.abort()
+        return None
+
+    async def _connect(self) -> "_Connection":
+        port = self._url.port or (443 if self._tls else 80)
         try:
-            data = await self._reader.read(_READ_BYTES)
+            async with asyncio.timeout(CONNECT_SECONDS):
+                _, connection = await asyncio.get_running_loop().create_connection(
+                    lambda: _Connection(self._idle), self._url.host, port, ssl=self._tls
+                )
+        except TimeoutError:
+            raise ConnectionError("it timed out") from None
+        return connection
+
+
+class _Connection(asyncio.Protocol):
+    """It is also the `Response` to its latest request. The parser calls the `on_` methods."""
+
+    _transport: asyncio.Transport
+
+    def __init__(self, idle: list["_Connection"]) -> None:
+        self._idle = idle
+        self._idle_since = 0.0
+        self._parser = httptools.HttpResponseParser(self)
+        self._waiter: asyncio.Future[None] | None = None
+        self._failure: OSError | None = None
+        self._is_paused = False
+        self._reset()
+
+    def _reset(self) -> None:
+        self.status = 0
+        self.retry_after: str | None = None
+        self.has_answered = False
+        self._unread = b""
+        # Whether the headers tell where the body ends. If not, the connection's end does.
+        self._is_framed = False
+        self._is_done = False
+        self._may_reuse = False
+
+    async def exchange(self, request: bytes) -> "_Connection":
+        self._reset()
+        try:
+            self._transport.write(request)
+            while not self.status:
+                await self._more()
+        except BaseException:
+            self.abort()
+            raise
+        return self
+
+    async def read(self) -> bytes:
+        # What came before a failure is still given.
+        while not (self._unread or self._is_done):
+            await self._more()
+        data = self._unread
+        self._unread = b""
+        if self._is_paused:
+            self._is_paused = False
+            self._transport.resume_reading()
+        return data
+
+    async def aclose(self) -> None:
+        is_clean = self._may_reuse and not (self._failure or self._is_paused)
+        if is_clean and len(self._idle) < MAX_IDLE_CONNECTIONS:
+            self._idle_since = monotonic()
+            self._idle.append(self)
+        else:
+            self.abort()
+
+    def is_fresh(self) -> bool:
+        return not self._failure and monotonic() - self._idle_since < IDLE_SECONDS
+
+    def abort(self) -> None:
+        self._transport.abort()
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        self._transport = transport
+
+    def data_received(self, data: bytes) -> None:
+        self.has_answered = True
+        try:
+            if self._is_done:
+                raise ConnectionError("it sent more than its answer")
             self._parser.feed_data(data)
         except (OSError, httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-            raise httpx2.ReadError(str(error)) from error
-        if not data:
-            if self._is_framed or not self._has_head:
-                raise httpx2.ReadError("it closed before the answer's end")
+            self._failure = ConnectionError(str(error))
+            self.abort()
+        if len(self._unread) > _MAX_UNREAD_BYTES and not (self._is_paused or self._failure):
+            self._is_paused = True
+            self._transport.pause_reading()
+        self._wake()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        if self.status and not (self._is_framed or error or self._failure):
             self._is_done = True
+        self._failure = self._failure or ConnectionError("it closed before the answer's end")
+        self._is_paused = False
+        if self in self._idle:
+            self._idle.remove(self)
+        self._wake()
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        name = name.lower()
+        if name in (b"content-length", b"transfer-encoding"):
+            self._is_framed = True
+        elif name == b"retry-after":
+            self.retry_after = value.decode("latin-1")
+
+    def on_headers_complete(self) -> None:
+        status = self._parser.get_status_code()
+        # An answer of 1xx only says that the real one will follow.
+        if status >= 200:
+            self.status = status
+
+    def on_body(self, data: bytes) -> None:
+        self._unread += data
+
+    def on_message_complete(self) -> None:
+        if self.status:
+            self._is_done = True
+            self._may_reuse = self._parser.should_keep_alive()
+
+    def _more(self) -> asyncio.Future[None]:
+        if self._failure:
+            raise self._failure
+        self._waiter = asyncio.get_running_loop().create_future()
+        return self._waiter
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+
+class Proxied:
+    def __init__(self, url: httpx2.URL, proxy: str | None) -> None:
+        self._client = httpx2.AsyncClient(
+            base_url=url,
+            proxy=proxy,
+            headers={"accept-encoding": "identity"},
+            timeout=httpx2.Timeout(None, connect=CONNECT_SECONDS),
+            limits=httpx2.Limits(max_connections=None, keepalive_expiry=IDLE_SECONDS),
+        )
+
+    async def send(self, path: str, headers: Mapping[str, str], body: bytes | None) -> Response:
+        method = "GET" if body is None else "POST"
+        request = self._client.build_request(method, path, headers=headers, content=body)
+        try:
+            return _ProxiedResponse(await self._client.send(request, stream=True))
+        except httpx2.HTTPError as error:
+            raise ConnectionError(f"through the proxy: {error!r}") from error
+
+    async def aclose(self) -> None:
+        await self._client.aclose()
+
+
+class _ProxiedResponse:
+    def __init__(self, response: httpx2.Response) -> None:
+        self._response = response
+        self._chunks = response.aiter_bytes()
+        self.status = response.status_code
+        self.retry_after: str | None = response.headers.get("retry-after")
+
+    async def read(self) -> bytes:
+        try:
+            return await anext(self._chunks, b"")
+        except httpx2.HTTPError as error:
+            raise ConnectionError(f"through the proxy: {error!r}") from error
+
+    async def aclose(self) -> None:
+        await self._response.aclose()

@@ -1,22 +1,39 @@
-"""vLLM, through /v1/completions: the one route for ids that needs no flag."""
+"""vLLM, through /v1/completions: the one route for ids that needs no flag.
 
-from collections.abc import Iterator
+Images can go only to /inference/v1/generate, which vLLM has with --enable-scale-out.
+"""
+
+import re
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Any
 
 import msgspec
-from msgspec import Struct
 
 from tokenlane.constraints.bad_words import BadWords
-from tokenlane.engines.engine import Sampling, Step, Steps
+from tokenlane.engines.engine import PromptReport, Sampling, Step, Steps, with_report
+from tokenlane.engines.http import Refused
+from tokenlane.engines.images import data_url, expanded_otherwise, with_markers
+from tokenlane.engines.model_list import ModelList
 from tokenlane.engines.remote import RemoteEngine
-from tokenlane.errors import EngineError
-from tokenlane.prompt import Prompt, ids_json
+from tokenlane.engines.vllm_answers import Answer, Choice, Text
+from tokenlane.errors import EngineError, InvalidInput
+from tokenlane.prompt import Prompt, count_ids, ids_json
 
 _SAME_NAME = (
-    *("max_tokens", "min_tokens", "ignore_eos", "temperature", "top_p", "top_k", "min_p", "seed"),
-    *("presence_penalty", "frequency_penalty", "repetition_penalty", "allowed_token_ids"),
-    *("logprobs", "cache_salt", "priority"),
+    "max_tokens",
+    "min_tokens",
+    "ignore_eos",
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "seed",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+    "allowed_token_ids",
+    "logprobs",
 )
 _GRAMMAR_KEYS = {
     "json_schema": "json",
@@ -26,106 +43,161 @@ _GRAMMAR_KEYS = {
     "gbnf": "grammar",
 }
 # vLLM refuses bad words that make more sequences or ids than this.
-_MAX_SEQUENCES, _MAX_WORD_IDS = 128, 1024
-
-
-class _Logprobs(Struct):
-    token_logprobs: list[float]
-    top_logprobs: list[dict[str, float] | None]
-
-
-class _Choice(Struct):
-    token_ids: list[int] | None
-    finish_reason: str | None = None
-    logprobs: _Logprobs | None = None
-
-
-class _Event(Struct):
-    choices: list[_Choice]
-
-
-class _Model(Struct):
-    max_model_len: int | None
-
-
-class _Models(Struct):
-    data: list[_Model]
-
-
-class _Text(Struct):
-    prompt: str
-
-
-_EVENTS = msgspec.json.Decoder(_Event)
+_MAX_SEQUENCES = 128
+_MAX_WORD_IDS = 1024
+# More than any context. Without max_tokens, vLLM would stop after 16.
+_ENDLESS = 2**30
+_CONTEXT_IN_ERROR = re.compile(r"(?:max_model_len=|maximum context length is )(\d+)")
+_ANSWERS = msgspec.json.Decoder(Answer)
 
 
 class VllmEngine(RemoteEngine):
     name = "vllm"
     max_biases = 1024
+    may_delay_grammars = True
+    scores_prompts = True
 
-    async def _context_length(self) -> int | None:
-        models = await self._http.call("/v1/models", None, _Models)
-        return models.data[0].max_model_len if models.data else None
+    async def _look_at_model(self) -> None:
+        models = await self._http.call("/v1/models", None, ModelList)
+        self.context = models.context
+        self.adapters = models.adapters
 
     async def _detokenize(self, ids: list[int]) -> str:
-        return (await self._http.call("/detokenize", {"tokens": ids}, _Text)).prompt
+        return (await self._http.call("/detokenize", {"tokens": ids}, Text)).prompt
 
-    def _check(self, sampling: Sampling) -> None:
+    def _check(self, prompt: Prompt, sampling: Sampling) -> None:
         """It has every parameter."""
 
     def _needs_watching(self, words: BadWords) -> bool:
-        covered = self._own_words(words)[1]
+        _, covered = self._own_words(words)
         return any(len(ids) > 1 and ids not in covered for ids in words.sequences)
 
     def _own_words(self, words: BadWords) -> tuple[list[str], list[list[int]]]:
         """As many of the words as vLLM takes, and the sequences that it bans for them."""
         assert self._core
-        encode, taken, covered = self._core.encode, list[str](), list[list[int]]()
+        taken: list[str] = []
+        covered: list[list[int]] = []
         for word in filter(str.strip, words.words):
-            bare, spaced = encode(word.lstrip()), encode(f" {word.lstrip()}")
+            bare = self._core.encode(word.lstrip())
+            spaced = self._core.encode(f" {word.lstrip()}")
+            more = [*covered, bare]
             # It bans a word after a space only if that takes as many ids as the bare word.
-            forms = [bare, spaced] if len(bare) == len(spaced) and bare[0] != spaced[0] else [bare]
-            more = covered + forms
+            if len(bare) == len(spaced) and bare[0] != spaced[0]:
+                more.append(spaced)
             if len(more) > _MAX_SEQUENCES or sum(map(len, more)) > _MAX_WORD_IDS:
                 break
             taken.append(word)
             covered = more
         return taken, covered
 
-    async def _request(self, prompt: Prompt, sampling: Sampling) -> Steps:
-        body = _body(prompt, sampling)
+    def _request(self, prompt: Prompt, sampling: Sampling) -> Steps:
+        if sampling.max_tokens is None and self.context is None:
+            return self._learning_the_context(prompt, sampling)
+        if sampling.prompt_logprobs is not None:
+            return self._whole(prompt, sampling)
+        return self._streamed(prompt, sampling)
+
+    async def _streamed(self, prompt: Prompt, sampling: Sampling) -> Steps:
+        path, body = self._path_and_body(prompt, sampling)
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        try:
+            async with self._http.events(path, body, _ANSWERS, sampling.headers) as events:
+                async for event in events:
+                    if prompt.media:
+                        self._check_images(event, prompt)
+                    for choice in event.choices:
+                        if choice.finish_reason is None:
+                            yield Step(choice.token_ids or [], choice.scores(sampling.logprobs))
+                            continue
+                        step = self._last_step(choice, sampling)
+                        counts = await events.finish() or event
+                        yield with_report(step, PromptReport(counts.cached_tokens))
+        except Refused as error:
+            raise self._for_client(error, prompt) from None
+
+    async def _whole(self, prompt: Prompt, sampling: Sampling) -> Steps:
+        """vLLM gives a prompt's logprobs only if it does not stream."""
+        path, body = self._path_and_body(prompt, sampling)
+        try:
+            answer = await self._http.call(path, body, Answer, sampling.headers)
+        except Refused as error:
+            raise self._for_client(error, prompt) from None
+        self._check_images(answer, prompt)
+        scores = answer.prompt_scores(prompt.ids, sampling.prompt_logprobs or 0)
+        step = self._last_step(answer.choices[0], sampling)
+        yield with_report(step, PromptReport(answer.cached_tokens, scores))
+
+    async def _learning_the_context(self, prompt: Prompt, sampling: Sampling) -> Steps:
+        """Ask for too much. vLLM's refusal names its context, which a proxy may have hidden."""
+        try:
+            endless = replace(sampling, max_tokens=_ENDLESS)
+            async with aclosing(self._request(prompt, endless)) as steps:
+                async for step in steps:
+                    yield step
+            return
+        except InvalidInput as error:
+            if not (found := _CONTEXT_IN_ERROR.search(str(error))):
+                raise
+            self.context = int(found[1])
+        async with aclosing(self._request(prompt, sampling)) as steps:
+            async for step in steps:
+                yield step
+
+    def _path_and_body(self, prompt: Prompt, sampling: Sampling) -> tuple[str, dict[str, Any]]:
+        params = self._params(prompt, sampling)
+        body: dict[str, Any] = {
+            "return_token_ids": True,
+            "cache_salt": sampling.cache_salt,
+            "priority": sampling.priority,
+        }
+        if sampling.adapter:
+            body["model"] = sampling.adapter
+        if not prompt.media:
+            body |= {"prompt": msgspec.Raw(ids_json(prompt)), "return_tokens_as_token_ids": True}
+            return "/v1/completions", body | params
+        assert self._core
+        body["token_ids"] = with_markers(prompt, self._core)
+        body["content_parts"] = [{"type": "image_url", "url": data_url(i)} for i in prompt.media]
+        body["sampling_params"] = {key: value for key, value in params.items() if value is not None}
+        # A grammar is sent only once any reasoning is over.
+        body["reasoning_ended"] = True
+        return "/inference/v1/generate", body
+
+    def _params(self, prompt: Prompt, sampling: Sampling) -> dict[str, Any]:
+        params = {name: getattr(sampling, name) for name in _SAME_NAME}
+        if sampling.max_tokens is None and self.context:
+            params["max_tokens"] = self.context - count_ids(prompt)
+        params["stop_token_ids"] = sorted(sampling.stop_ids)
+        biases = {token_id: max(bias, -100) for token_id, bias in sampling.logit_bias.items()}
+        params["logit_bias"] = biases or None
+        if sampling.prompt_logprobs is not None:
+            params["prompt_logprobs"] = sampling.prompt_logprobs
         if sampling.bad_words:
-            body["bad_words"] = self._own_words(sampling.bad_words)[0]
-        async with aclosing(self._http.events("/v1/completions", body, _EVENTS)) as events:
-            async for event in events:
-                for choice in event.choices:
-                    ids, reason = choice.token_ids or [], choice.finish_reason
-                    scores = choice.logprobs and [*_scores(ids, choice.logprobs, sampling.logprobs)]
-                    if reason is None:
-                        yield Step(ids, scores or ())
-                    elif reason in ("stop", "length"):
-                        yield Step(ids, scores or (), "stop" if reason == "stop" else "length")
-                    else:
-                        raise EngineError(f"{self._http.name} ended the reply with {reason!r}.")
+            params["bad_words"], _ = self._own_words(sampling.bad_words)
+        if grammar := sampling.grammar:
+            params["structured_outputs"] = {_GRAMMAR_KEYS[grammar.kind]: grammar.source}
+            if grammar.kind == "json_schema":
+                params["structured_outputs"]["disable_any_whitespace"] = True
+        return params
 
+    def _last_step(self, choice: Choice, sampling: Sampling) -> Step:
+        ids = choice.token_ids or []
+        scores = choice.scores(sampling.logprobs)
+        if choice.finish_reason == "stop":
+            return Step(ids, scores, "stop")
+        if choice.finish_reason == "length":
+            return Step(ids, scores, "length")
+        raise EngineError(f"{self._http.name} ended the reply with {choice.finish_reason!r}.")
 
-def _body(prompt: Prompt, sampling: Sampling) -> dict[str, Any]:
-    body = {name: getattr(sampling, name) for name in _SAME_NAME} | {
-        "prompt": msgspec.Raw(ids_json(prompt)),
-        "stream": True,
-        "return_token_ids": True,
-        "return_tokens_as_token_ids": True,
-        "stop_token_ids": sorted(sampling.stop_ids),
-        "logit_bias": {key: max(bias, -100) for key, bias in sampling.logit_bias.items()} or None,
-    }
-    if grammar := sampling.grammar:
-        body["structured_outputs"] = {_GRAMMAR_KEYS[grammar.kind]: grammar.source}
-    return body
+    def _check_images(self, answer: Answer, prompt: Prompt) -> None:
+        if prompt.media and answer.prompt_token_ids not in (None, prompt.ids):
+            raise expanded_otherwise(self._http.name)
 
-
-def _scores(
-    ids: list[int], given: _Logprobs, count: int | None
-) -> Iterator[list[tuple[int, float]]]:
-    for token_id, logprob, top in zip(ids, given.token_logprobs, given.top_logprobs, strict=True):
-        best = sorted((top or {}).items(), key=lambda item: -item[1])[:count]
-        yield [(token_id, logprob), *((int(key.removeprefix("token_id:")), p) for key, p in best)]
+    def _for_client(self, error: Refused, prompt: Prompt) -> Exception:
+        if prompt.media and error.status in (403, 404):
+            return InvalidInput(
+                f"{self._http.name} takes images beside ids only if it is started with "
+                "--enable-scale-out. Add that flag, or leave the images out.",
+                param="messages",
+            )
+        return error.for_client()

@@ -49,6 +49,8 @@ class Writer(ABC):
 
 async def plan_generation(call: Call, request: GenerationRequest) -> Plan:
     call.model.check_engine()
+    if not call.model.serves(request.model):
+        await call.model.refresh()  # It may be an adapter that was loaded since.
     plan = await call.model.plan(request)
     call.count_prompt(plan.prompt_tokens)
     call.usage.n = request.n

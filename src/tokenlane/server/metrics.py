@@ -55,7 +55,7 @@ class Metrics:
     def _histograms(self) -> Iterator[tuple[str, str, Histogram]]:
         counts = self._model.counts
         yield "prompt_length_tokens", "Ids in the prompts of a request.", counts.prompt_tokens
-        if self._model.engine:
+        if self._model.link:
             first = counts.seconds_to_first_token
             yield "time_to_first_token_seconds", "From asking the engine to its first id.", first
             between = counts.seconds_between_tokens
@@ -64,7 +64,7 @@ class Metrics:
     def _counters(self) -> Iterator[tuple[str, str, int]]:
         model = self._model
         yield "prompt_tokens", "Ids in all prompts.", int(model.counts.prompt_tokens.total)
-        if model.engine:
+        if model.link:
             yield "generated_tokens", "Ids in all replies.", model.counts.generated_tokens
             yield (
                 "engine_failures",
@@ -80,7 +80,7 @@ class Metrics:
 
     def _gauges(self) -> Iterator[tuple[str, str, int]]:
         model = self._model
-        if model.engine:
+        if model.link:
             yield "generations_in_flight", "Replies being generated.", len(model.deadlines)
         if model.tokenizer:
             pool = status_of(model.pool)

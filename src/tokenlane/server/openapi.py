@@ -13,9 +13,9 @@ from tokenlane.server.errors import ErrorResponse
 from tokenlane.server.routing import Call, Route
 
 
-def with_openapi(routes: Sequence[Route]) -> list[Route]:
+def with_openapi(routes: Sequence[Route], root_path: str) -> list[Route]:
     """The routes, and one that describes them."""
-    document = Once(lambda: _document(routes))
+    document = Once(lambda: _document(routes) | {"servers": [{"url": root_path or "/"}]})
 
     async def openapi(call: Call, _: None) -> Object:
         return document()

@@ -5,17 +5,14 @@ from tokenlane.server.api.messages import routes as messages
 from tokenlane.server.api.openai import routes as openai
 from tokenlane.server.api.responses import routes as responses
 from tokenlane.server.api.vllm import derender, render, tokenize
-from tokenlane.server.openapi import with_openapi
 
-ROUTES = with_openapi(
-    [
-        *tokenize.ROUTES,
-        *render.ROUTES,
-        *derender.ROUTES,
-        *openai.ROUTES,
-        *responses.ROUTES,
-        *messages.ROUTES,
-        *page.ROUTES,
-        *status.ROUTES,
-    ]
-)
+ROUTES = [
+    *tokenize.ROUTES,
+    *render.ROUTES,
+    *derender.ROUTES,
+    *openai.ROUTES,
+    *responses.ROUTES,
+    *messages.ROUTES,
+    *page.ROUTES,
+    *status.ROUTES,
+]

@@ -19,6 +19,7 @@ from tokenlane.server.api.chat_json import IGNORED_TOOLS_HEADER
 from tokenlane.server.app import App
 from tokenlane.server.connection import Connection
 from tokenlane.server.logs import configure_logging
+from tokenlane.server.openapi import with_openapi
 from tokenlane.server.routes import ROUTES
 from tokenlane.server.settings import HttpSettings
 from tokenlane.service.model import ServedModel
@@ -37,7 +38,7 @@ def serve(model: ServedModel, http: HttpSettings, announce: Callable[[str], None
 class Server(uvicorn.Server):
     def __init__(self, model: ServedModel, http: HttpSettings) -> None:
         configure_logging(http.log_level)
-        app = App(model, ROUTES, http)
+        app = App(model, with_openapi(ROUTES, http.root_path), http)
         self._model = model
         self._http = http
         self.metrics = app.metrics

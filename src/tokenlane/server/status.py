@@ -2,6 +2,7 @@
 
 import time
 from contextlib import suppress
+from importlib import metadata
 from typing import Literal
 
 from msgspec import Struct
@@ -35,6 +36,7 @@ class ModelList(Struct, kw_only=True):
 
 async def models(call: Call, _: None) -> ModelList:
     """The names that the model is served under."""
+    await call.model.refresh()
     names = [*call.model.settings.model_names, *call.model.adapters]
     return ModelList(data=[_card(call.model, name) for name in names])
 
@@ -83,6 +85,18 @@ async def health(call: Call, _: None) -> Response:
     return Response()
 
 
+async def ready(call: Call, _: None) -> Response:
+    """As /health, and 200 only while the engine answers and has the model's vocabulary."""
+    if call.model.link:
+        await call.model.link.probe()
+    return await health(call, None)
+
+
+async def version(call: Call, _: None) -> Object:
+    """The version of tokenlane."""
+    return {"version": metadata.version("tokenlane")}
+
+
 async def metrics(call: Call, _: None) -> Response:
     """Counters and gauges in Prometheus's text format."""
     return Response(await call.metrics.text(), media_type=CONTENT_TYPE_LATEST)
@@ -93,5 +107,7 @@ ROUTES = [
     Route("GET", "/v1/models/{id}", one_model, response=ModelCard),
     Route("GET", "/tokenizer_info", tokenizer_info, response=Object),
     Route("GET", "/health", health, public=True, media_types=()),
+    Route("GET", "/ready", ready, public=True, media_types=()),
+    Route("GET", "/version", version, response=Object, public=True),
     Route("GET", "/metrics", metrics, public=True, media_types=("text/plain",)),
 ]

@@ -1,7 +1,7 @@
 """`ServedModel`: one model's renderer, pool and engine, under an operator's settings."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from functools import cached_property
 from typing import Self
 
@@ -12,7 +12,7 @@ from tokenlane.chat.renderer import Renderer, store_of
 from tokenlane.constraints.bad_words import BadWords
 from tokenlane.engines.engine import Engine
 from tokenlane.engines.table import NAMES, make_engine
-from tokenlane.errors import InvalidInput
+from tokenlane.errors import InvalidInput, PoolError
 from tokenlane.model.pipeline import MAX_TOKEN_ID
 from tokenlane.pool.pool import HEAVY, TokenizerPool, run
 from tokenlane.prompt import count_ids
@@ -20,6 +20,7 @@ from tokenlane.service import prompts
 from tokenlane.service.checks import check_ids_only, check_values, needs_tokenizer
 from tokenlane.service.counts import Counts
 from tokenlane.service.deadlines import Deadlines
+from tokenlane.service.engine_link import EngineLink
 from tokenlane.service.generate import Generation
 from tokenlane.service.grammars import Grammars
 from tokenlane.service.images import with_images
@@ -62,12 +63,13 @@ class ServedModel:
             frozenset(self.info.end_ids),
             settings.max_model_len or self.info.context_length,
             sampling_defaults(self.info.generation_config, settings.generation_config),
+            (settings.generation_config or {}).get("max_new_tokens"),
         )
-        self.engine: Engine | None = None
+        self._own_context = self.facts.context
+        self.link: EngineLink | None = None
         if chosen := settings.engine:
-            self.engine = make_engine(
-                chosen.kind, chosen.url, chosen.api_key, source, settings.revision
-            )
+            engine = make_engine(chosen.kind, chosen.url, chosen.api_key, source, settings.revision)
+            self.link = EngineLink(engine, self.tokenizer, self._limit_context)
         self.counts = Counts()
         self.deadlines = Deadlines(settings.request_seconds)
         takes_images = str(self.info.config.get("model_type")) in LAYOUTS
@@ -78,11 +80,12 @@ class ServedModel:
         async with AsyncExitStack() as stack:
             if self._pool:
                 await stack.enter_async_context(self._pool)
-            if self.engine:
-                stack.push_async_callback(self.engine.close)
-                if context := await self.engine.start(self.tokenizer):
-                    context = min(context, self.facts.context or context)
-                    self.facts = replace(self.facts, context=context)
+            if self.link:
+                stack.push_async_callback(self.link.close)
+                if self.settings.waits_for_engine:
+                    self.link.start_when_it_can()
+                else:
+                    await self.link.start()
             self._open = stack.pop_all()
         return self
 
@@ -103,8 +106,16 @@ class ServedModel:
 
     @property
     def adapters(self) -> Sequence[str]:
-        """The names of the engine's LoRA adapters."""
-        return getattr(self.engine, "adapters", ())
+        return self.link.adapters if self.link else ()
+
+    async def refresh(self) -> None:
+        """Ask the engine again for its adapters and its context, if it is there."""
+        if self.link:
+            with suppress(PoolError):
+                await self.link.probe()
+
+    def serves(self, name: str | None) -> bool:
+        return not name or name in self.settings.model_names or name in self.adapters
 
     def check_model(self, name: str | None) -> str | None:
         """Refuse a name that is not served. Give it back if it is an adapter's."""
@@ -177,12 +188,13 @@ class ServedModel:
         return Translations(store_of(self.renderer).cache, cache_salt)
 
     def check_engine(self) -> Engine:
-        if self.engine is None:
+        if self.link is None:
             raise InvalidInput(
-                f"This server has no engine, so it cannot generate. Start it with --engine local, "
-                f"or with --engine-url and another --engine. There are: {NAMES}."
+                "This server has no engine, so it cannot generate. In a clone of tokenlane, run "
+                "`make chat`. Or start it with --engine local, or with --engine-url and another "
+                f"--engine. There are: {NAMES}."
             )
-        return self.engine
+        return self.link.started()
 
     def generation(self, plan: Plan, headers: Mapping[str, str]) -> Generation:
         """`headers` go to the engine with each of the plan's replies."""
@@ -191,6 +203,10 @@ class ServedModel:
     @cached_property
     def _grammars(self) -> Grammars:
         return Grammars(self.renderer.tokenizer)
+
+    def _limit_context(self, engines: int | None) -> None:
+        context = min(filter(None, [engines, self._own_context]), default=None)
+        self.facts = replace(self.facts, context=context)
 
     def _limits(self, request: GenerationRequest) -> PromptLimits:
         reserved = request.max_tokens

@@ -33,6 +33,8 @@ class ModelFacts(Struct, frozen=True):
     context: int | None
     # The sampling options of a request that sets none.
     sampling_defaults: Mapping[str, Any]
+    # The operator's limit on the ids of any reply.
+    max_new_tokens: int | None
 
 
 class Plan(Struct, frozen=True):
@@ -51,6 +53,8 @@ class Plan(Struct, frozen=True):
     def max_tokens(self, prompt: Prompt) -> int | None:
         """The most ids that a reply may have, if the request or the context limits them."""
         asked = self.request.max_tokens
+        if cap := self.facts.max_new_tokens:
+            asked = cap if asked is None else min(asked, cap)
         if self.facts.context is None:
             return asked
         room = self.facts.context - count_ids(prompt)

@@ -32,3 +32,5 @@ class Settings:
     template_kwargs: Mapping[str, Any] | None = None
     # Sampling defaults that override the model's own.
     generation_config: Mapping[str, Any] | None = None
+    # Whether to serve while the engine is not there yet, and not to exit.
+    waits_for_engine: bool = False

@@ -11,6 +11,8 @@ from tokenlane.model.load import holds_gguf, locate, tokenizer_config
 
 # The sampling options that a model can set for itself.
 _FROM_MODEL = ("repetition_penalty", "temperature", "top_p", "top_k", "min_p")
+# An operator can set these too.
+_PENALTIES = {"presence_penalty", "frequency_penalty"}
 
 
 def info_without_tokenizer(source: str, revision: str | None) -> ModelInfo:
@@ -24,6 +26,6 @@ def info_without_tokenizer(source: str, revision: str | None) -> ModelInfo:
 def sampling_defaults(
     generation_config: Mapping[str, Any], overrides: Mapping[str, Any] | None
 ) -> dict[str, Any]:
-    own = {name: generation_config.get(name) for name in _FROM_MODEL}
-    merged = own | dict(overrides or {})
-    return {name: value for name, value in merged.items() if value is not None}
+    merged = {**generation_config, **(overrides or {})}
+    names = (*_FROM_MODEL, *(_PENALTIES & (overrides or {}).keys()))
+    return {name: merged[name] for name in names if merged.get(name) is not None}

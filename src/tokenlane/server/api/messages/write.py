@@ -51,7 +51,7 @@ class MessageWriter(Writer):
         self._usage = call.usage
         self._id = f"msg_{call.request_id}"
         self._model = plan.adapter or call.model.name
-        self._meets_context = plan.max_tokens(plan.prompts[0].prompt) != plan.request.max_tokens
+        self._context = plan.facts.context
         self._transcript = Transcript()
         self._has_started = False
         # The place of the open block among the message's.
@@ -117,7 +117,8 @@ class MessageWriter(Writer):
         if finish.reason == "tool_calls":
             reason = "tool_use"
         elif finish.reason == "length":
-            reason = "model_context_window_exceeded" if self._meets_context else "max_tokens"
+            is_full = self._usage.prompt_tokens + self._usage.completion_tokens == self._context
+            reason = "model_context_window_exceeded" if is_full else "max_tokens"
         elif isinstance(finish.stop_reason, str):
             reason = "stop_sequence"
             stop_sequence = finish.stop_reason

@@ -1,0 +1,214 @@
+"""SGLang, through /generate."""
+
+import asyncio
+import json
+import math
+import re
+import uuid
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from tokenlane.constraints.matcher import Matcher
+from tokenlane.engines.engine import PromptReport, Sampling, Step, Steps, refuse, with_report
+from tokenlane.engines.http import Refused
+from tokenlane.engines.images import data_url, expanded_otherwise, with_markers
+from tokenlane.engines.model_list import ModelList
+from tokenlane.engines.remote import RemoteEngine
+from tokenlane.errors import EngineError
+from tokenlane.prompt import Prompt, count_ids, ids_json
+
+_SAME_NAME = (
+    "ignore_eos",
+    "temperature",
+    "top_p",
+    "min_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+)
+# SGLang takes only finite biases. This one bans a token as surely.
+_LOWEST_BIAS = -10_000.0
+_ABORT_SECONDS = 5
+_REGEX_SYNTAX = re.compile(r"[\\.^$*+?{}\[\]|()]")
+
+# A logprob, an id, and the id's text if that was asked for.
+_Score = tuple[float | None, int, str | None]
+
+
+class _Finish(Struct):
+    type: str
+    message: str | None = None
+    status_code: int | None = None
+
+
+class _Meta(Struct):
+    prompt_tokens: int | None = None
+    completion_tokens: int = 0
+    cached_tokens: int | None = None
+    finish_reason: _Finish | None = None
+    input_token_logprobs: list[_Score] | None = None
+    input_top_logprobs: list[list[_Score] | None] | None = None
+    output_token_logprobs: list[_Score] | None = None
+    output_top_logprobs: list[list[_Score] | None] | None = None
+
+
+class _Event(Struct):
+    meta_info: _Meta
+    output_ids: list[int] = []
+
+
+class _Text(Struct):
+    text: str
+
+
+_EVENTS = msgspec.json.Decoder(_Event)
+
+
+class SglangEngine(RemoteEngine):
+    name = "sglang"
+    may_delay_grammars = True
+    scores_prompts = True
+
+    def __init__(self, url: str, api_key: str | None = None) -> None:
+        super().__init__(url, api_key)
+        self._aborts: set[asyncio.Task[None]] = set()
+
+    async def close(self) -> None:
+        await asyncio.gather(*self._aborts)
+        await super().close()
+
+    async def _look_at_model(self) -> None:
+        models = await self._http.call("/v1/models", None, ModelList)
+        self.context = models.context
+        self.adapters = models.adapters
+
+    async def _detokenize(self, ids: list[int]) -> str:
+        body = {"tokens": ids, "skip_special_tokens": False}
+        return (await self._http.call("/detokenize", body, _Text)).text
+
+    def _check(self, prompt: Prompt, sampling: Sampling) -> None:
+        for name in ("allowed_token_ids", "priority"):
+            if getattr(sampling, name):
+                raise refuse(self.name, name)
+        if sampling.grammar and sampling.grammar.kind == "lark":
+            raise refuse(self.name, "lark", "a Lark grammar")
+
+    async def _request(self, prompt: Prompt, sampling: Sampling) -> Steps:
+        body = self._body(prompt, sampling)
+        count = 0
+        is_running = True
+        try:
+            async with self._http.events("/generate", body, _EVENTS, sampling.headers) as events:
+                async for event in events:
+                    step = self._step(event, count, sampling)
+                    if count == 0:
+                        step = with_report(step, self._report(event.meta_info, prompt, sampling))
+                    count += len(step.ids)
+                    if step.finish_reason:
+                        is_running = False
+                        await events.finish()
+                    if step.ids or step.finish_reason:
+                        yield step
+        except Refused as error:
+            is_running = False
+            raise error.for_client() from None
+        finally:
+            # SGLang looks for a closed connection only now and then.
+            if is_running:
+                abort = asyncio.create_task(self._abort(body["rid"]))
+                self._aborts.add(abort)
+                abort.add_done_callback(self._aborts.discard)
+
+    async def _abort(self, request_id: str) -> None:
+        with suppress(EngineError, TimeoutError):
+            async with asyncio.timeout(_ABORT_SECONDS):
+                await self._http.call("/abort_request", {"rid": request_id}, object)
+
+    def _body(self, prompt: Prompt, sampling: Sampling) -> dict[str, Any]:
+        body: dict[str, Any] = {
+            "rid": uuid.uuid4().hex,
+            "input_ids": msgspec.Raw(ids_json(prompt)),
+            "sampling_params": self._params(prompt, sampling),
+            "stream": True,
+        }
+        if prompt.media:
+            assert self._core
+            body["input_ids"] = with_markers(prompt, self._core)
+            body["image_data"] = list(map(data_url, prompt.media))
+        if sampling.logprobs is not None or sampling.prompt_logprobs is not None:
+            body["return_logprob"] = True
+            body["top_logprobs_num"] = max(sampling.logprobs or 0, sampling.prompt_logprobs or 0)
+            body["logprob_start_len"] = -1 if sampling.prompt_logprobs is None else 0
+        if sampling.adapter:
+            body["lora_path"] = sampling.adapter
+        if sampling.cache_salt:
+            body["cache_salt"] = sampling.cache_salt
+        return body
+
+    def _params(self, prompt: Prompt, sampling: Sampling) -> dict[str, Any]:
+        params = {name: getattr(sampling, name) for name in _SAME_NAME}
+        limit = sampling.max_tokens
+        # SGLang refuses a limit that fills its context. With none, it stops there by itself.
+        if limit and self.context and count_ids(prompt) + limit >= self.context:
+            limit = None
+        params["max_new_tokens"] = limit
+        params["min_new_tokens"] = sampling.min_tokens
+        params["top_k"] = sampling.top_k or -1
+        params["stop_token_ids"] = sorted(sampling.stop_ids)
+        if sampling.seed is not None:
+            params["sampling_seed"] = sampling.seed
+        if sampling.logit_bias:
+            biases = sampling.logit_bias.items()
+            params["logit_bias"] = {str(key): max(bias, _LOWEST_BIAS) for key, bias in biases}
+        return params | _grammar(sampling.grammar) if sampling.grammar else params
+
+    def _step(self, event: _Event, count: int, sampling: Sampling) -> Step:
+        """`count` ids have come before this event."""
+        meta = event.meta_info
+        # An event repeats the whole reply, unless SGLang has --incremental-streaming-output.
+        is_cumulative = len(event.output_ids) >= meta.completion_tokens
+        new = slice(count, meta.completion_tokens or None) if is_cumulative else slice(None)
+        ids = event.output_ids[new]
+        scores = []
+        if sampling.logprobs is not None:
+            own = (meta.output_token_logprobs or [])[new]
+            scores = _scores(own, (meta.output_top_logprobs or [])[new], sampling.logprobs)
+        finish = meta.finish_reason
+        if finish is None:
+            return Step(ids, scores)
+        if finish.type in ("stop", "length"):
+            return Step(ids, scores, "stop" if finish.type == "stop" else "length")
+        message = f"{self._http.name} ended the reply with {finish.type!r}: {finish.message}"
+        raise Refused(message, finish.status_code or 500)
+
+    def _report(self, meta: _Meta, prompt: Prompt, sampling: Sampling) -> PromptReport:
+        # SGLang does not give the prompt's ids back, so only their number can be compared.
+        if prompt.media and meta.prompt_tokens and meta.prompt_tokens != count_ids(prompt):
+            raise expanded_otherwise(self._http.name)
+        if sampling.prompt_logprobs is None:
+            return PromptReport(meta.cached_tokens)
+        own = (meta.input_token_logprobs or [])[1:]
+        scores = _scores(own, (meta.input_top_logprobs or [])[1:], sampling.prompt_logprobs)
+        return PromptReport(meta.cached_tokens, scores)
+
+
+def _scores(
+    own: list[_Score], best: list[list[_Score] | None], count: int
+) -> list[list[tuple[int, float]]]:
+    rows = []
+    for score, top in zip(own, best or [None] * len(own), strict=True):
+        ranked = [score, *(top or [])[:count]]
+        rows.append([(token_id, -math.inf if p is None else p) for p, token_id, _ in ranked])
+    return rows
+
+
+def _grammar(grammar: Matcher) -> dict[str, str]:
+    if grammar.kind == "json_schema":
+        return {"json_schema": json.dumps(grammar.source)}
+    if grammar.kind == "choice":
+        escaped = (_REGEX_SYNTAX.sub(r"\\\g<0>", text) for text in grammar.source)
+        return {"regex": f"({'|'.join(escaped)})"}
+    return {"ebnf" if grammar.kind == "gbnf" else "regex": grammar.source}
