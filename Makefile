@@ -15,12 +15,18 @@ SUITES := test-beside test-light test-lowest test-newest
 # Tests start hundreds of processes, and each would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-versions $(SUITES) test-all lint clean
+.PHONY: run test test-backends test-versions $(SUITES) test-all lint clean
 
 run: $(ENVS)/run/.ready
 	exec $(ENVS)/run/bin/tokenlane serve "$(MODEL)" $(ARGS)
 
-test: test-beside test-light
+test: test-light test-backends
+
+# The suite beside transformers, less what lies far above a tokenizer's backend.
+ABOVE_BACKENDS := tests/engines tests/protocols tests/server tests/released/test_states.py \
+	tests/reply/test_calls.py tests/reply/test_slips.py
+test-backends: $(ENVS)/beside/.ready
+	$(ENVS)/beside/bin/$(PYTEST) $(addprefix --ignore=,$(ABOVE_BACKENDS)) $(ARGS)
 
 test-versions: test-lowest test-newest
 

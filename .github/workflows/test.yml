@@ -20,7 +20,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, test, test-versions, test-all]
+        target: [lint, test, test-beside, test-versions, test-all]
     steps:
       - uses: actions/checkout@v4
         with:

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from tests.model.writers import write_folder
 from tests.support import load
 from tokenlane import Detokenizer, InvalidInput, LoadError, Tokenizer
 from tokenlane.tokenizer.checks import check_list
@@ -20,9 +21,13 @@ def test_offsets_leave_out_the_special_tokens_on_request():
     assert tok.encode_with_offsets("an owl", add_special_tokens=False) == (ids[1:-1], spans[1:-1])
 
 
-def test_a_text_can_be_cut_where_metaspace_splits_it():
-    assert Cuts(core_of(load("t5")).pipeline).find("an owl", 0, 6) == 2
-    assert Cuts(core_of(load("xlm-roberta")).pipeline).find("an owl", 0, 6) == 2
+@pytest.mark.parametrize(("splits", "cut"), [(True, 2), (False, None)])
+def test_a_text_can_be_cut_only_where_metaspace_splits_it(tmp_path, splits, cut):
+    metaspace = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always"}
+    model = {"type": "Unigram", "unk_id": 0, "vocab": [["<unk>", 0.0], ["▁an▁owl", -1.0]]}
+    files = {"model": model, "pre_tokenizer": metaspace | {"split": splits}, "decoder": metaspace}
+    tok = Tokenizer.load(write_folder(tmp_path, {"tokenizer.json": files | {"version": "1.0"}}))
+    assert Cuts(core_of(tok).pipeline).find("an owl", 0, 6) == cut
 
 
 def test_what_is_no_token_or_no_tokenizer_is_refused():
