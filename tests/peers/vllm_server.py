@@ -19,7 +19,7 @@ import httpx
 from tests.serving import NO_REUSE
 
 ENVS = Path(__file__).parents[2] / ".venvs"
-_LOOPBACK_ONLY = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+LOOPBACK_ONLY = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 _SETTINGS = {
     "CUDA_VISIBLE_DEVICES": "",
     "DO_NOT_TRACK": "1",
@@ -64,7 +64,7 @@ def _start(env, *arguments, wait=900):
         path = f"{scratch}/socket"
         command = [ENVS / env / "bin/vllm", *arguments, "--served-model-name", "m", "--uds", path]
         process = subprocess.Popen(
-            [*_LOOPBACK_ONLY, *map(str, command)],
+            [*LOOPBACK_ONLY, *map(str, command)],
             env=os.environ | _SETTINGS,
             stdout=log,
             stderr=log,
