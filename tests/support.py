@@ -19,6 +19,7 @@ HUB = {
     "smolvlm": "HuggingFaceTB/SmolVLM-256M-Instruct",
     "t5": "google-t5/t5-small",
     "bert": "google-bert/bert-base-uncased",
+    "minilm": "sentence-transformers/all-MiniLM-L6-v2",
     "xlm-roberta": "FacebookAI/xlm-roberta-base",
     "roberta": "FacebookAI/roberta-base",
 }
@@ -65,6 +66,9 @@ def _load(name, backend):
 def reference(name):
     """The model's own tokenizer.json in the installed tokenizers, with nothing of ours."""
     tokenizer = tokenizers.Tokenizer.from_file(str(folder(name) / "tokenizer.json"))
+    if name == "minilm":  # Its file pads and truncates every text.
+        settings = json.loads(tokenizer.to_str()) | {"padding": None, "truncation": None}
+        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(settings))
     return tokenizer.compile() if ON_TOKENIZERS_1 else tokenizer
 
 

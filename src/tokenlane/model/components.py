@@ -35,6 +35,17 @@ def metaspace(prepend_scheme: str, *, split: bool) -> Component:
     }
 
 
+def roberta_ends(first_id: int, last_id: int) -> Component:
+    """RoBERTa's post-processor, which puts two separators between the texts of a pair."""
+    return {
+        "type": "RobertaProcessing",
+        "cls": ["<s>", first_id],
+        "sep": ["</s>", last_id],
+        "trim_offsets": True,
+        "add_prefix_space": False,
+    }
+
+
 def sequence(key: str, parts: list[Component]) -> Component | None:
     """`key` is "normalizers", "pretokenizers" or "decoders"."""
     if len(parts) < 2:

@@ -141,6 +141,9 @@ def _byte_level(folder: Folder, config: Config, family: str) -> tuple[Pipeline, 
     elif family in _ROBERTA:
         names = {"bos_token": "<s>", "eos_token": "</s>"}
         names |= {f"{name}_token": f"<{name}>" for name in ("unk", "pad")}
+        if "<s>" in vocab and "</s>" in vocab:
+            ends = components.roberta_ends(vocab["<s>"], vocab["</s>"])
+            pipeline = replace(pipeline, post_processor=ends)
         if "<mask>" in vocab:
             mask = AddedToken(vocab["<mask>"], "<mask>", special=True, lstrip=True)
             pipeline = replace(pipeline, added_tokens=(mask,))

@@ -51,7 +51,8 @@ class Pipeline(msgspec.Struct, frozen=True, kw_only=True):
     normalizer: Component | None = None
     pre_tokenizer: Component | None = None
     decoder: Component | None = None
-    # Read only for how it trims offsets. The ids that it adds are the next two fields.
+    # Read for how it joins a pair and trims offsets. The ids that it adds to one text are the next
+    # two fields.
     post_processor: Component | None = None
     prefix_ids: tuple[int, ...] = ()
     suffix_ids: tuple[int, ...] = ()

@@ -42,6 +42,13 @@ def check_list(items: object, param: str, of: str) -> list[Any]:
     return list(items)
 
 
+def check_texts(texts: object, param: str) -> list[str]:
+    items = check_list(texts, param, "strings")
+    for index, text in enumerate(items):
+        check_text(text, f"{param}[{index}]")
+    return items
+
+
 def check_ids(ids: object, limit: int, param: str) -> list[int]:
     """Ids as a list of ints below `limit`."""
     items = check_list(ids, param, "token ids")

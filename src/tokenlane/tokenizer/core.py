@@ -9,6 +9,7 @@ from tokenlane.once import Once
 from tokenlane.tokenizer.backends import Match, Span, open_backend
 from tokenlane.tokenizer.cuts import Cuts
 from tokenlane.tokenizer.offsets import derive_offsets
+from tokenlane.tokenizer.pairs import PairTemplate
 from tokenlane.tokenizer.vocabulary import Vocabulary
 
 # Backends hold the GIL while they build a list of ids, and tokenizers 0 needs 100 bytes of memory
@@ -39,6 +40,7 @@ class Core:
         self.vocabulary = Once(
             lambda: Vocabulary(self.pipeline, self.vocab_size, self.spelling, self.end_ids)
         )
+        self.pair_template = Once(lambda: PairTemplate(self.pipeline))
         self._cuts = Once(lambda: Cuts(self.pipeline))
         self._longest_token = Once(self._most_chars_in_a_token)
 
@@ -51,6 +53,11 @@ class Core:
     def id_of(self, spelling: str) -> int | None:
         token_id = self.added_ids.get(spelling)
         return self.backend.id_of(spelling) if token_id is None else token_id
+
+    def named_id(self, name: str) -> int | None:
+        """The id of the token that the model's files give a name such as "pad_token"."""
+        spelling = self.info.named_tokens.get(name)
+        return None if spelling is None else self.id_of(spelling)
 
     def encode(self, text: str, match: Match = "all") -> list[int]:
         """The ids of a text alone, with no BOS or EOS."""

@@ -15,8 +15,16 @@ from tokenlane.model.load import Model, load_model
 from tokenlane.model.pipeline import Pipeline
 from tokenlane.once import Once
 from tokenlane.tokenizer.backends import Match, Span, check_choice
-from tokenlane.tokenizer.checks import check_count, check_id, check_ids, check_list, check_text
+from tokenlane.tokenizer.checks import (
+    check_count,
+    check_id,
+    check_ids,
+    check_list,
+    check_text,
+    check_texts,
+)
 from tokenlane.tokenizer.core import CHUNK_CHARS, Core
+from tokenlane.tokenizer.pairs import Pair, longest_first
 
 Side = Literal["left", "right"]
 
@@ -66,6 +74,20 @@ class Tokenizer:
         return self._core().end_ids
 
     @property
+    def bos_token_id(self) -> int | None:
+        """The token that the model's files name as BOS, whether or not `encode` adds it."""
+        return self._core().named_id("bos_token")
+
+    @property
+    def eos_token_id(self) -> int | None:
+        """The token that the model's files name as EOS. A reply may end at any of `end_ids`."""
+        return self._core().named_id("eos_token")
+
+    @property
+    def pad_token_id(self) -> int | None:
+        return self._core().named_id("pad_token")
+
+    @property
     def backend(self) -> str:
         """The library that encodes: "tokenizers-1", "tokenizers-0" or "fastokens"."""
         return self._core().backend.name
@@ -74,16 +96,28 @@ class Tokenizer:
         self,
         text: str,
         *,
+        pair: str | None = None,
         add_special_tokens: bool = True,
         split_special_tokens: bool = False,
         max_length: int | None = None,
         truncation_side: Side = "right",
     ) -> list[int]:
-        """The ids of a text.
+        """The ids of a text, or of it and `pair` as one input.
 
-        `max_length` counts BOS and EOS, which survive truncation. With `split_special_tokens`,
-        a special token that the text spells is encoded as ordinary characters.
+        `max_length` counts BOS and EOS, which survive truncation. Of a pair, the longer text is
+        cut first. With `split_special_tokens`, a special token that the text spells is encoded as
+        ordinary characters.
         """
+        if pair is not None:
+            return encode_pair(
+                self,
+                text,
+                pair,
+                add_special_tokens=add_special_tokens,
+                split_special_tokens=split_special_tokens,
+                max_length=max_length,
+                truncation_side=truncation_side,
+            ).ids
         core = self._core()
         check_text(text, "text")
         room = _room(core, add_special_tokens, max_length, truncation_side)
@@ -94,17 +128,30 @@ class Tokenizer:
         self,
         texts: Iterable[str],
         *,
+        pairs: Iterable[str] | None = None,
         add_special_tokens: bool = True,
         split_special_tokens: bool = False,
         max_length: int | None = None,
         truncation_side: Side = "right",
     ) -> list[list[int]]:
-        """What `encode` gives for each text."""
+        """What `encode` gives for each text, with the item of `pairs` at the same index."""
         core = self._core()
         match = _match(split_special_tokens)
-        texts = check_list(texts, "texts", "strings")
-        for index, text in enumerate(texts):
-            check_text(text, f"texts[{index}]")
+        texts = check_texts(texts, "texts")
+        if pairs is not None:
+            pairs = check_texts(pairs, "pairs")
+            if len(pairs) != len(texts):
+                raise InvalidInput(
+                    f"There are {len(texts)} texts but {len(pairs)} pairs. Give one for each text.",
+                    param="pairs",
+                )
+            room = _room(core, add_special_tokens, max_length, truncation_side, for_pair=True)
+            template = core.pair_template()
+            both = (
+                _encode_both(core, two, match, room, truncation_side)
+                for two in zip(texts, pairs, strict=True)
+            )
+            return [template.join(*ids, add_special_tokens).ids for ids in both]
         room = _room(core, add_special_tokens, max_length, truncation_side)
         if room is None and max(map(len, texts), default=0) <= CHUNK_CHARS:
             batch = core.backend.encode_batch(texts, match)
@@ -127,7 +174,7 @@ class Tokenizer:
         room = _room(core, add_special_tokens, max_length, truncation_side)
         ids, spans = core.encode_with_offsets(text, _match(split_special_tokens))
         if room is not None and room < len(ids):
-            kept = slice(room) if truncation_side == "right" else slice(len(ids) - room, None)
+            kept = _kept(len(ids), room, truncation_side)
             ids = ids[kept]
             spans = spans[kept]
         if not add_special_tokens:
@@ -135,6 +182,11 @@ class Tokenizer:
         before = len(core.pipeline.prefix_ids)
         after = len(core.pipeline.suffix_ids)
         return _add_bos_and_eos(core, ids), [(0, 0)] * before + spans + [(0, 0)] * after
+
+    def count(self, text: str) -> int:
+        """How many ids a text has, without BOS or EOS."""
+        check_text(text, "text")
+        return len(self._core().encode(text))
 
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
         """The text of some ids. Bytes that are not UTF-8 become U+FFFD."""
@@ -150,6 +202,16 @@ class Tokenizer:
             for ids in check_list(batch, "batch", "lists of token ids")
         ]
 
+    def token_id(self, token: str) -> int | None:
+        """The id of a token as the vocabulary spells it, such as "Ġthe". None if there is none."""
+        check_text(token, "token")
+        return self._core().id_of(token)
+
+    def token(self, token_id: int) -> str:
+        """A token as the vocabulary spells it. It is empty for an id that the vocabulary skips."""
+        core = self._core()
+        return core.spelling(check_id(token_id, core.vocab_size, "token_id"))
+
     def token_bytes(self, token_id: int) -> bytes:
         """The bytes that a token adds in the middle of a text. They may be part of a character."""
         core = self._core()
@@ -158,9 +220,8 @@ class Tokenizer:
     def with_added_tokens(self, tokens: Iterable[str], *, special: bool = True) -> Self:
         """A new tokenizer that also has these tokens. New ones get the next free ids."""
         core = self._core()
-        tokens = check_list(tokens, "tokens", "strings")
+        tokens = check_texts(tokens, "tokens")
         for index, token in enumerate(tokens):
-            check_text(token, f"tokens[{index}]")
             if not token:
                 raise InvalidInput(f"tokens[{index}] is empty. Leave it out.", param="tokens")
         pipeline = add_tokens(core.pipeline, tokens, special=special)
@@ -210,6 +271,25 @@ def core_of(tokenizer: Tokenizer) -> Core:
     return tokenizer._core()
 
 
+def encode_pair(
+    tokenizer: Tokenizer,
+    text: str,
+    pair: str,
+    *,
+    add_special_tokens: bool = True,
+    split_special_tokens: bool = False,
+    max_length: int | None = None,
+    truncation_side: Side = "right",
+) -> Pair:
+    """For the rest of the package: a pair's ids, its token type ids, and what each text kept."""
+    core = core_of(tokenizer)
+    check_text(text, "text")
+    check_text(pair, "pair")
+    room = _room(core, add_special_tokens, max_length, truncation_side, for_pair=True)
+    both = _encode_both(core, (text, pair), _match(split_special_tokens), room, truncation_side)
+    return core.pair_template().join(*both, add_special_tokens)
+
+
 # Stored pickles name these two functions, so they keep their names and their module.
 def _load_lazily(source: str, revision: str | None, backend: str) -> Tokenizer:
     return Tokenizer.load(source, revision=revision, backend=backend, lazy=True)
@@ -224,7 +304,14 @@ def _match(split_special_tokens: bool) -> Match:
     return "non-special" if split_special_tokens else "all"
 
 
-def _room(core: Core, add_special_tokens: bool, max_length: int | None, side: Side) -> int | None:
+def _room(
+    core: Core,
+    add_special_tokens: bool,
+    max_length: int | None,
+    side: Side,
+    *,
+    for_pair: bool = False,
+) -> int | None:
     """How many ids of the text fit beside BOS and EOS."""
     if side not in ("left", "right"):
         raise InvalidInput(
@@ -233,7 +320,9 @@ def _room(core: Core, add_special_tokens: bool, max_length: int | None, side: Si
     if max_length is None:
         return None
     check_count(max_length, "max_length")
-    specials = len(_add_bos_and_eos(core, [])) if add_special_tokens else 0
+    if not add_special_tokens:
+        return max_length
+    specials = core.pair_template().special_count if for_pair else len(_add_bos_and_eos(core, []))
     if max_length < specials:
         raise InvalidInput(
             f"max_length is {max_length}, but this tokenizer adds {specials} special tokens. "
@@ -249,6 +338,25 @@ def _encode(core: Core, text: str, match: Match, room: int | None, side: Side) -
     if side == "right":
         return core.encode_head(text, match, room)
     return core.encode_tail(text, match, room)
+
+
+def _encode_both(
+    core: Core, texts: tuple[str, str], match: Match, room: int | None, side: Side
+) -> tuple[list[int], list[int]]:
+    """The ids of a pair's two texts, which share the room."""
+    first, second = (_encode(core, text, match, room, side) for text in texts)
+    if room is None:
+        return first, second
+    if room % 2 and len(first) == len(second) == room:
+        # The odd place goes to the longer text, and only the whole texts show which that is.
+        first, second = (core.encode(text, match) for text in texts)
+    of_first, of_second = longest_first(len(first), len(second), room)
+    return first[_kept(len(first), of_first, side)], second[_kept(len(second), of_second, side)]
+
+
+def _kept(length: int, count: int, side: Side) -> slice:
+    """The `count` items that stay when a list is cut on one side."""
+    return slice(count) if side == "right" else slice(length - count, None)
 
 
 def _add_bos_and_eos(core: Core, ids: list[int]) -> list[int]:
