@@ -32,10 +32,13 @@ class ModelSettings(msgspec.Struct, frozen=True):
     dropout: float | None = None
     unk_token: str | None = None
     unk_id: int | None = None
+    fuse_unk: bool = False
     byte_fallback: bool = False
     ignore_merges: bool = False
     continuing_subword_prefix: str | None = None
     end_of_word_suffix: str | None = None
+    # Only WordPiece has this. It tells the kind of the oldest files, which state no type.
+    max_input_chars_per_word: int | None = None
 
 
 class _Vocab(msgspec.Struct):

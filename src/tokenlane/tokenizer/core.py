@@ -8,7 +8,7 @@ from tokenlane.model.pipeline import MAX_TOKEN_ID, steps
 from tokenlane.once import Once
 from tokenlane.tokenizer.backends import Match, Span, open_backend
 from tokenlane.tokenizer.cuts import Cuts
-from tokenlane.tokenizer.offsets import derive_offsets
+from tokenlane.tokenizer.offsets import Offsets
 from tokenlane.tokenizer.pairs import PairTemplate
 from tokenlane.tokenizer.vocabulary import Vocabulary
 
@@ -41,6 +41,7 @@ class Core:
             lambda: Vocabulary(self.pipeline, self.vocab_size, self.spelling, self.end_ids)
         )
         self.pair_template = Once(lambda: PairTemplate(self.pipeline))
+        self.offsets = Once(lambda: Offsets(self.pipeline, self.backend))
         self._cuts = Once(lambda: Cuts(self.pipeline))
         self._longest_token = Once(self._most_chars_in_a_token)
 
@@ -94,7 +95,7 @@ class Core:
         if found := self.backend.encode_with_offsets(text, match):
             return found
         ids = self.encode(text, match)
-        return ids, derive_offsets(self.pipeline, self.vocabulary().bytes, text, ids)
+        return ids, self.offsets().spans(text, ids)
 
     def fewest_ids(self, chars: int, enough: int) -> int:
         """A lower bound on the number of ids in a text of `chars` characters.

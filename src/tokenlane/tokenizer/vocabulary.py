@@ -4,14 +4,11 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 
 from tokenlane.errors import LoadError
+from tokenlane.model.byte_level import bytes_of
 from tokenlane.model.pipeline import Component, Pipeline, steps
 from tokenlane.once import Once
 
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
-# Byte-level BPE spells the unprintable bytes with the letters from U+0100 on.
-_TO_LATIN_1 = {256 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _WORDPIECE_CLEANUP = (".", "?", "!", ",", "n't", "'m", "'s", "'ve", "'re")
 
 # Gives a token's bytes, from its spelling and whether it is the first token of the text.
@@ -79,10 +76,7 @@ def _decoding_rule(decoders: list[Component]) -> _Rule:
 
 
 def _byte_level(spelling: str, opens: bool) -> bytes:
-    try:
-        return spelling.translate(_TO_LATIN_1).encode("latin-1")
-    except UnicodeEncodeError:
-        return spelling.encode()
+    return bytes_of(spelling)
 
 
 def _wordpiece_rule(decoder: Component) -> _Rule:
@@ -120,7 +114,7 @@ def _sentencepiece_rule(decoders: Iterable[Component]) -> _Rule:
                 case "Metaspace":
                     space = b"" if opens and prepend_scheme(step) != "never" else b" "
                     data = data.replace(step["replacement"].encode(), space)
-                case "ByteFallback" if byte := _BYTE_TOKEN.fullmatch(spelling):
+                case "ByteFallback" if byte := BYTE_TOKEN.fullmatch(spelling):
                     data = bytes.fromhex(byte[1])
                 case "Fuse":
                     fused = True
