@@ -1,176 +1,145 @@
 """The same requests over HTTP to `tokenlane serve` and to `vllm-rs render`, by turns."""
 
-import asyncio
-import json
-import socket
-import statistics
-import subprocess
-import sys
-import tempfile
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-import psutil
-
 from benchmarks import workloads
-from benchmarks.harness import ENVS, Row
+from benchmarks.harness import Row
+from benchmarks.servers import (
+    CONTEXT,
+    RUNS,
+    Server,
+    Side,
+    Tally,
+    body_of,
+    by_turns,
+    median_run,
+    started,
+    tokenlane,
+    vllm_rs,
+    with_long_context,
+)
+from tests.engines.replay import ReplayEngine
 from tokenlane import InvalidInput, Renderer, Tokenizer
 
-CONTEXT = 262_144
-# Well within the time after which a server closes an idle connection.
-REUSE_SECONDS = 3
-HEAD = (
-    b"POST /v1/chat/completions/render HTTP/1.1\r\nHost: localhost\r\n"
-    b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n"
-)
+# For each run, the chats that warm the servers up and those that count.
+Work = Callable[[int], tuple[list[workloads.Chat], list[workloads.Chat]]]
+CHAT = "/v1/chat/completions"
 
 
-@dataclass
-class Server:
-    process: psutil.Process
-    port: int
-    runner: asyncio.Runner
-    # Connections stay open from one call of `ask` to the next, as a client's pool keeps them.
-    idle: list[tuple[float, asyncio.StreamReader, asyncio.StreamWriter]] = field(
-        default_factory=list
-    )
-
-    def cpu_seconds(self) -> float:
-        """Of all its threads and children."""
-        family = [self.process, *self.process.children(recursive=True)]
-        return sum(time.clock_gettime((~member.pid << 3) | 2) for member in family)
-
-    def ask(self, bodies: Sequence[bytes], clients: int) -> list[tuple[float, bytes]]:
-        """The latency and the answer of each request."""
-        answers: list[tuple[float, bytes]] = [(0, b"")] * len(bodies)
-        queue = iter(enumerate(bodies))
-
-        async def connect() -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-            while self.idle:
-                since, reader, writer = self.idle.pop()
-                if time.monotonic() - since < REUSE_SECONDS:
-                    return reader, writer
-                writer.close()
-            return await asyncio.open_connection("127.0.0.1", self.port, limit=2**24)
-
-        async def client() -> None:
-            reader, writer = await connect()
-            for index, body in queue:
-                start = time.perf_counter()
-                writer.write(HEAD % len(body) + body)
-                head = (await reader.readuntil(b"\r\n\r\n")).lower()
-                answer = await reader.readexactly(int(head.split(b"content-length:")[1].split()[0]))
-                answers[index] = (time.perf_counter() - start, answer)
-            self.idle.append((time.monotonic(), reader, writer))
-
-        async def run_all() -> None:
-            await asyncio.wait_for(asyncio.gather(*(client() for _ in range(clients))), 600)
-
-        self.runner.run(run_all())
-        return answers
+def run(model: Path) -> Iterator[Row]:
+    has_tools = takes_tools(model)
+    with with_long_context(model) as folder:
+        with both(folder) as servers:
+            yield from against_peer("Short chats, 1 at once", servers, short_chats, 1, 2)
+            yield from against_peer("Short chats, 32 at once", servers, short_chats, 32, 1.6)
+            if has_tools:
+                yield from against_peer("Agent turns", servers, agent_turns, 1, 0.55)
+            yield from against_peer("Next turn of a long chat", servers, long_chats(1), 1, 0.55)
+            yield from against_peer("A long prompt never seen", servers, unseen_chats, 1, 2.25)
+        yield from many_long_chats(folder)
+        yield from generating(folder, has_tools)
 
 
-@dataclass
-class Tally:
-    cpu: float = 0
-    latencies: list[float] = field(default_factory=list)
+def short_chats(run: int) -> tuple[list[workloads.Chat], list[workloads.Chat]]:
+    chats = workloads.short_chats(2600, run)
+    return chats[:200], chats[200:]
 
-    def percentile(self, percent: int) -> float:
-        return 1e3 * statistics.quantiles(self.latencies, n=100, method="inclusive")[percent - 1]
+
+def agent_turns(run: int) -> tuple[list[workloads.Chat], list[workloads.Chat]]:
+    return [], workloads.agent_turns(run)
+
+
+def long_chats(count: int) -> Work:
+    """So many chats take turns. Together they take 32 turns or more, after one each."""
+
+    def work(run: int) -> tuple[list[workloads.Chat], list[workloads.Chat]]:
+        chats = workloads.long_chats(count, 1 + max(32 // count, 2), run)
+        return chats[:count], chats[count:]
+
+    return work
+
+
+def unseen_chats(run: int) -> tuple[list[workloads.Chat], list[workloads.Chat]]:
+    return [], workloads.long_chats(8, 1, RUNS + run)
 
 
 @contextmanager
-def started(*command: object) -> Iterator[Server]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    flags = ["--served-model-name", "m", "--port", port, "--max-model-len", CONTEXT]
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with psutil.Popen(list(map(str, [*command, *flags])), **quiet) as process:
-        try:
-            for _ in range(1200):
-                with socket.socket() as attempt:
-                    if attempt.connect_ex(("127.0.0.1", port)) == 0:
-                        break
-                if process.poll() is not None:
-                    raise RuntimeError(f"{command} ended with status {process.returncode}")
-                time.sleep(0.05)
-            with asyncio.Runner() as runner:
-                yield (server := Server(process, port, runner))
-                for _, _, writer in server.idle:
-                    writer.close()
-        finally:
-            process.terminate()
+def both(folder: Path) -> Iterator[list[Server]]:
+    with started(*tokenlane(folder)) as ours, started(*vllm_rs(folder)) as theirs:
+        yield [ours, theirs]
 
 
-def replay(servers: Sequence[Server], chats: list[workloads.Chat], clients: int) -> list[Tally]:
-    """Each server gets each request once, in up to 24 rounds. Their ids must be equal."""
-    bodies = [json.dumps({"model": "m", "max_tokens": 16, **chat}).encode() for chat in chats]
-    tallies, size = [Tally() for _ in servers], max(len(bodies) // 24, clients * 4 - 3)
-    for at in range(0, len(bodies), size):
-        ids = []
-        for server, tally in zip(servers, tallies, strict=True):
-            tally.cpu -= server.cpu_seconds()
-            answers = server.ask(bodies[at : at + size], clients)
-            tally.cpu += server.cpu_seconds()
-            tally.latencies += [latency for latency, _ in answers]
-            ids.append([json.loads(answer)["token_ids"] for _, answer in answers])
-        if any(other != ids[0] for other in ids):
-            raise RuntimeError(f"The servers' ids differ in the requests from {at} on.")
-    return tallies
+def measure(servers: list[Server], work: Work, clients: int, runs: int = RUNS) -> list[Tally]:
+    found = []
+    for number in range(runs):
+        # The two numbers of clients must not send the same text.
+        for chats in work(clients * 100 + number):
+            bodies = list(map(body_of, chats))
+            tallies = by_turns([Side(server, bodies) for server in servers], clients)
+        found.append(tallies)
+    return median_run(found)
 
 
-@contextmanager
-def with_long_context(model: Path) -> Iterator[Path]:
-    """vllm-rs holds to the context length in config.json, and reads the family from the name."""
-    with tempfile.TemporaryDirectory() as parent:
-        folder = Path(parent, model.name)
-        folder.mkdir()
-        for file in model.iterdir():
-            if file.name != "config.json":
-                (folder / file.name).symlink_to(file.resolve())
-        config = json.loads((model / "config.json").read_text())
-        config["max_position_embeddings"] = CONTEXT
-        (folder / "config.json").write_text(json.dumps(config))
-        yield folder
+def against_peer(
+    name: str, servers: list[Server], work: Work, clients: int, target: float
+) -> Iterator[Row]:
+    ours, theirs = measure(servers, work, clients)
+    yield Row(f"{name}: CPU", ours.cpu_ms, "vllm-rs", theirs.cpu_ms, "ms", at_most=target)
+    yield Row(f"{name}: p50 latency", ours.percentile(50), "vllm-rs", theirs.percentile(50), "ms")
 
 
-def takes_tools(model: Path, chats: list[workloads.Chat]) -> bool:
+def many_long_chats(folder: Path) -> Iterator[Row]:
+    for count in (8, 32, 64, 128):
+        has_target = count == 32
+        with both(folder) as servers:
+            ours, theirs = measure(servers, long_chats(count), 1, RUNS if has_target else 1)
+            name = f"{count} long chats taking turns"
+            target = 0.7 if has_target else None
+            yield Row(f"{name}: CPU", ours.cpu_ms, "vllm-rs", theirs.cpu_ms, "ms", at_most=target)
+    with both(folder) as servers:
+        measure(servers, long_chats(32), 1, runs=1)
+        ours_mib, theirs_mib = (server.resident_mib() for server in servers)
+        yield Row("Memory with 32 long chats", ours_mib, "vllm-rs", theirs_mib, "MiB", at_most=1.25)
+
+
+def generating(folder: Path, has_tools: bool) -> Iterator[Row]:
+    """The engine answers with one token. Each side has a server, and so a cache, of its own."""
+    with ReplayEngine(Tokenizer.load(folder), CONTEXT) as engine:
+        engine.says("")
+        command = tokenlane(folder, "--engine", "vllm", "--engine-url", engine.url)
+        with started(*command) as first, started(*command) as second:
+            runs = []
+            for number in range(RUNS):
+                for chats in long_chats(1)(number):
+                    bodies = list(map(body_of, chats))
+                    tallies = by_turns([Side(first, bodies, CHAT), Side(second, bodies)])
+                    engine.bodies.clear()
+                runs.append(tallies)
+            ours, rendered = median_run(runs)
+            name = "Next turn of a long chat, generating: CPU"
+            yield Row(name, ours.cpu_ms, "rendering it", rendered.cpu_ms, "ms", at_most=1.25)
+            if has_tools:
+                yield from protocols(first, second)
+
+
+def protocols(first: Server, second: Server) -> Iterator[Row]:
+    spellings = {"/v1/responses": workloads.as_responses, "/v1/messages": workloads.as_messages}
+    for offset, (path, spelled) in enumerate(spellings.items()):
+        runs = []
+        for number in range(RUNS):
+            chats = workloads.agent_turns(offset * RUNS + number)
+            other = Side(first, [body_of(spelled(chat)) for chat in chats], path)
+            runs.append(by_turns([other, Side(second, list(map(body_of, chats)), CHAT)]))
+        ours, chat = median_run(runs)
+        name = f"Agent turns through `{path}`: CPU"
+        yield Row(name, ours.cpu_ms, "the chat route", chat.cpu_ms, "ms", at_most=1.15)
+
+
+def takes_tools(model: Path) -> bool:
+    chats = workloads.agent_turns(0)
     try:
         return bool(chats and Renderer(Tokenizer.load(model)).render(**chats[0]))
     except InvalidInput:
         return False
-
-
-def run(model: Path) -> Iterator[Row]:
-    short, agent = workloads.short_chats(6200), workloads.agent_turns()
-    long = list(workloads.growing_chat(88, 152, 4500))
-    works = [("Short chats", short[:200], short[200:], 2.0)]
-    if takes_tools(model, agent):
-        works.append(("Agent turns", [], agent, 1.0))
-    works.append(("Next turn of a long chat", long[:1], long[1:], 0.75))
-    for clients in (1, 32):
-        with with_long_context(model) as folder, ExitStack() as stack:
-            ours = [sys.executable, "-m", "tokenlane", "serve", folder]
-            commands = [ours, [ENVS / "vllm-rs/vllm-rs", "render", folder]]
-            commands += [[*ours, "--segment-cache-mib", 0]] * (clients == 1)
-            servers = [stack.enter_context(started(*command)) for command in commands]
-            for name, warm_up, chats, target in works:
-                replay(servers, warm_up, 1)
-                yield from rows(name, replay(servers, chats, clients), clients, target)
-            ours_mib, theirs_mib = (s.process.memory_info().rss / 2**20 for s in servers[:2])
-            work = f"Resident memory afterwards, {clients} at once"
-            yield Row(work, ours_mib, "vllm-rs", theirs_mib, "MiB", at_most=1)
-
-
-def rows(name: str, tallies: list[Tally], clients: int, target: float) -> Iterator[Row]:
-    ours, theirs, *uncached = (1e3 * tally.cpu / len(tally.latencies) for tally in tallies)
-    name = f"{name}, {clients} at once"
-    yield Row(f"{name}: CPU a request", ours, "vllm-rs", theirs, "ms", at_most=target)
-    for cpu in uncached:
-        yield Row(f"{name}: CPU a request, cache off", cpu, "vllm-rs", theirs, "ms")
-    for percent in (50, 99):
-        ours, theirs = (tally.percentile(percent) for tally in tallies[:2])
-        yield Row(f"{name}: p{percent} latency", ours, "vllm-rs", theirs, "ms")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from benchmarks.bench_http import started
+from benchmarks.servers import started
 from benchmarks.harness import Row, in_env
 from tokenlane import Renderer, Tokenizer
 
