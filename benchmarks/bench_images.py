@@ -10,8 +10,8 @@ from pathlib import Path
 
 from PIL import Image
 
-from benchmarks.servers import started
 from benchmarks.harness import Row, in_env
+from benchmarks.servers import started
 from tokenlane import Renderer, Tokenizer
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"

@@ -6,12 +6,25 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.harness import Row, in_env, median_seconds
-from benchmarks.workloads import growing_chat, short_chats
+from benchmarks.harness import Row, in_env, median_seconds, real_text
+from benchmarks.workloads import Chat, short_chats
 from tokenlane import Renderer, Tokenizer
 
 # About 1,200 tokens of English.
 TURN = 4800
+
+
+def growing_chat(first: int, last: int, chars_a_turn: int) -> Iterator[Chat]:
+    """One conversation at each length from `first` to `last` turns. No message comes twice."""
+    text = real_text()
+    half = chars_a_turn // 2
+    messages = []
+    for index in range(2 * last - 1):
+        at = index * half % (len(text) - half)
+        role = "assistant" if index % 2 else "user"
+        messages.append({"role": role, "content": f"{index}. {text[at : at + half]}"})
+    for turns in range(first, last + 1):
+        yield {"messages": messages[: 2 * turns - 1]}
 
 
 def next_turn(model: str, backend: str, turns: int) -> dict[str, float]:
@@ -35,7 +48,7 @@ def with_transformers(model: str) -> float:
 
 def resident_mib(model: str) -> list[float]:
     """After 100,000 distinct requests, which fill the cache, and after 100,000 more."""
-    renderer, chats, sizes = Renderer(Tokenizer.load(model)), short_chats(1000), []
+    renderer, chats, sizes = Renderer(Tokenizer.load(model)), short_chats(1000, 0), []
     for number in range(200_000):
         system, user = chats[number % 1000]["messages"]
         renderer.render([system, user | {"content": f"{number} {user['content']}"}])

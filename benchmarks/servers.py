@@ -46,7 +46,9 @@ class Server:
     def resident_mib(self) -> float:
         return self.process.memory_info().rss / 2**20
 
-    def ask(self, bodies: Sequence[bytes], clients: int, path: str = RENDER) -> list[tuple[float, bytes]]:
+    def ask(
+        self, bodies: Sequence[bytes], clients: int, path: str = RENDER
+    ) -> list[tuple[float, bytes]]:
         """The latency and the answer of each request."""
         answers: list[tuple[float, bytes]] = [(0, b"")] * len(bodies)
         queue = iter(enumerate(bodies))
@@ -127,7 +129,6 @@ def with_long_context(model: Path) -> Iterator[Path]:
         config["max_position_embeddings"] = CONTEXT
         (folder / "config.json").write_text(json.dumps(config))
         yield folder
-
 
 
 def tokenlane(folder: Path, *flags: object) -> list[object]:

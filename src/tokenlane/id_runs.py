@@ -7,22 +7,31 @@ from typing import NoReturn
 import msgspec
 
 _encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder(list[int]).decode
 
 
 class Run(msgspec.Struct, frozen=True, gc=False):
-    """Consecutive ids, and the same as JSON with a comma before each, ready to be joined."""
+    """Consecutive ids as JSON, with a comma before each, ready to be joined."""
 
-    ids: Sequence[int]
     json: bytes
     count: int
+    # The same ids as numbers. A server passes only the JSON on, so its cache does without these.
+    numbers: Sequence[int] | None = None
 
     @classmethod
-    def of(cls, ids: Sequence[int], compact: Sequence[int] = ()) -> "Run":
-        """`compact` is a smaller copy of the ids, to keep in their place."""
-        return cls(compact or ids, b"," + _encode(ids)[1:-1] if ids else b"", len(ids))
+    def of(cls, ids: Sequence[int]) -> "Run":
+        return cls(json_of(ids), len(ids), ids)
+
+    @property
+    def ids(self) -> Sequence[int]:
+        return _decode(b"[%b]" % self.json[1:]) if self.numbers is None else self.numbers
 
     def __sizeof__(self) -> int:
-        return 8 * self.count + len(self.json)
+        return len(self.json) + (0 if self.numbers is None else 8 * self.count)
+
+
+def json_of(ids: Sequence[int]) -> bytes:
+    return b"," + _encode(ids)[1:-1] if ids else b""
 
 
 _json_of = attrgetter("json")
@@ -64,3 +73,11 @@ def join_json(runs: Sequence[Run]) -> bytes:
 def total(runs: Sequence[Run]) -> int:
     count: int = sum(map(_count_of, runs))
     return count
+
+
+def merged(runs: Sequence[Run]) -> Run:
+    """One run for several. It has numbers if they all do."""
+    json = b"".join(map(_json_of, runs))
+    if any(run.numbers is None for run in runs):
+        return Run(json, total(runs))
+    return Run(json, total(runs), tuple(join_ids(runs)))

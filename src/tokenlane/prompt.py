@@ -31,13 +31,12 @@ class Prompt:
     Get one from `Renderer.render`, `Renderer.extend` or `Prompt.from_ids`.
     """
 
-    # For display: encoding it need not give `ids`.
-    text: str = ""
     media: tuple[Media, ...] = ()
     reply_format: ReplyFormat | None = None
     # The indices of the messages that were left out to make it fit.
     dropped: tuple[int, ...] = ()
     _runs: Sequence[Run] = ()
+    _texts: Sequence[str] = ()
     # Other prompts may share these, so nothing may change them.
     _tools: list[Tool] | None = None
     # What the prompt was rendered from. Only `chat/` looks inside it.
@@ -65,6 +64,13 @@ class Prompt:
         if ids is None:
             ids = self.__dict__["_ids"] = join_ids(self._runs)
         return ids
+
+    @property
+    def text(self) -> str:
+        """For display: encoding it need not give `ids`. It too is built on first use."""
+        if len(self._texts) != 1:
+            self.__dict__["_texts"] = ["".join(self._texts)]
+        return self._texts[0]
 
     @property
     def tools(self) -> list[dict[str, Any]] | None:
@@ -102,13 +108,14 @@ class Prompt:
     def __setstate__(self, state: dict[str, Any]) -> None:
         fields = dict(state)
         fields["_runs"] = [Run.of(state["_runs"])]
+        fields["_texts"] = [fields.pop("text", "")]
         fields["_tools"] = fields.pop("tools", None)
         fields["_conversation"] = fields.pop("_request", None)
         self.__dict__.update(fields)
 
 
 class PromptFields(TypedDict, total=False):
-    text: str
+    _texts: Sequence[str]
     media: tuple[Media, ...]
     reply_format: ReplyFormat | None
     dropped: tuple[int, ...]

@@ -54,7 +54,7 @@ def test_worker_processes_render_images_and_keep_errors_whole():
         error = server.post("/detokenize", json={"tokens": [10**8]}).json()["error"]
         assert (error["code"], error["param"]) == (400, "tokens")
         assert server.metric("tokenlane_pool_workers") == 2
-        assert server.metric("tokenlane_segment_cache_max_bytes") == 2 * 64 * 2**20
+        assert server.metric("tokenlane_segment_cache_max_bytes") == 2 * 256 * 2**20
 
 
 def test_health_and_metrics_follow_a_workers_death_and_recovery(monkeypatch, tmp_path):

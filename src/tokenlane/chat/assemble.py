@@ -26,17 +26,18 @@ def assemble(
 ) -> Prompt:
     """Raises `TooLong` if the prompt has more ids than `limit`."""
     guard = chat_format.guard()
-    tagged = chat_format.write(conversation, guard)
-    if limit is not None and len(tagged) > limit:
-        length = len(guard.untag(tagged)[0])
+    parts = chat_format.write_parts(conversation, guard)
+    if limit is not None and (length := sum(map(len, parts))) > limit:
+        if guard.tag:
+            length = len(guard.untag("".join(parts))[0])
         if (least := chat_format.core.fewest_ids(length, limit)) > limit:
             raise TooLong(least, f"{length} characters, so at least {least} tokens,")
     # Images are placed in the order in which the template wrote them.
     shown = chat_format.arranged(conversation) if chat_format.traits.images else []
-    text, runs, media = _encode(chat_format, conversation, guard, tagged, shown, limit)
+    texts, runs, media = _encode(chat_format, conversation, guard, parts, shown, limit)
     prompt = new_prompt(
         runs,
-        text=text,
+        _texts=texts,
         media=media,
         _tools=tools,
         reply_format=chat_format.reply_format,
@@ -83,15 +84,15 @@ def assemble_next(
     tagged = bridge.write(conversation, guard, keep_history)
     # Pipelines treat the start of a text apart, so a token goes first, and is then taken off.
     lead = end or _lead(chat_format)
-    text, runs, media = _encode(
-        chat_format, conversation, guard, lead + tagged, conversation.messages[-len(new) :]
+    texts, runs, media = _encode(
+        chat_format, conversation, guard, [lead + tagged], conversation.messages[-len(new) :]
     )
     skipped = 1 if lead else 0
     shift = count_ids(prompt) + len(sampled) - skipped
     return new_prompt(
         [*runs_of(prompt), Run.of([*sampled, *join_ids(runs)[skipped:]])],
         like=prompt,
-        text=prompt.text + said + end + text[len(lead) :],
+        _texts=[prompt.text, said, end, "".join(texts)[len(lead) :]],
         media=(*prompt.media, *(replace(item, offset=item.offset + shift) for item in media)),
         _conversation=conversation,
     )
@@ -101,15 +102,18 @@ def _encode(
     chat_format: ChatFormat,
     conversation: Conversation,
     guard: Guard,
-    tagged: str,
+    parts: list[str],
     messages: list[Message],
     limit: int | None = None,
-) -> tuple[str, list[Run], tuple[Media, ...]]:
-    if not (chat_format.traits.images and (images := find_images(messages))):
-        return *chat_format.encode(tagged, conversation, guard), ()
-    slots = Slots(chat_format.core, images, limit)
-    text, runs = chat_format.encode(slots.expand(tagged), conversation, guard)
-    return text, runs, slots.locate(join_ids(runs))
+) -> tuple[list[str], list[Run], tuple[Media, ...]]:
+    """The text in parts and without the guard's tags, its ids, and its images."""
+    slots = None
+    if chat_format.traits.images and (images := find_images(messages)):
+        slots = Slots(chat_format.core, images, limit)
+        parts = [slots.expand("".join(parts))]
+    runs = chat_format.encode(parts, conversation, guard)
+    texts = [guard.untag("".join(parts))[0]] if guard.tag else parts
+    return texts, runs, slots.locate(join_ids(runs)) if slots else ()
 
 
 def _lead(chat_format: ChatFormat) -> str:

@@ -6,13 +6,14 @@ from itertools import chain
 from typing import Any
 
 from tokenlane.chat.calls_as_text import can_write_calls
+from tokenlane.chat.chunks import WORTH_CHUNKING, Chunker
 from tokenlane.chat.conversation import Conversation
 from tokenlane.chat.fitting import TooMuchHistory
 from tokenlane.chat.guard import Guard, Suspects
 from tokenlane.chat.history import arrange, take_turns
 from tokenlane.chat.markers import find_markers
 from tokenlane.chat.media.slots import without_urls
-from tokenlane.chat.segments import Segmenter, SegmentStore
+from tokenlane.chat.segments import Job, Segmenter, SegmentStore
 from tokenlane.chat.templates.budget import Overrun
 from tokenlane.chat.templates.probe import REASONING_FIELDS, SIMPLE_TOOL, Message, Traits, probe
 from tokenlane.chat.templates.template import Template
@@ -41,6 +42,7 @@ class ChatFormat:
         self.markers = find_markers(core, self._template, self.traits, self.reply_format)
         self.suspects = Suspects(self.markers, self._template)
         self._segmenter = Segmenter(core, store, self.markers.control)
+        self._chunker = Chunker(self._segmenter, store, self.key)
 
     def guard(self) -> Guard:
         return Guard(self.suspects)
@@ -53,6 +55,9 @@ class ChatFormat:
 
     def write(self, conversation: Conversation, guard: Guard) -> str:
         """The prompt's text, with the guard's tags still in it."""
+        return "".join(self.write_parts(conversation, guard))
+
+    def write_parts(self, conversation: Conversation, guard: Guard) -> list[str]:
         messages = self.arranged(conversation)
         tools = conversation.tools
         variables = conversation.variables
@@ -65,7 +70,7 @@ class ChatFormat:
             messages = list(map(without_urls, messages))
         if not conversation.trusted:
             if not conversation.harmless:
-                messages = guard.messages(messages)
+                messages = guard.messages(messages, conversation.vetted)
                 tools = tools and guard.value(tools)
             variables = variables and guard.value(variables)
         if conversation.continue_final_message:
@@ -77,7 +82,7 @@ class ChatFormat:
             "add_generation_prompt": conversation.add_generation_prompt,
         }
         try:
-            text = self._run(self._constants | variables | given, conversation.salt)
+            parts = self._run(self._constants | variables | given, conversation.salt)
         except InvalidInput as error:
             if isinstance(error, Overrun) and len(messages) > _MANY_MESSAGES:
                 raise TooMuchHistory(
@@ -86,11 +91,11 @@ class ChatFormat:
                     param="messages",
                 ) from None
             raise InvalidInput(guard.untag(str(error))[0], param=error.param) from None
-        return _cut_at(text, sentinel) if conversation.continue_final_message else text
+        return [_cut_at("".join(parts), sentinel)] if conversation.continue_final_message else parts
 
-    def _run(self, variables: dict[str, Any], salt: str | None) -> str:
+    def _run(self, variables: dict[str, Any], salt: str | None) -> list[str]:
         try:
-            return self._template.render(variables, self._cache, salt)
+            return self._template.parts(variables, self._cache, salt)
         except Overrun:
             raise
         except InvalidInput as error:
@@ -98,13 +103,15 @@ class ChatFormat:
 
     def _run_repaired(
         self, variables: dict[str, Any], salt: str | None, refusal: InvalidInput
-    ) -> str:
+    ) -> list[str]:
         """For a conversation that the template has refused: the first form of it that renders."""
 
-        def attempt(messages: list[Message], tools: list[Message] | None) -> str | InvalidInput:
+        def attempt(
+            messages: list[Message], tools: list[Message] | None
+        ) -> list[str] | InvalidInput:
             given = variables | {"messages": messages, "tools": tools}
             try:
-                return self._template.render(given, self._cache, salt)
+                return self._template.parts(given, self._cache, salt)
             except Overrun:
                 raise
             except InvalidInput as error:
@@ -112,11 +119,11 @@ class ChatFormat:
 
         tools = variables["tools"]
         for form in simpler_forms(tools) if tools else ():
-            if isinstance(outcome := attempt(variables["messages"], form), str):
+            if isinstance(outcome := attempt(variables["messages"], form), list):
                 return outcome
         in_turns = take_turns(variables["messages"], self.traits)
         for form in chain([tools], simpler_forms(tools) if tools else ()):
-            if isinstance(outcome := attempt(in_turns, form), str):
+            if isinstance(outcome := attempt(in_turns, form), list):
                 return outcome
         if not tools:
             raise refusal
@@ -129,14 +136,13 @@ class ChatFormat:
             param="tools",
         )
 
-    def encode(
-        self, tagged: str, conversation: Conversation, guard: Guard
-    ) -> tuple[str, list[Run]]:
-        """The text without the guard's tags, and its ids."""
-        text, forged = guard.untag(tagged)
-        protect = not conversation.trusted
+    def encode(self, parts: list[str], conversation: Conversation, guard: Guard) -> list[Run]:
+        """The ids of a text that may have the guard's tags in it."""
+        job = Job(not conversation.trusted, conversation.salt, not conversation.is_from_json)
         try:
-            return text, self._segmenter.encode(text, forged, protect, conversation.salt)
+            if len(parts) > 1 and self._chunker.is_usable and sum(map(len, parts)) > WORTH_CHUNKING:
+                return self._chunker.encode(parts, guard, job)
+            return self._segmenter.encode(*guard.untag("".join(parts)), job)
         except UnicodeEncodeError:
             conversation.check_strings()
             raise InvalidInput(

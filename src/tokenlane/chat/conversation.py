@@ -1,6 +1,6 @@
 """One conversation and its options, checked and copied."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -30,6 +30,10 @@ class Conversation(msgspec.Struct, frozen=True, kw_only=True):
     salt: str | None
     # Whether the guard is known to have nothing to tag in the messages and tools.
     harmless: bool = False
+    # If not, those of the messages for which it is known.
+    vetted: Sequence[Message] = ()
+    # Whether it came as JSON. A server passes the ids on as JSON too.
+    is_from_json: bool = False
 
     def check_strings(self) -> None:
         check_strings(self.messages, "messages")

@@ -11,7 +11,7 @@ A caller can write a whole marker, or a piece that the template completes:
 
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import accumulate, chain, pairwise, repeat
 from operator import contains
 from typing import Any
@@ -93,11 +93,22 @@ class Guard:
         # The tag is drawn when the first text needs one.
         self.tag = ""
 
-    def messages(self, messages: list[Message]) -> list[Message]:
+    def messages(self, messages: list[Message], vetted: Sequence[Message] = ()) -> list[Message]:
         """Copies of the messages that need tags, and the others as they are."""
-        if self.is_harmless(messages):
+        if not vetted and self.is_harmless(messages):
             return messages
-        return [m if self.is_harmless(m) else self._message(m) for m in messages]
+        known = set(map(id, vetted))
+        return [m if id(m) in known or self.is_harmless(m) else self._message(m) for m in messages]
+
+    def needs_no_tag(self, value: object) -> bool:
+        """Whether a message or some tools need none, in whatever role or place they end up."""
+        if self.is_harmless(value):
+            return True
+        if self._suspects.endings:
+            return False
+        trial = Guard(self._suspects)
+        trial._walk(value)
+        return not trial.tag
 
     def value(self, value: Any) -> Any:
         return value if self.is_harmless(value) else self._walk(value)

@@ -5,18 +5,19 @@ before is found by its bytes. Those values are shared, so nothing may change the
 """
 
 from collections.abc import Hashable
-from itertools import compress, count, repeat
+from itertools import chain, compress, count, repeat
 from operator import attrgetter, not_
+from sys import getsizeof
 from typing import Any
 
 import msgspec
 
 from tokenlane.chat.cache import Cache
 from tokenlane.chat.chat_format import ChatFormat
-from tokenlane.chat.messages import INSTRUCTING_ROLES, normalise
+from tokenlane.chat.messages import normalise
 from tokenlane.chat.templates.probe import Message
 from tokenlane.errors import InvalidInput
-from tokenlane.plain import MAX_NESTING, is_too_deep, plain_copy, too_deep
+from tokenlane.plain import MAX_NESTING, is_too_deep, levels, plain_copy, too_deep
 from tokenlane.tool_definitions import check_tools
 
 # Fewer bytes of messages than this are decoded sooner than they are looked up.
@@ -31,21 +32,28 @@ class JsonTools(bytes):
     """The JSON of a list of tools, or null."""
 
 
-class _Known(msgspec.Struct, frozen=True):
-    value: Any
-    json_bytes: int
-    # The keys of the chat formats whose guards have nothing to tag in it.
-    harmless_for: set[object]
+class _KnownMessage(msgspec.Struct, frozen=True):
+    value: Message
+    size: int
+    is_harmless: bool
 
     def __sizeof__(self) -> int:
-        """At worst, four bytes a character in a string, and more in many small objects."""
-        return 600 + self.json_bytes * (
-            4 if type(self.value) is dict and len(self.value) == 2 else 8
-        )
+        return self.size
+
+
+class _KnownTools(msgspec.Struct, frozen=True):
+    value: list[Message] | None
+    size: int
+    # For each chat format's key, whether its guard has nothing to tag in them.
+    is_harmless: dict[object, bool]
+
+    def __sizeof__(self) -> int:
+        return self.size
 
 
 _decode = msgspec.json.Decoder().decode
-_value_of, _harmless_for = attrgetter("value"), attrgetter("harmless_for")
+_value_of = attrgetter("value")
+_is_harmless = attrgetter("is_harmless")
 
 
 def decode(json: bytes, param: str) -> Any:
@@ -63,64 +71,84 @@ def decode(json: bytes, param: str) -> Any:
 class MessageCache:
     """Reads one call's tools and messages, whether they are JSON or a caller's own objects."""
 
-    __slots__ = ("_cache", "_salt", "_tools", "harmless")
+    __slots__ = ("_cache", "_salt", "_tools", "harmless", "vetted")
 
     def __init__(self, cache: Cache | None, salt: str | None) -> None:
-        self._cache, self._salt = cache, salt
-        self._tools: _Known | None = None
-        # Whether the guard is known to have nothing to tag in them.
+        self._cache = cache
+        self._salt = salt
+        self._tools: _KnownTools | None = None
+        # Whether the guard is known to have nothing to tag in the tools and the messages.
         self.harmless = False
+        # If not, the messages for which that is known.
+        self.vetted: list[Message] = []
 
     def tools(self, tools: Any) -> list[Message] | None:
         if tools is None:
             return None
-        cache, key = self._cache, ("tools", self._salt, tools)
+        cache = self._cache
         if type(tools) is not JsonTools:
-            known = _Known(check_tools(plain_copy(tools, "tools")), 0, set())
-        elif not cache or (known := cache.get(key)) is None:
-            known = _Known(check_tools(decode(tools, "tools")), len(tools), set())
-            if cache:
-                cache.put(key, known)
+            known = _KnownTools(check_tools(plain_copy(tools, "tools")), 0, {})
+        elif not cache:
+            known = _KnownTools(check_tools(decode(tools, "tools")), 0, {})
+        elif (known := cache.get(key := ("tools", self._salt, tools))) is None:
+            value = check_tools(decode(tools, "tools"))
+            known = _KnownTools(value, _size_of(value), {})
+            cache.put(key, known)
         self._tools = known
-        offered: list[Message] | None = known.value
-        return offered
+        return known.value
 
     def messages(self, messages: Any, chat_format: ChatFormat) -> list[Message]:
-        traits, cache = chat_format.traits, self._cache
+        traits = chat_format.traits
         if type(messages) is not JsonMessages:
             return normalise(plain_copy(messages, "messages"), traits)
         if sum(map(len, messages)) <= _WORTH_REMEMBERING:
-            whole, tools = b"[%b]" % b",".join(messages), self._tools
-            self.harmless = chat_format.suspects.cannot_be_in(whole) and _vet(tools, chat_format)
+            whole = b"[%b]" % b",".join(messages)
+            self.harmless = chat_format.suspects.cannot_be_in(whole) and self._vet_tools(
+                chat_format
+            )
             return normalise(decode(whole, "messages"), traits)
         # Where a result needs a name, its shape depends on the call before it.
-        if not cache or (traits.results_need_name and traits.tool_results):
+        if not self._cache or (traits.results_need_name and traits.tool_results):
             return normalise([decode(json, "messages") for json in messages], traits)
-        # Whether a system message is allowed depends on its place, so the first has its own key.
-        keys: list[Hashable] = list(zip(repeat(chat_format.key), repeat(self._salt), messages))
-        keys[0] = ("first", chat_format.key, self._salt, messages[0])
-        known = cache.get_young(keys)
-        new = []
-        for index in list(compress(count(), map(not_, known))):
-            if (found := cache.get(keys[index])) is None:
-                found = _Known(decode(messages[index], "messages"), len(messages[index]), set())
-                new.append(index)
-            known[index] = found
-        shaped = normalise(list(map(_value_of, known)), traits, only=new)
-        for index in new:
-            if chat_format.suspects.cannot_be_in(messages[index]):
-                known[index].harmless_for.add(chat_format.key)
-            else:
-                _vet(known[index], chat_format)
-            if index == 0 or traits.late_system or shaped[index]["role"] not in INSTRUCTING_ROLES:
-                cache.put(keys[index], known[index])
-        self.harmless = all(map(_harmless_for, known)) and _vet(self._tools, chat_format)
+        known = self._known(messages, self._cache, chat_format)
+        shaped = list(map(_value_of, known))
+        self.harmless = all(map(_is_harmless, known)) and self._vet_tools(chat_format)
+        if not self.harmless:
+            self.vetted = list(compress(shaped, map(_is_harmless, known)))
         return shaped
 
+    def _known(
+        self, messages: JsonMessages, cache: Cache, chat_format: ChatFormat
+    ) -> list[_KnownMessage]:
+        keys: list[Hashable] = list(zip(repeat(chat_format.key), repeat(self._salt), messages))
+        known = cache.get_many(keys)
+        new = list(compress(count(), map(not_, known)))
+        # An error names a message by its index, so the new ones are shaped in their places.
+        values: list[Any] = [None] * len(messages)
+        for index in new:
+            values[index] = decode(messages[index], "messages")
+        normalise(values, chat_format.traits, only=new)
+        guard = chat_format.guard()
+        for index in new:
+            value = values[index]
+            is_harmless = chat_format.suspects.cannot_be_in(messages[index]) or guard.needs_no_tag(
+                value
+            )
+            known[index] = _KnownMessage(value, _size_of(value), is_harmless)
+            cache.put(keys[index], known[index])
+        return known
 
-def _vet(known: _Known | None, chat_format: ChatFormat) -> bool:
-    if known is None:
-        return True
-    if chat_format.key not in known.harmless_for and chat_format.guard().is_harmless(known.value):
-        known.harmless_for.add(chat_format.key)
-    return chat_format.key in known.harmless_for
+    def _vet_tools(self, chat_format: ChatFormat) -> bool:
+        known = self._tools
+        if known is None:
+            return True
+        if chat_format.key not in known.is_harmless:
+            known.is_harmless[chat_format.key] = chat_format.guard().needs_no_tag(known.value)
+        return known.is_harmless[chat_format.key]
+
+
+def _size_of(value: object) -> int:
+    """Keys count too, since a client can make them as long as it likes."""
+    items = list(chain.from_iterable(levels(value)))
+    keys = chain.from_iterable(filter(dict.__instancecheck__, items))
+    return sum(map(getsizeof, items)) + sum(map(len, keys))

@@ -9,7 +9,7 @@ from tokenlane.chat.chat_format import ChatFormat
 from tokenlane.chat.conversation import Conversation, conversation_of, template_variables
 from tokenlane.chat.fitting import TooLong, TooMuchHistory, drop_oldest
 from tokenlane.chat.markers import special_tokens
-from tokenlane.chat.message_cache import MessageCache
+from tokenlane.chat.message_cache import JsonMessages, MessageCache
 from tokenlane.chat.segments import SegmentStore
 from tokenlane.chat.tools import tools_for_template
 from tokenlane.errors import InvalidInput
@@ -100,6 +100,8 @@ class Renderer:
             trusted=trust_control_tokens,
             salt=cache_salt,
             harmless=message_cache.harmless,
+            vetted=message_cache.vetted,
+            is_from_json=type(messages) is JsonMessages,
         )
         try:
             try:

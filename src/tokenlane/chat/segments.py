@@ -2,8 +2,10 @@
 
 Backends find added tokens first and encode each gap between them alone. So where the same split
 can be made here, a gap's ids depend on nothing but its text, and can be cached.
+`chunks.py` spares a long prompt most of this work.
 """
 
+import math
 import re
 from array import array
 from bisect import bisect_left
@@ -12,11 +14,12 @@ from itertools import compress, count
 from operator import not_
 from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from tokenlane.chat.cache import Cache
 from tokenlane.chat.hazards import find_hazard
-from tokenlane.id_runs import Run
+from tokenlane.id_runs import Run, json_of
 from tokenlane.model.load import Model
 from tokenlane.model.pipeline import AddedToken, Component, steps
 from tokenlane.once import Once
@@ -46,8 +49,23 @@ class SegmentStore:
             lambda: Core(Model(core.info, later), core.backend_choice) if differs else core
         )
 
-    def shared(self, ids: list[int]) -> tuple[int, ...]:
-        return tuple(map(self._ints().__getitem__, ids))
+    def compact(self, ids: list[int]) -> Run:
+        """A run that is small enough to keep."""
+        # Shared int objects are quick to copy into a prompt's list, but slow to look up here. That
+        # pays only for a long gap.
+        if len(ids) < _FEW_IDS:
+            return Run(json_of(ids), len(ids), array("I", ids))
+        return Run(json_of(ids), len(ids), tuple(map(self._ints().__getitem__, ids)))
+
+
+class Job(Struct, frozen=True):
+    """How one prompt is encoded."""
+
+    # Whether no gap may encode to a control token.
+    protect: bool = False
+    salt: str | None = None
+    # Whether its ids will be read as numbers, and not only passed on as JSON.
+    wants_numbers: bool = True
 
 
 class Segmenter:
@@ -67,11 +85,18 @@ class Segmenter:
         # Honest text can encode to the unknown token, so that special token is not guarded.
         self._unknown_id = core.id_of(settings.unk_token) if settings.unk_token else settings.unk_id
         self._control_ids = {core.added_ids[marker] for marker in control} - {self._unknown_id}
+        # A normalizer can make a marker out of other text, as can a model that has it as a word.
+        self._text_can_be_control = bool(store.hazard) or any(
+            map(core.is_in_model, self._control_ids)
+        )
 
     def encode(
-        self, text: str, forged: Sequence[int], protect: bool, salt: str | None
+        self, text: str, forged: Sequence[int], job: Job, most_kept: float = math.inf
     ) -> list[Run]:
-        """`forged` holds the positions of a caller's characters, which no marker may cover."""
+        """`forged` holds the positions of a caller's characters, which no marker may cover.
+
+        A gap of over `most_kept` characters is not put into the cache.
+        """
         pieces = self._split(text, forged)
         gaps = pieces[::2]
         markers = pieces[1::2]
@@ -81,14 +106,24 @@ class Segmenter:
             text.encode()  # Raises for half a surrogate pair.
             ids = self._core.encode(text)
             written = sum(self._tokens[marker].id in self._control_ids for marker in markers)
-            if not protect or sum(map(self._control_ids.__contains__, ids)) <= written:
+            if not job.protect or sum(map(self._control_ids.__contains__, ids)) <= written:
                 return [Run.of(ids)]
         if self._strips:
             _strip_gaps(gaps, [self._tokens[marker] for marker in markers])
         runs: list[Run] = [_EMPTY] * len(pieces)
         runs[1::2] = map(self._runs.__getitem__, markers)
-        runs[::2] = self._encode_gaps(gaps, protect, salt)
+        runs[::2] = self._encode_gaps(gaps, job, most_kept, bool(forged))
         return runs
+
+    def chunk_openers(self) -> list[str]:
+        """The added tokens before which a text can always be cut, and each side encoded alone."""
+        if not self._store.cache:
+            return []
+        tokens = self._tokens
+        # No token that begins earlier can reach into one whose first character is inside none.
+        unsafe = {char for content in tokens for char in content[1:]}
+        unsafe |= {content[0] for content, token in tokens.items() if token.lstrip}
+        return [content for content in tokens if content[0] not in unsafe]
 
     def _split(self, text: str, forged: Sequence[int]) -> list[str]:
         """The text as a gap, an added token, a gap and so on. A forged marker stays in its gap."""
@@ -110,41 +145,48 @@ class Segmenter:
         token = self._tokens[content]
         return token.special or token.id in self._control_ids
 
-    def _encode_gaps(self, gaps: list[str], protect: bool, salt: str | None) -> list[Run]:
+    def _encode_gaps(
+        self, gaps: list[str], job: Job, most_kept: float, has_forged: bool
+    ) -> list[Run]:
         store = self._store
-        cache = self._store.cache
-        keys: list[Hashable] = list(gaps) if salt is None else [(salt, gap) for gap in gaps]
+        cache = store.cache
+        salt = job.salt
+        keys: Sequence[Hashable] = gaps if salt is None else [(salt, gap) for gap in gaps]
         if store.first_gap_differs:
-            keys[0] = (salt, gaps[0], "first")
-        runs: list[Any] = cache.get_young(keys) if cache else [None] * len(gaps)
-        misses = 0
+            keys = [(salt, gaps[0], "first"), *keys[1:]]
+        runs: list[Any] = cache.get_many(keys) if cache else [None] * len(gaps)
+        # A gap can come twice, and the cache need not take it.
+        encoded: dict[Hashable, Run] = {}
         # This loops over only the gaps that were not found, which in a long chat are few.
         for index in list(compress(count(), map(not_, runs))):
-            if not cache or (run := cache.get(keys[index])) is None:
-                run = self._encode_gap(gaps[index], index == 0, protect, keys[index])
-                misses += 1
-            runs[index] = run
+            key = keys[index]
+            if key not in encoded:
+                gap = gaps[index]
+                ids, is_plain = self._encode_gap(gap, index == 0, job.protect, has_forged)
+                if not (cache and is_plain):
+                    encoded[key] = Run.of(ids)
+                else:
+                    run = store.compact(ids) if job.wants_numbers else Run(json_of(ids), len(ids))
+                    encoded[key] = run
+                    if len(gap) <= most_kept:
+                        cache.put(key, run)
+            runs[index] = encoded[key]
         if cache:
-            store.hits += len(gaps) - misses
-            store.misses += misses
+            store.hits += len(gaps) - len(encoded)
+            store.misses += len(encoded)
         return runs
 
-    def _encode_gap(self, gap: str, is_first: bool, protect: bool, key: Hashable) -> Run:
-        store = self._store
-        core = self._core if is_first else store.later_core()
+    def _encode_gap(
+        self, gap: str, is_first: bool, protect: bool, has_forged: bool
+    ) -> tuple[list[int], bool]:
+        """The ids, and whether they are the same with and without protection."""
+        core = self._core if is_first else self._store.later_core()
         gap.encode()  # Raises for half a surrogate pair, which no cached gap can hold.
         # Any marker still in a gap is the caller's.
-        ids = core.encode(gap, "none" if self._splitter.search(gap) else "all")
-        if not self._control_ids.isdisjoint(ids):
-            # A normalizer, or a Unigram model, can make a marker out of other text.
-            return Run.of(self._spelled_out(core.encode(gap, "none")) if protect else ids)
-        if not store.cache:
-            return Run.of(ids)
-        # Shared int objects are quick to copy into a prompt's list, but slow to look up here. That
-        # pays only for a long gap.
-        run = Run.of(ids, array("I", ids) if len(ids) < _FEW_IDS else store.shared(ids))
-        store.cache.put(key, run)
-        return run
+        ids = core.encode(gap, "none" if has_forged and self._splitter.search(gap) else "all")
+        if not self._text_can_be_control or self._control_ids.isdisjoint(ids):
+            return ids, True
+        return self._spelled_out(core.encode(gap, "none")) if protect else ids, False
 
     def _spelled_out(self, ids: list[int]) -> list[int]:
         """The ids with each control token replaced by the ids of its characters."""

@@ -23,4 +23,4 @@ def truncate(tokenizer: Tokenizer, prompt: Prompt, count: int, side: Side) -> Pr
         )
     ids = prompt.ids[start : start + count]
     text = tokenizer.decode(ids)
-    return new_prompt([Run.of(ids)], like=prompt, text=text, media=media, _conversation=None)
+    return new_prompt([Run.of(ids)], like=prompt, _texts=[text], media=media, _conversation=None)

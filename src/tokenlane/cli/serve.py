@@ -3,7 +3,7 @@
 import os
 import sys
 
-from tokenlane.chat.renderer import DEFAULT_CACHE_BYTES, Renderer, chat_format_of
+from tokenlane.chat.renderer import Renderer, chat_format_of
 from tokenlane.cli import pool_flags
 from tokenlane.cli import serve_flags as flags
 from tokenlane.cli.options import ChatTemplate, Model, Revision, template_source
@@ -24,6 +24,8 @@ from tokenlane.server.settings import (
 from tokenlane.service.settings import DEFAULT_REQUEST_SECONDS, EngineSettings, Settings
 from tokenlane.tokenizer.tokenizer import Tokenizer
 
+# This holds about 70 chats of 150,000 tokens.
+DEFAULT_CACHE_MIB = 256
 _NO_ENGINE = "With no --engine it tokenizes and renders. To get replies too, try `make chat`."
 
 
@@ -37,7 +39,7 @@ def serve(
     reply_format: flags.ReplyFormat = None,
     default_chat_template_kwargs: flags.DefaultChatTemplateKwargs = None,
     override_generation_config: flags.OverrideGenerationConfig = None,
-    segment_cache_mib: flags.SegmentCacheMib = DEFAULT_CACHE_BYTES >> 20,
+    segment_cache_mib: flags.SegmentCacheMib = DEFAULT_CACHE_MIB,
     host: flags.Host = "127.0.0.1",
     port: flags.Port = 8000,
     api_server_count: flags.ApiServerCount = 1,

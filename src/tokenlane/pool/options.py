@@ -23,6 +23,7 @@ class PoolOptions(TypedDict, total=False):
 class EncodeOptions(TypedDict, total=False):
     """The keywords of `Tokenizer.encode`."""
 
+    pair: str | None
     add_special_tokens: bool
     split_special_tokens: bool
     max_length: int | None

@@ -117,7 +117,9 @@ class TokenizerPool:
         """As `Tokenizer.encode`."""
         if not isinstance(text, str):
             check_text(text, "text")
-        return await run(self, jobs.encode, text, options, chars=len(text))
+        pair = options.get("pair")
+        chars = len(text) + (len(pair) if isinstance(pair, str) else 0)
+        return await run(self, jobs.encode, text, options, chars=chars)
 
     async def decode(self, ids: Iterable[int], **options: Unpack[DecodeOptions]) -> str:
         """As `Tokenizer.decode`."""

@@ -37,7 +37,7 @@ class Translations:
 
     def each(self, translate: Callable[[bytes], T], items: Iterable[bytes], param: str) -> list[T]:
         items = list(items)
-        results = self._cache.get_young(zip(repeat(translate), repeat(self._salt), items))
+        results = self._cache.get_many(list(zip(repeat(translate), repeat(self._salt), items)))
         for index, result in enumerate(results):
             if result is None:
                 results[index] = self.one(translate, items[index], f"{param}[{index}]")

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from tokenlane.chat.renderer import Renderer
+from tokenlane.chat.renderer import Renderer, control_ids
 from tokenlane.reply.text import TextDecoder
 from tokenlane.tokenizer.tokenizer import core_of
 
@@ -13,11 +13,12 @@ class TokenView(Struct):
     text: str
     # In hex, with spaces between.
     bytes: str
-    # Whether it is an added token, which a model reads as structure.
+    # Whether it is a control token, which only a template may write.
     control: bool
 
 
 def view_tokens(renderer: Renderer, ids: list[int]) -> list[TokenView]:
     core = core_of(renderer.tokenizer)
     decoder, table = TextDecoder(core, (), False), core.vocabulary().bytes
-    return [TokenView(i, decoder.push(i), table[i].hex(" "), i in core.added) for i in ids]
+    control = control_ids(renderer)
+    return [TokenView(i, decoder.push(i), table[i].hex(" "), i in control) for i in ids]

@@ -51,6 +51,10 @@ class Core:
             return token.content
         return (self.backend.spelling(token_id) or "") if token_id < self._model_size else ""
 
+    def is_in_model(self, token_id: int) -> bool:
+        """Whether the model's own vocabulary may have this id, besides the added tokens."""
+        return token_id < self._model_size
+
     def id_of(self, spelling: str) -> int | None:
         token_id = self.added_ids.get(spelling)
         return self.backend.id_of(spelling) if token_id is None else token_id

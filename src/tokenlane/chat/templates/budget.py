@@ -141,7 +141,11 @@ class Budget:
         return "".join([self.made(str(value)) for value in values])
 
     def output(self, parts: Iterable[str]) -> str:
-        """Join what a template or a macro wrote."""
+        """Join what a macro wrote."""
+        return "".join(self.collect(parts))
+
+    def collect(self, parts: Iterable[str]) -> list[str]:
+        """What a template or a macro wrote, part by part."""
         kept: list[str] = []
         size = 0
         rest = iter(parts)
@@ -150,7 +154,7 @@ class Budget:
             size += sum(map(len, some))
             if size > BASE_CHARS and size > (limit := self._output_limit()):
                 raise Overrun.because(f"it writes over {limit} characters")
-        return "".join(kept)
+        return kept
 
     def before_format(self, pattern: object, values: object, style: Literal["%", "{"]) -> None:
         """At worst, each field of the pattern holds all the values, padded to its width."""

@@ -55,10 +55,12 @@ class Template:
         except (RecursionError, SyntaxError, ValueError, MemoryError) as error:
             raise _invalid(f"cannot be compiled ({error})") from None
 
-    def render(
-        self, variables: dict[str, Any], cache: Cache | None = None, salt: str | None = None
-    ) -> str:
+    def render(self, variables: dict[str, Any]) -> str:
         """`variables` must be plain JSON values: a template can call their methods."""
+        return "".join(self.parts(variables, None, None))
+
+    def parts(self, variables: dict[str, Any], cache: Cache | None, salt: str | None) -> list[str]:
+        """As `render`, with the text in the parts in which the template wrote it."""
         names = defaultdict(_MISSING, self._sandbox.globals | variables)
         run = _Run(self._sandbox, names, None, self._blocks)
         if not self._blocks:
@@ -68,7 +70,7 @@ class Template:
         run.cache = cache
         run.salt = salt
         try:
-            return run.budget.output(self._write(run))
+            return run.budget.collect(self._write(run))
         except Refusal as error:
             problem = f"refuses this conversation: {error}"
         except Overrun:

@@ -10,7 +10,7 @@ from transformers import TokenizersBackend
 
 from tokenlane.chat.chat_format import ChatFormat
 from tokenlane.chat.renderer import DEFAULT_CACHE_BYTES
-from tokenlane.chat.segments import Segmenter, SegmentStore
+from tokenlane.chat.segments import Job, Segmenter, SegmentStore
 from tokenlane.errors import LoadError
 from tokenlane.once import Once
 from tokenlane.tokenizer.backends import Match
@@ -99,7 +99,7 @@ class Loaded:
             encode_part = core.encode_head if side == "right" else core.encode_tail
             return encode_part(text, match, room)
         if match == "all" and self._added.search(text):
-            runs = self._segmenter.encode(text, (), False, None)
+            runs = self._segmenter.encode(text, (), Job())
             return list(chain.from_iterable(run.ids for run in runs))
         return core.encode(text, match) if len(text) > CHUNK_CHARS else None
 

@@ -7,6 +7,7 @@ from typing import Any
 from transformers import TokenizersBackend
 
 from tokenlane.chat.guard import Guard
+from tokenlane.chat.segments import Job
 from tokenlane.errors import InvalidInput
 from tokenlane.id_runs import join_ids
 from tokenlane.integrations.transformers._batch import ENCODE_WITH
@@ -35,7 +36,7 @@ def protected_arguments(
 
     def encode(tagged: str) -> list[int]:
         text, forged = guard.untag(tagged)
-        return list(join_ids(segmenter.encode(text, forged, True, None)))
+        return list(join_ids(segmenter.encode(text, forged, Job(protect=True))))
 
     given["conversation"] = plain_copy(given["conversation"], "conversation")
     for name, value in (given | variables).items():
