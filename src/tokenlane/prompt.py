@@ -36,6 +36,7 @@ class Prompt:
     # The indices of the messages that were left out to make it fit.
     dropped: tuple[int, ...] = ()
     _runs: Sequence[Run] = ()
+    _count = 0
     _texts: Sequence[str] = ()
     # Other prompts may share these, so nothing may change them.
     _tools: list[Tool] | None = None
@@ -108,6 +109,7 @@ class Prompt:
     def __setstate__(self, state: dict[str, Any]) -> None:
         fields = dict(state)
         fields["_runs"] = [Run.of(state["_runs"])]
+        fields["_count"] = len(state["_runs"])
         fields["_texts"] = [fields.pop("text", "")]
         fields["_tools"] = fields.pop("tools", None)
         fields["_conversation"] = fields.pop("_request", None)
@@ -128,7 +130,13 @@ def new_prompt(
 ) -> Prompt:
     """A prompt of these runs. Fields that are not given come from `like`."""
     prompt = Prompt()
-    prompt.__dict__.update(like.__dict__ if like else (), _runs=runs, _ids=None, **fields)
+    own = prompt.__dict__
+    if like:
+        own |= like.__dict__
+        own["_ids"] = None
+    own |= fields
+    own["_runs"] = runs
+    own["_count"] = total(runs)
     return prompt
 
 
@@ -149,7 +157,7 @@ def tools_of(prompt: Prompt) -> list[Tool] | None:
 
 
 def count_ids(prompt: Prompt) -> int:
-    return total(prompt._runs)
+    return prompt._count
 
 
 def ids_json(prompt: Prompt) -> bytes:

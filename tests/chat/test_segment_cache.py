@@ -101,7 +101,7 @@ def test_a_next_turn_encodes_only_what_is_new(monkeypatch):
     encode = backend.encode
     monkeypatch.setattr(backend, "encode", lambda t, match: seen.append(t) or encode(t, match))
     renderer.render([*chat, says("user", "Three")])
-    assert seen == ["user\nThree"]
+    assert seen == ["<|im_start|>user\nThree<|im_end|>\n"]
 
 
 def test_salts_share_nothing():

@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any
 
 from tokenlane.chat.calls_as_text import can_write_calls
-from tokenlane.chat.chunks import WORTH_CHUNKING, Chunker
+from tokenlane.chat.chunks import Chunker
 from tokenlane.chat.conversation import Conversation
 from tokenlane.chat.fitting import TooMuchHistory
 from tokenlane.chat.guard import Guard, Suspects
@@ -140,7 +140,7 @@ class ChatFormat:
         """The ids of a text that may have the guard's tags in it."""
         job = Job(not conversation.trusted, conversation.salt, not conversation.is_from_json)
         try:
-            if len(parts) > 1 and self._chunker.is_usable and sum(map(len, parts)) > WORTH_CHUNKING:
+            if len(parts) > 1 and self._chunker.is_usable:
                 return self._chunker.encode(parts, guard, job)
             return self._segmenter.encode(*guard.untag("".join(parts)), job)
         except UnicodeEncodeError:

@@ -1,4 +1,4 @@
-"""A shortcut for long prompts: the ids of whole messages, found by the text that a template wrote.
+"""A shortcut: the ids of whole messages, found by the text that a template wrote.
 
 Searching all of a long prompt for its added tokens costs more than the template does. But a
 template writes its text in parts, and usually opens a part with a message's first token. The text
@@ -6,8 +6,7 @@ from one such part to the next is a chunk. Its ids depend on nothing else, so th
 """
 
 import re
-from collections.abc import Hashable
-from itertools import compress, count, pairwise
+from itertools import compress, count, pairwise, repeat
 from operator import not_
 
 from tokenlane.chat.guard import Guard
@@ -15,12 +14,8 @@ from tokenlane.chat.segments import Job, Segmenter, SegmentStore
 from tokenlane.id_runs import Run, merged
 from tokenlane.tokenizer.literals import any_of
 
-# A shorter prompt is split sooner than it is cut into chunks.
-WORTH_CHUNKING = 4096
 # A chunk of more runs is likely a whole history in one part, which changes with each turn.
 _MOST_RUNS = 128
-# A gap that is all of its chunk but for so many characters is not cached a second time.
-_FRAME_CHARS = 80
 
 
 class Chunker:
@@ -38,21 +33,22 @@ class Chunker:
         cache = self._store.cache
         assert cache
         chunks = self._chunks(parts, guard.tag)
-        owner = (self._key, job.salt, job.protect)
-        keys: list[Hashable] = [(owner, chunk) for chunk in chunks]
+        keys = list(zip(repeat(self._key), repeat(job.salt), repeat(job.protect), chunks))
         runs = cache.get_many(keys)
         missing = list(compress(count(), map(not_, runs)))
         self._store.hits += len(runs) - len(missing)
         for index in missing:
-            chunk = chunks[index]
-            text, forged = guard.untag(chunk)
-            # A tag is never the same again, so then the gaps are all that is worth keeping.
-            is_lasting = len(text) == len(chunk)
-            most_kept = len(chunk) - _FRAME_CHARS if is_lasting else len(chunk)
-            own = self._segmenter.encode(text, forged, job, max(most_kept, _FRAME_CHARS))
-            runs[index] = merged(own)
-            if is_lasting and len(own) <= _MOST_RUNS:
-                cache.put(keys[index], runs[index])
+            text, forged = guard.untag(chunks[index])
+            run = None if forged else self._segmenter.encode_message(text, job)
+            if run is None:
+                own = self._segmenter.encode(text, forged, job)
+                run = merged(own)
+                # A tag is never the same again, so then the gaps are all that is worth keeping.
+                if forged or len(own) > _MOST_RUNS:
+                    runs[index] = run
+                    continue
+            runs[index] = run
+            cache.put(keys[index], run)
         return runs
 
     def _chunks(self, parts: list[str], tag: str) -> list[str]:
@@ -60,5 +56,5 @@ class Chunker:
         if tag:
             # The token at the start of such a part may be the caller's text.
             starts = [start for start in starts if tag not in parts[start]]
-        bounds = [0, *starts, len(parts)]
+        bounds = [*starts, len(parts)] if starts[:1] == [0] else [0, *starts, len(parts)]
         return ["".join(parts[start:end]) for start, end in pairwise(bounds)]

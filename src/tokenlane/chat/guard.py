@@ -101,11 +101,11 @@ class Guard:
         return [m if id(m) in known or self.is_harmless(m) else self._message(m) for m in messages]
 
     def needs_no_tag(self, value: object) -> bool:
-        """Whether a message or some tools need none, in whatever role or place they end up."""
-        if self.is_harmless(value):
-            return True
+        """Whether a value needs none, in whatever role or place it ends up."""
         if self._suspects.endings:
             return False
+        if type(value) is not str and self.is_harmless(value):
+            return True
         trial = Guard(self._suspects)
         trial._walk(value)
         return not trial.tag

@@ -83,7 +83,7 @@ def take_turns(messages: list[Message], traits: Traits) -> list[Message]:
 def _may_have_parallel_calls(messages: list[Message]) -> bool:
     """Every render asks this, so it runs no loop in Python."""
     calls = list(filter(None, map(dict.get, messages, repeat("tool_calls"))))
-    if sum(map(len, calls)) > len(calls):
+    if calls and sum(map(len, calls)) > len(calls):
         return True
     # Some agents send each of the calls in a message of its own.
     return len(calls) > 1 and "assistantassistant" in "".join(map(_role_of, messages))

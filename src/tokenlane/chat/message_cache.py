@@ -14,7 +14,7 @@ import msgspec
 
 from tokenlane.chat.cache import Cache
 from tokenlane.chat.chat_format import ChatFormat
-from tokenlane.chat.messages import normalise
+from tokenlane.chat.messages import is_plain_text, normalise
 from tokenlane.chat.templates.probe import Message
 from tokenlane.errors import InvalidInput
 from tokenlane.plain import MAX_NESTING, is_too_deep, levels, plain_copy, too_deep
@@ -22,6 +22,8 @@ from tokenlane.tool_definitions import check_tools
 
 # Fewer bytes of messages than this are decoded sooner than they are looked up.
 _WORTH_REMEMBERING = 2048
+# What a message of a role and a text takes, besides the text.
+_PLAIN_MESSAGE_BYTES = 250
 
 
 class JsonMessages(list[bytes]):
@@ -63,6 +65,8 @@ def decode(json: bytes, param: str) -> Any:
         raise too_deep(param) from None
     except ValueError as error:
         raise InvalidInput(f"{param} is not valid JSON: {error}.", param=param) from None
+    if is_plain_text(value):
+        return value
     if json.count(b"{") + json.count(b"[") > MAX_NESTING and is_too_deep(value):
         raise too_deep(param)
     return value
@@ -131,10 +135,13 @@ class MessageCache:
         guard = chat_format.guard()
         for index in new:
             value = values[index]
-            is_harmless = chat_format.suspects.cannot_be_in(messages[index]) or guard.needs_no_tag(
-                value
-            )
-            known[index] = _KnownMessage(value, _size_of(value), is_harmless)
+            if is_plain_text(value):
+                size = _PLAIN_MESSAGE_BYTES + getsizeof(value["content"])
+                is_harmless = guard.needs_no_tag(value["content"])
+            else:
+                size = _size_of(value)
+                is_harmless = guard.needs_no_tag(value)
+            known[index] = _KnownMessage(value, size, is_harmless)
             cache.put(keys[index], known[index])
         return known
 

@@ -39,15 +39,23 @@ def normalise(
     call_names: dict[object, str] = {}
     for index in range(len(messages)) if only is None else only:
         message = messages[index]
-        # Most messages are only a usual role and a text, and need nothing done to them.
-        is_pair = traits.string_content and type(message) is dict and len(message) == 2
-        if is_pair and message.get("role") in _PLAIN_ROLES and type(message.get("content")) is str:
+        if traits.string_content and is_plain_text(message):
             continue
         try:
             _normalise(message, traits, call_names)
         except _Problem as problem:
             raise InvalidInput(f"{param}[{index}] {problem}", param=param) from None
     return list(messages)
+
+
+def is_plain_text(message: object) -> bool:
+    """Whether a message is only a usual role and a text, as most are."""
+    return (
+        type(message) is dict
+        and len(message) == 2
+        and message.get("role") in _PLAIN_ROLES
+        and type(message.get("content")) is str
+    )
 
 
 def as_parts(content: Content) -> list[Message]:

@@ -2,10 +2,9 @@
 
 Backends find added tokens first and encode each gap between them alone. So where the same split
 can be made here, a gap's ids depend on nothing but its text, and can be cached.
-`chunks.py` spares a long prompt most of this work.
+`chunks.py` spares a prompt most of this work.
 """
 
-import math
 import re
 from array import array
 from bisect import bisect_left
@@ -29,6 +28,9 @@ from tokenlane.tokenizer.literals import any_of
 
 _EMPTY = Run.of(())
 _FEW_IDS = 128
+# A message's frame has at most four added tokens, and so much other text, such as its role.
+_MOST_PIECES = 9
+_FRAME_CHARS = 16
 
 
 class SegmentStore:
@@ -49,8 +51,10 @@ class SegmentStore:
             lambda: Core(Model(core.info, later), core.backend_choice) if differs else core
         )
 
-    def compact(self, ids: list[int]) -> Run:
+    def compact(self, ids: list[int], job: "Job") -> Run:
         """A run that is small enough to keep."""
+        if not job.wants_numbers:
+            return Run(json_of(ids), len(ids))
         # Shared int objects are quick to copy into a prompt's list, but slow to look up here. That
         # pays only for a long gap.
         if len(ids) < _FEW_IDS:
@@ -90,30 +94,31 @@ class Segmenter:
             map(core.is_in_model, self._control_ids)
         )
 
-    def encode(
-        self, text: str, forged: Sequence[int], job: Job, most_kept: float = math.inf
-    ) -> list[Run]:
-        """`forged` holds the positions of a caller's characters, which no marker may cover.
-
-        A gap of over `most_kept` characters is not put into the cache.
-        """
+    def encode(self, text: str, forged: Sequence[int], job: Job) -> list[Run]:
+        """`forged` holds the positions of a caller's characters, which no marker may cover."""
         pieces = self._split(text, forged)
         gaps = pieces[::2]
         markers = pieces[1::2]
-        if not forged and not self._store.cache:
-            # With nothing to cache or to escape, the backend can take the text whole. That is safe
-            # if it finds no more control tokens than the template wrote.
-            text.encode()  # Raises for half a surrogate pair.
-            ids = self._core.encode(text)
-            written = sum(self._tokens[marker].id in self._control_ids for marker in markers)
-            if not job.protect or sum(map(self._control_ids.__contains__, ids)) <= written:
-                return [Run.of(ids)]
+        # With nothing to cache or to escape, the backend can take the text whole.
+        if not (forged or self._store.cache) and (ids := self._encode_whole(text, markers, job)):
+            return [Run.of(ids)]
         if self._strips:
             _strip_gaps(gaps, [self._tokens[marker] for marker in markers])
         runs: list[Run] = [_EMPTY] * len(pieces)
         runs[1::2] = map(self._runs.__getitem__, markers)
-        runs[::2] = self._encode_gaps(gaps, job, most_kept, bool(forged))
+        runs[::2] = self._encode_gaps(gaps, job, bool(forged))
         return runs
+
+    def encode_message(self, text: str, job: Job) -> Run | None:
+        """For a text with no forged marker that is one gap in a small frame. None for any other."""
+        pieces = self._splitter.split(text)
+        if len(pieces) > _MOST_PIECES:
+            return None
+        if sum(sorted(map(len, pieces[::2]))[:-1]) > _FRAME_CHARS:
+            return None
+        ids = self._encode_whole(text, pieces[1::2], job)
+        self._store.misses += bool(ids)
+        return self._store.compact(ids, job) if ids else None
 
     def chunk_openers(self) -> list[str]:
         """The added tokens before which a text can always be cut, and each side encoded alone."""
@@ -124,6 +129,16 @@ class Segmenter:
         unsafe = {char for content in tokens for char in content[1:]}
         unsafe |= {content[0] for content, token in tokens.items() if token.lstrip}
         return [content for content in tokens if content[0] not in unsafe]
+
+    def _encode_whole(self, text: str, markers: list[str], job: Job) -> list[int] | None:
+        """None if the backend finds more control tokens than the template wrote."""
+        text.encode()  # Raises for half a surrogate pair.
+        ids = self._core.encode(text)
+        if job.protect and self._text_can_be_control:
+            written = sum(self._tokens[marker].id in self._control_ids for marker in markers)
+            if sum(map(self._control_ids.__contains__, ids)) > written:
+                return None
+        return ids
 
     def _split(self, text: str, forged: Sequence[int]) -> list[str]:
         """The text as a gap, an added token, a gap and so on. A forged marker stays in its gap."""
@@ -145,9 +160,7 @@ class Segmenter:
         token = self._tokens[content]
         return token.special or token.id in self._control_ids
 
-    def _encode_gaps(
-        self, gaps: list[str], job: Job, most_kept: float, has_forged: bool
-    ) -> list[Run]:
+    def _encode_gaps(self, gaps: list[str], job: Job, has_forged: bool) -> list[Run]:
         store = self._store
         cache = store.cache
         salt = job.salt
@@ -161,15 +174,12 @@ class Segmenter:
         for index in list(compress(count(), map(not_, runs))):
             key = keys[index]
             if key not in encoded:
-                gap = gaps[index]
-                ids, is_plain = self._encode_gap(gap, index == 0, job.protect, has_forged)
-                if not (cache and is_plain):
-                    encoded[key] = Run.of(ids)
+                ids, is_plain = self._encode_gap(gaps[index], index == 0, job.protect, has_forged)
+                if cache and is_plain:
+                    encoded[key] = store.compact(ids, job)
+                    cache.put(key, encoded[key])
                 else:
-                    run = store.compact(ids) if job.wants_numbers else Run(json_of(ids), len(ids))
-                    encoded[key] = run
-                    if len(gap) <= most_kept:
-                        cache.put(key, run)
+                    encoded[key] = Run.of(ids)
             runs[index] = encoded[key]
         if cache:
             store.hits += len(gaps) - len(encoded)

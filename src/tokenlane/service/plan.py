@@ -48,7 +48,10 @@ class Plan(Struct, frozen=True):
 
     @property
     def prompt_tokens(self) -> int:
-        return sum([count_ids(rendered.prompt) for rendered in self.prompts])
+        count = 0
+        for rendered in self.prompts:
+            count += count_ids(rendered.prompt)
+        return count
 
     def max_tokens(self, prompt: Prompt) -> int | None:
         """The most ids that a reply may have, if the request or the context limits them."""

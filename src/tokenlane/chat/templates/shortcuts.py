@@ -19,6 +19,7 @@ _OF_LOOP = {
     "first": "{0}.index0 == 0",
     "last": "{0}.index0 + 1 == {0}.length",
 }
+_OF_DICT = "({0}[{1}] if {1} in {0} else absent[{1}])"
 _TESTS = {
     "string": "isinstance(..., str)",
     "defined": "(not isinstance(..., Undefined))",
@@ -60,7 +61,7 @@ class ShortcutGenerator(CodeGenerator):
             quick = "{0}.__dict__.get({1}, absent[{1}])"
         elif not hasattr(dict, node.attr):
             kind = "dict"
-            quick = "{0}.get({1}, absent[{1}])"
+            quick = _OF_DICT
         else:
             super().visit_Getattr(node, frame)
             return
@@ -69,8 +70,7 @@ class ShortcutGenerator(CodeGenerator):
     def visit_Getitem(self, node: nodes.Getitem, frame: Frame) -> None:
         key = node.arg.value if isinstance(node.arg, nodes.Const) else None
         if isinstance(key, str) and not hasattr(dict, key):
-            quick = "{0}.get({1}, absent[{1}])"
-            self.by_type(node.node, key, "dict", quick, "environment.getitem({0}, {1})", frame)
+            self.by_type(node.node, key, "dict", _OF_DICT, "environment.getitem({0}, {1})", frame)
         else:
             super().visit_Getitem(node, frame)
 
