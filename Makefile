@@ -62,12 +62,12 @@ $(ENVS)/run/.ready: pyproject.toml | $(UV)
 
 # tokenizers 1.x, without transformers.
 $(ENVS)/light/.ready: pyproject.toml | $(UV)
-	$(call install,-e . 'tokenizers>=1' --group test --group lint)
+	$(call install,-e . 'tokenizers>=1' --group test --group makers --group lint)
 	touch $@
 
 # Beside transformers: tokenizers 0.2x and fastokens.
 $(ENVS)/beside/.ready: pyproject.toml | $(UV)
-	$(call install,-e '.[transformers]' --group test)
+	$(call install,-e '.[transformers]' --group test --group makers)
 	touch $@
 
 # The lowest version of each dependency that pyproject.toml allows.

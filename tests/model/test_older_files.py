@@ -101,7 +101,7 @@ REMOTE = {"tokenizer_config.json": {"auto_map": {"AutoTokenizer": ["own.Own", No
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        (REMOTE | {"tiktoken.model": ""}, "needs remote code"),
+        (REMOTE | {"qwen.vocab": ""}, "needs remote code"),
         (REMOTE | {"tokenizer.model": ""}, "needs remote code"),
         ({"tokenizer.model": "IQ== 0\nIg== 1\n"}, "tiktoken ranks"),
         ({"tokenizer.model": ""}, "not a valid SentencePiece model"),

@@ -97,6 +97,8 @@ def _normalise(message: object, traits: Traits, call_names: dict[object, str]) -
         _check_role(message, traits)
     if type(message.get("content")) is not str or not traits.string_content:
         message["content"] = _content(message, traits)
+    if role == "tool" and traits.results_as_json:
+        message["content"] = _as_json(message["content"])
     if len(message) == 2:  # It has only a role and a content.
         return
     for field in REASONING_FIELDS:
@@ -158,7 +160,8 @@ def _content(message: Message, traits: Traits) -> Content:
     if not isinstance(content, list | tuple):
         raise _Problem('has a "content" that is not a string, a list of parts or null.')
     parts = [part for item in content if (part := _part(item, message, traits))]
-    keeps_parts = traits.text_parts and message["role"] == "user" and parts
+    may_have_parts = message["role"] == "user" or traits.parts_in_any_role
+    keeps_parts = traits.text_parts and may_have_parts and parts
     if keeps_parts or not traits.string_content or any(part["type"] == "image" for part in parts):
         return parts
     return "\n".join(part["text"] for part in parts)
@@ -185,6 +188,20 @@ def _part(part: Any, message: Message, traits: Traits) -> Message | None:
         message["reasoning_content"] = f"{message.get('reasoning_content', '')}{text}"
         return None
     return {"type": "text", "text": text}
+
+
+def _as_json(content: Content) -> str:
+    """This is done before the guard looks, since a JSON escape could hide a marker from it."""
+    parts = as_parts(content)
+    if any(part["type"] == "image" for part in parts):
+        raise _lacks("images in tool results", "Send the image in a user message")
+    text = "\n\n".join(filter(None, (part["text"] for part in parts)))
+    try:
+        written = json.dumps(json.loads(text or "{}"), ensure_ascii=False)
+        written.encode()  # Raises if an escape stood for half a surrogate pair.
+    except (ValueError, RecursionError):
+        return json.dumps(text, ensure_ascii=False)
+    return written
 
 
 def _normalise_calls(message: Message, traits: Traits, call_names: dict[object, str]) -> None:

@@ -94,6 +94,11 @@ class Folder:
                 return self.path / file
         return None
 
+    def config_name(self) -> str:
+        """Mistral's and Meta's own folders have a params.json in place of a config.json."""
+        is_original = self.has("params.json") and not self.has("config.json")
+        return "params.json" if is_original else "config.json"
+
     def json(self, name: str) -> Config:
         """The JSON object in a file, or an empty one if there is no such file."""
         if not self.has(name):

@@ -13,7 +13,9 @@ from tokenlane.model import layout
 from tokenlane.model.files import Folder
 from tokenlane.model.gguf.header import header_bytes
 from tokenlane.model.hub_cache import Snapshot, Unwritable, store
+from tokenlane.model.info import read_templates
 from tokenlane.model.loaders import LOADERS, vocabulary_files
+from tokenlane.model.mistral_files import TEKKEN
 from tokenlane.model.weights import safetensors_header
 
 if TYPE_CHECKING:
@@ -24,7 +26,7 @@ _ADDED_TOKENS = "added_tokens.json"
 _VIDEO_CONFIG = "video_preprocessor_config.json"
 _PART = r"\w[\w.+-]*"
 _SOURCE = re.compile(rf"({_PART}(?:/{_PART})?)(?:/((?:{_PART}/)*{_PART}\.gguf))?", re.ASCII)
-_FILE_NAME = re.compile(r"[^/]*\.(gguf|json|model|txt)")
+_FILE_NAME = re.compile(r"[^/]*\.(gguf|json|model|model\.v\w+|tiktoken|txt)")
 _SAFE_PATH = re.compile(r"(?!.*\.\.)\w[^\\:\0]*")
 
 
@@ -59,6 +61,8 @@ def fetch(repository: str, revision: str | None, *, inspecting: bool = False) ->
         wanted = _wanted(name, remote.names, file, inspecting)
         new.record_absent(config for config in layout.CONFIGS if config not in remote.names)
         for wanted_file in wanted:
+            if wanted_file == "tokenizer.json" and TEKKEN in remote.names:
+                _download_tekken_if_needed(remote, new.folder)
             _download(remote, wanted_file, new.folder.path)
     except (HubFailure, Unwritable) as failure:
         if cached is None:
@@ -109,6 +113,12 @@ def _wanted(repository: str, names: set[str], file: str | None, inspecting: bool
         wanted.append(_VIDEO_CONFIG)
         wanted += [name for name in (*layout.WEIGHT_INDEXES, layout.WEIGHTS) if name in names][:1]
     return [name for name in wanted if name in names] + vocabulary
+
+
+def _download_tekken_if_needed(remote: "Repository", folder: Folder) -> None:
+    """Beside a tokenizer.json, it is read only to choose a template for a model that has none."""
+    if not read_templates(folder, folder.json("tokenizer_config.json")):
+        _download(remote, TEKKEN, folder.path)
 
 
 def _download(remote: "Repository", name: str, snapshot: Path) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from tokenlane.errors import LoadError
+from tokenlane.model import built_in
 from tokenlane.model.added_tokens import named_tokens
 from tokenlane.model.files import Config, Folder, read_text
 from tokenlane.model.pipeline import AddedToken
@@ -32,6 +33,8 @@ class ModelInfo:
     logit_width: int | None = None
     # "default" is the template in use unless another is asked for by name.
     chat_templates: dict[str, str] = field(default_factory=dict)
+    # The name of our own template, if that is the default because the model has none.
+    built_in_template: str | None = None
     named_tokens: dict[str, str] = field(default_factory=dict)
     tokenizer_config: Config = field(default_factory=dict)
     config: Config = field(default_factory=dict)
@@ -43,29 +46,41 @@ class ModelInfo:
 def read_info(
     name: str, folder: Folder, tokenizer_config: Config, added: Iterable[AddedToken]
 ) -> ModelInfo:
-    config = folder.json("config.json")
+    config = folder.json(folder.config_name())
     generation_config = folder.json("generation_config.json")
     contents = {token.id: token.content for token in added}
     named = named_tokens(tokenizer_config)
-    eos = [token_id for token_id, content in contents.items() if content == named.get("eos_token")]
+    ends = [named.get("eos_token"), *_further_end_tokens(tokenizer_config)]
+    eos = [token_id for token_id, content in contents.items() if content in ends]
     # Some models name these tokens only by their ids. A null in the tokenizer's config means none.
     for key in ("bos_token", "eos_token", "pad_token"):
         token_id = text_config(config).get(f"{key}_id")
         if key not in tokenizer_config and type(token_id) is int and token_id in contents:
             named[key] = contents[token_id]
+    templates = read_templates(folder, tokenizer_config)
+    built_in_name = None
+    if not templates and (found := built_in.find_template(config, tokenizer_config)):
+        built_in_name, templates["default"] = found
     bulky = ("added_tokens_decoder", "chat_template")
     return ModelInfo(
         name=name,
         context_length=context_length(config, tokenizer_config),
         end_ids=sorted({*eos, *end_ids(config, generation_config)}),
         logit_width=positive_size(text_config(config).get("vocab_size")),
-        chat_templates=read_templates(folder, tokenizer_config),
+        chat_templates=templates,
+        built_in_template=built_in_name,
         named_tokens=named,
         tokenizer_config={k: v for k, v in tokenizer_config.items() if k not in bulky},
         config=config,
         generation_config=generation_config,
         processor_config=read_processor_config(folder),
     )
+
+
+def _further_end_tokens(tokenizer_config: Config) -> list[object]:
+    """A loader lists these for a family whose files do not say what ends a turn."""
+    tokens = tokenizer_config.get("end_tokens")
+    return tokens if isinstance(tokens, list) else []
 
 
 def read_processor_config(folder: Folder) -> Config:

@@ -8,6 +8,7 @@ from tokenlane.errors import LoadError
 
 CONFIGS = (
     "config.json",
+    "params.json",
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tokenlane.errors import LoadError
-from tokenlane.model import hub, layout
+from tokenlane.model import hub, layout, mistral_files
 from tokenlane.model.added_tokens import apply_config
 from tokenlane.model.files import Config, Folder, open_ranges
 from tokenlane.model.gguf.header import MAGIC, read_metadata
 from tokenlane.model.gguf.load import load_gguf
-from tokenlane.model.info import ModelInfo, read_info
+from tokenlane.model.info import ModelInfo, read_info, read_templates
 from tokenlane.model.loaders import LOADERS, loader_for, main_file, vocabulary_files
 from tokenlane.model.older_files import refuse_remote_code
 from tokenlane.model.pipeline import Pipeline
@@ -53,6 +53,10 @@ def read_model(name: str, file: Path) -> Model:
         return Model(*load_gguf(name, read_metadata(file)))
     folder = Folder(file.parent)
     pipeline, config = loader_for(file).read(file, tokenizer_config(folder))
+    # Without a template of its own, a Mistral model follows the version in its tekken file.
+    has_both = file.name == "tokenizer.json" and folder.has(mistral_files.TEKKEN)
+    if has_both and not read_templates(folder, config):
+        config |= mistral_files.tekken_chat_settings(folder.path / mistral_files.TEKKEN)
     pipeline = apply_config(pipeline, config)
     return Model(read_info(name, folder, config, pipeline.added_tokens), pipeline)
 

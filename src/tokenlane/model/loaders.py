@@ -4,11 +4,12 @@ A new kind is one more row of `LOADERS`. Folders, hub downloads and error messag
 table. GGUF has no row, since such a file can have any name and replaces the configs as well.
 """
 
+import re
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from tokenlane.model import layout, older_files
+from tokenlane.model import layout, mistral_files, older_files, tiktoken_files
 from tokenlane.model.files import Config, read_bytes
 from tokenlane.model.pipeline import Pipeline, parse_pipeline
 
@@ -19,19 +20,34 @@ class Loader(NamedTuple):
     # From the main file and the tokenizer config, to the pipeline and that config with any
     # defaults filled in.
     read: Callable[[Path, Config], tuple[Pipeline, Config]]
-    # It also reads a file of any other name that ends in this, if the user names that file.
-    suffix: str | None = None
+    # It also reads a file of any other name that matches this, if the user names that file.
+    other_names: str | None = None
 
 
 def _read_tokenizer_json(file: Path, config: Config) -> tuple[Pipeline, Config]:
     return parse_pipeline(read_bytes(file), str(file)), config
 
 
+def _read_model_file(file: Path, config: Config) -> tuple[Pipeline, Config]:
+    if tiktoken_files.holds_ranks(file):
+        return tiktoken_files.read_rank_file(file, config)
+    return older_files.read_sentencepiece_model(file, config)
+
+
+def _versioned(version: str) -> Loader:
+    read = mistral_files.read_versioned_sentencepiece
+    return Loader((f"tokenizer.model.{version}",), read, rf".*\.model\.{version}")
+
+
 _TOKENIZER_JSON = Loader(("tokenizer.json",), _read_tokenizer_json)
 # A folder is read by the first row whose files it has.
 LOADERS = (
     _TOKENIZER_JSON,
-    Loader(("tokenizer.model",), older_files.read_sentencepiece_model, suffix=".model"),
+    Loader((mistral_files.TEKKEN,), mistral_files.read_tekken, r".*tekken.*\.json"),
+    *map(_versioned, ("v7m1", "v7", "v3", "v2", "v1")),
+    Loader(("tiktoken.model",), tiktoken_files.read_rank_file, r".*\.tiktoken"),
+    Loader(("tokenizer.tok.json",), tiktoken_files.read_grok, r".*\.tok\.json"),
+    Loader(("tokenizer.model",), _read_model_file, r".*\.model"),
     Loader(("spiece.model",), older_files.read_sentencepiece_model),
     Loader(("vocab.json", "merges.txt"), older_files.read_vocab_and_merges),
     Loader(("vocab.txt",), older_files.read_wordpiece_vocab),
@@ -50,8 +66,8 @@ def vocabulary_files(names: Collection[str]) -> tuple[str, ...]:
 def loader_for(file: Path) -> Loader:
     """A file that no row claims is taken for a `tokenizer.json` under another name."""
     by_name = [loader for loader in LOADERS if file.name in loader.files]
-    by_suffix = [loader for loader in LOADERS if file.suffix == loader.suffix]
-    return [*by_name, *by_suffix, _TOKENIZER_JSON][0]
+    by_pattern = [loader for loader in LOADERS if re.fullmatch(loader.other_names or "", file.name)]
+    return [*by_name, *by_pattern, _TOKENIZER_JSON][0]
 
 
 def main_file(file: Path) -> Path:

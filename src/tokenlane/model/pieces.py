@@ -16,7 +16,7 @@ NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 MARKER = re.compile(r"<[^ ]+>|\[[^ ]+\]")
 # The work of deriving merges is the sum of the squares of the pieces' lengths. A real vocabulary of
 # 262,000 pieces needs an eighth of this.
-_MAX_MERGE_WORK = 2**27
+MAX_MERGE_WORK = 2**27
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,11 @@ class Pieces:
         )
 
     def corrupt(self, cause: str) -> LoadError:
-        return LoadError(f"{self.origin} has no valid vocabulary: {cause}. Download it again.")
+        return corrupt(self.origin, cause)
+
+
+def corrupt(origin: str, cause: str) -> LoadError:
+    return LoadError(f"{origin} has no valid vocabulary: {cause}. Download it again.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,7 +99,7 @@ def unigram_pipeline(pieces: Pieces, rules: Normalization, unknown_id: int | Non
 
 def _merges(pieces: Pieces) -> list[tuple[str, str]]:
     """Every way to join two pieces into a third, the best result first."""
-    if sum(len(spelling) ** 2 for spelling in pieces.spellings) > _MAX_MERGE_WORK:
+    if sum(len(spelling) ** 2 for spelling in pieces.spellings) > MAX_MERGE_WORK:
         raise pieces.corrupt("its tokens are absurdly long")
     ids = pieces.ids
     # Among equal scores, as for runs of spaces, the leftmost pair is joined first. So the left

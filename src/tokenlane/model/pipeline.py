@@ -10,7 +10,7 @@ from tokenlane.errors import LoadError
 # One step of a `tokenizer.json`. Its "type" decides which other keys it has.
 Component = dict[str, Any]
 MAX_TOKEN_ID = 2**24
-_Id = Annotated[int, msgspec.Meta(ge=0, lt=MAX_TOKEN_ID)]
+TokenId = Annotated[int, msgspec.Meta(ge=0, lt=MAX_TOKEN_ID)]
 
 
 class AddedToken(msgspec.Struct, frozen=True):
@@ -152,5 +152,5 @@ def _added_around(post_processor: Component | None) -> tuple[tuple[int, ...], tu
             raise ValueError(f"unknown post-processor {step['type']!r}")
     text_at = ids.index(None)
     return msgspec.convert(
-        (ids[:text_at], ids[text_at + 1 :]), tuple[tuple[_Id, ...], tuple[_Id, ...]]
+        (ids[:text_at], ids[text_at + 1 :]), tuple[tuple[TokenId, ...], tuple[TokenId, ...]]
     )

@@ -1,6 +1,5 @@
 """SentencePiece's `tokenizer.model`, a protocol buffer of which only a few fields matter."""
 
-import re
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -40,17 +39,11 @@ _VARINT = 0
 _WITH_LENGTH = 2
 _FIXED_SIZES = {1: 8, 5: 4}
 _MAX_FIELDS = 2**21
-_TIKTOKEN_LINE = re.compile(rb"[\w+/=]+ \d+\r?\n")
 
 
 def read_sentencepiece(path: Path) -> tuple[Pipeline, Config]:
     """The pipeline, and what the file says that a `tokenizer_config.json` would."""
     data = read_bytes(path)
-    if _TIKTOKEN_LINE.match(data):
-        raise LoadError(
-            f"{path} holds tiktoken ranks, without the split pattern and special tokens that "
-            "its model's code adds. Use a copy of the model that has a tokenizer.json."
-        )
     try:
         listed, trainer, normalizer = _parse(data, str(path))
         names = {

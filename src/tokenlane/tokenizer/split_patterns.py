@@ -21,6 +21,9 @@ _ASCII_CASED_WORDS = (
     f"{_LEAD}{_ASCII_UPPER}*{_ASCII_LOWER}+",
     f"{_LEAD}{_ASCII_UPPER}+{_ASCII_LOWER}*",
 )
+# Kimi's, in which a run of Han characters is a word of its own.
+_HAN = r"[\p{Han}]+"
+_WORDS_WITHOUT_HAN = tuple(word.replace(r"\p{M}]", r"\p{M}&&[^\p{Han}]]") for word in _CASED_WORDS)
 
 # A pattern with one of these ends a piece wherever a word ends.
 _WORDS = {
@@ -30,6 +33,7 @@ _WORDS = {
     r"[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+",
     *_CASED_WORDS,
     *(f"{word}{_CONTRACTION}?" for word in _CASED_WORDS),
+    *(f"{word}{_CONTRACTION}?" for word in _WORDS_WITHOUT_HAN),
     *_ASCII_CASED_WORDS,
     *(f"{word}{_ASCII_CONTRACTION}?" for word in _ASCII_CASED_WORDS),
 }
@@ -44,6 +48,7 @@ _OTHERS = {
     r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*",
     r" ?[\p{P}\p{S}]+[\r\n]*",
     r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+""",
+    _HAN,
     "[一-龥぀-ゟ゠-ヿ]+",
     *(r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+"),
 }

@@ -79,6 +79,11 @@ class Traits:
     user_after_results: bool = True
     # Set where the template writes no calls, and we write them into the content in this format.
     call_notation: ReplyFormat | None = None
+    # A template asks for each of these two by setting a variable of that name.
+    # A result's content comes as JSON text: its own if it is JSON, and otherwise a JSON string.
+    results_as_json: bool = False
+    # Content that came as parts stays so in every role, not only in a user's message.
+    parts_in_any_role: bool = False
     # Every word that its source could use as a message's key.
     keys: frozenset[str] = frozenset()
     # What it writes for a user, an assistant and another user message.
@@ -132,6 +137,8 @@ class _Prober:
             images=text_parts and USER in with_image and with_image.split() != in_parts.split(),
             reasoning=_OTHER in self._render([user, reply | thought], generation_prompt=False),
             needs_tool_list=self._no_tools is not None,
+            results_as_json="results_as_json" in self._template.names,
+            parts_in_any_role="parts_in_any_role" in self._template.names,
             keys=self._template.keys,
             dialogue=self._render([user, reply, follow_up]),
             finished=self._render([user, reply], generation_prompt=False),
@@ -218,6 +225,8 @@ class _Prober:
             results = [self._result(id_) for id_ in result_ids]
             return self._render([*opening, caller | {"tool_calls": calls}, *results], [SIMPLE_TOOL])
 
+        if "results_in_order" in self._template.names:
+            return False  # It writes ids, and asks for the calls' order all the same.
         ids = (_SHORT_ID, _OTHER_ID)
         swapped = (_OTHER_ID, _SHORT_ID)
         return written(ids, ids) not in (written(swapped, ids), written(ids, swapped))
