@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tests.chat.helpers import TOOL, calls, result, says
 from tests.support import load, tricky_text
 from tokenlane import InvalidInput, Renderer
-from tokenlane.chat import message_cache
+from tokenlane.chat import message_cache, segments
 from tokenlane.chat.cache import Cache
 from tokenlane.chat.message_cache import JsonMessages, JsonTools
 from tokenlane.chat.renderer import store_of
@@ -21,6 +21,7 @@ MODELS = ["smollm2", "qwen3", "llama-3.1", "gpt-oss", "deepseek-v3", "mistral-ne
 
 @pytest.fixture(autouse=True)
 def _every_chat_counts_as_long(monkeypatch):
+    monkeypatch.setattr(segments, "_SHORT_CHARS", 0)
     monkeypatch.setattr(message_cache, "_WORTH_REMEMBERING", 0)
 
 

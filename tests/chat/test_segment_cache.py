@@ -8,11 +8,17 @@ from hypothesis import strategies as st
 from tests.chat.helpers import says
 from tests.support import BACKENDS, MODELS, folder, load, tricky_text
 from tokenlane import Renderer, Tokenizer
+from tokenlane.chat import segments
 from tokenlane.chat.renderer import store_of
 from tokenlane.prompt import ids_json
 from tokenlane.tokenizer.tokenizer import core_of
 
 VERBATIM = "{% for m in messages %}{{ m.content }}{% endfor %}"
+
+
+@pytest.fixture(autouse=True)
+def _no_prompt_is_too_short_to_cache(monkeypatch):
+    monkeypatch.setattr(segments, "_SHORT_CHARS", 0)
 
 
 def ids_of(renderer, text, **options):

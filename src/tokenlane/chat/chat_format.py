@@ -139,8 +139,9 @@ class ChatFormat:
     def encode(self, parts: list[str], conversation: Conversation, guard: Guard) -> list[Run]:
         """The ids of a text that may have the guard's tags in it."""
         job = Job(not conversation.trusted, conversation.salt, not conversation.is_from_json)
+        is_long = sum(map(len, parts)) > self._segmenter.too_short_to_cache
         try:
-            if len(parts) > 1 and self._chunker.is_usable:
+            if is_long and len(parts) > 1 and self._chunker.is_usable:
                 return self._chunker.encode(parts, guard, job)
             return self._segmenter.encode(*guard.untag("".join(parts)), job)
         except UnicodeEncodeError:

@@ -28,6 +28,8 @@ from tokenlane.tokenizer.literals import any_of
 
 _EMPTY = Run.of(())
 _FEW_IDS = 128
+# tokenizers 1.x encodes a prompt of so many characters sooner than its parts are looked up.
+_SHORT_CHARS = 512
 # A message's frame has at most four added tokens, and so much other text, such as its role.
 _MOST_PIECES = 9
 _FRAME_CHARS = 16
@@ -76,6 +78,7 @@ class Segmenter:
     def __init__(self, core: Core, store: SegmentStore, control: frozenset[str]) -> None:
         self._core = core
         self._store = store
+        self.too_short_to_cache = _SHORT_CHARS if core.backend.name == "tokenizers-1" else 0
         normalizes = any(steps(core.pipeline.normalizer))
         self._tokens = {
             token.content: token
@@ -96,12 +99,13 @@ class Segmenter:
 
     def encode(self, text: str, forged: Sequence[int], job: Job) -> list[Run]:
         """`forged` holds the positions of a caller's characters, which no marker may cover."""
+        skips_cache = not self._store.cache or len(text) <= self.too_short_to_cache
+        # With nothing to cache or to escape, the backend can take the text whole.
+        if skips_cache and not forged and (ids := self._encode_whole(text, job)):
+            return [Run.of(ids)]
         pieces = self._split(text, forged)
         gaps = pieces[::2]
         markers = pieces[1::2]
-        # With nothing to cache or to escape, the backend can take the text whole.
-        if not (forged or self._store.cache) and (ids := self._encode_whole(text, markers, job)):
-            return [Run.of(ids)]
         if self._strips:
             _strip_gaps(gaps, [self._tokens[marker] for marker in markers])
         runs: list[Run] = [_EMPTY] * len(pieces)
@@ -116,8 +120,7 @@ class Segmenter:
             return None
         if sum(sorted(map(len, pieces[::2]))[:-1]) > _FRAME_CHARS:
             return None
-        ids = self._encode_whole(text, pieces[1::2], job)
-        self._store.misses += bool(ids)
+        ids = self._encode_whole(text, job)
         return self._store.compact(ids, job) if ids else None
 
     def chunk_openers(self) -> list[str]:
@@ -130,14 +133,16 @@ class Segmenter:
         unsafe |= {content[0] for content, token in tokens.items() if token.lstrip}
         return [content for content in tokens if content[0] not in unsafe]
 
-    def _encode_whole(self, text: str, markers: list[str], job: Job) -> list[int] | None:
+    def _encode_whole(self, text: str, job: Job) -> list[int] | None:
         """None if the backend finds more control tokens than the template wrote."""
         text.encode()  # Raises for half a surrogate pair.
         ids = self._core.encode(text)
         if job.protect and self._text_can_be_control:
+            markers = self._splitter.findall(text)
             written = sum(self._tokens[marker].id in self._control_ids for marker in markers)
             if sum(map(self._control_ids.__contains__, ids)) > written:
                 return None
+        self._store.misses += bool(self._store.cache)
         return ids
 
     def _split(self, text: str, forged: Sequence[int]) -> list[str]:
