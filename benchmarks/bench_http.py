@@ -31,13 +31,12 @@ CHAT = "/v1/chat/completions"
 def run(model: Path) -> Iterator[Row]:
     has_tools = takes_tools(model)
     with with_long_context(model) as folder:
-        with both(folder) as servers:
-            yield from against_peer("Short chats, 1 at once", servers, short_chats, 1, 2)
-            yield from against_peer("Short chats, 32 at once", servers, short_chats, 32, 1.6)
-            if has_tools:
-                yield from against_peer("Agent turns", servers, agent_turns, 1, 0.55)
-            yield from against_peer("Next turn of a long chat", servers, long_chats(1), 1, 0.55)
-            yield from against_peer("A long prompt never seen", servers, unseen_chats, 1, 2.25)
+        yield from against_peer("Short chats, 1 at once", folder, short_chats, 1, 2)
+        yield from against_peer("Short chats, 32 at once", folder, short_chats, 32, 1.6)
+        if has_tools:
+            yield from against_peer("Agent turns", folder, agent_turns, 1, 0.55)
+        yield from against_peer("Next turn of a long chat", folder, long_chats(1), 1, 0.55)
+        yield from against_peer("A long prompt never seen", folder, unseen_chats, 1, 2.25)
         yield from many_long_chats(folder)
         yield from generating(folder, has_tools)
 
@@ -74,18 +73,17 @@ def both(folder: Path) -> Iterator[list[Server]]:
 def measure(servers: list[Server], work: Work, clients: int, runs: int = RUNS) -> list[Tally]:
     found = []
     for number in range(runs):
-        # The two numbers of clients must not send the same text.
-        for chats in work(clients * 100 + number):
+        for chats in work(number):
             bodies = list(map(body_of, chats))
             tallies = by_turns([Side(server, bodies) for server in servers], clients)
         found.append(tallies)
     return median_run(found)
 
 
-def against_peer(
-    name: str, servers: list[Server], work: Work, clients: int, target: float
-) -> Iterator[Row]:
-    ours, theirs = measure(servers, work, clients)
+def against_peer(name: str, folder: Path, work: Work, clients: int, target: float) -> Iterator[Row]:
+    # Both servers are new, since vllm-rs gets slower at long prompts after other work.
+    with both(folder) as servers:
+        ours, theirs = measure(servers, work, clients)
     yield Row(f"{name}: CPU", ours.cpu_ms, "vllm-rs", theirs.cpu_ms, "ms", at_most=target)
     yield Row(f"{name}: p50 latency", ours.percentile(50), "vllm-rs", theirs.percentile(50), "ms")
 

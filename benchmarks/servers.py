@@ -28,6 +28,12 @@ HEAD = (
 )
 
 
+def cpu_seconds(process: psutil.Process) -> float:
+    """Of all its threads and children, by Linux's precise clock for a process."""
+    family = [process, *process.children(recursive=True)]
+    return sum(time.clock_gettime((~member.pid << 3) | 2) for member in family)
+
+
 @dataclass
 class Server:
     process: psutil.Process
@@ -39,9 +45,7 @@ class Server:
     )
 
     def cpu_seconds(self) -> float:
-        """Of all its threads and children."""
-        family = [self.process, *self.process.children(recursive=True)]
-        return sum(time.clock_gettime((~member.pid << 3) | 2) for member in family)
+        return cpu_seconds(self.process)
 
     def resident_mib(self) -> float:
         return self.process.memory_info().rss / 2**20
@@ -156,10 +160,13 @@ def by_turns(sides: Sequence[Side], clients: int = 1) -> list[Tally]:
     """Each side gets each of its requests once, in up to 24 rounds. Rendered ids must be equal."""
     count = len(sides[0].bodies)
     tallies = [Tally() for _ in sides]
+    order = list(zip(sides, tallies, strict=True))
     size = max(count // 24, clients * 4 - 3)
     for at in range(0, count, size):
         ids = set()
-        for side, tally in zip(sides, tallies, strict=True):
+        # The side that goes first finds colder CPU caches, so the order changes with each round.
+        order.reverse()
+        for side, tally in order:
             tally.cpu -= side.server.cpu_seconds()
             answers = side.server.ask(side.bodies[at : at + size], clients, side.path)
             tally.cpu += side.server.cpu_seconds()

@@ -2,9 +2,6 @@
 
 import gzip
 import json
-import shutil
-import socket
-import subprocess
 import time
 from contextlib import suppress
 
@@ -12,7 +9,8 @@ import openai
 import pytest
 
 from tests.engines.replay import ReplayEngine, event, events
-from tests.engines.serving import QUESTION, Front, eventually, free_port, replayed
+from tests.engines.serving import QUESTION, Front, eventually, replayed
+from tests.proxies import nginx
 from tests.server.test_protocol import connected, post
 from tests.serving import serve
 from tests.support import folder, load
@@ -90,33 +88,16 @@ def test_a_stream_over_http_1_0_is_not_chunked(front):
     assert [block[:6] for block in stream.split(b"\n\n")] == [b"data: "] * 4 + [b""]
 
 
-def test_behind_nginx_a_stream_is_prompt_and_its_failure_raises(front, tmp_path):
-    if not (program := shutil.which("nginx", path="/usr/sbin:/usr/bin:/usr/local/bin")):
-        pytest.skip("needs nginx")
-    port = free_port()
-    folders = "".join(
-        f"{kind}_temp_path {tmp_path};"
-        for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
-    )
-    (tmp_path / "nginx.conf").write_text(
-        f"daemon off; master_process off; pid {tmp_path}/pid; error_log stderr; events {{}}"
-        f"http {{ access_log off; {folders} server {{ listen 127.0.0.1:{port};"
-        f"location /llm/ {{ proxy_pass {front.server.base_url}; }} }} }}"
-    )
+def test_behind_nginx_a_stream_is_prompt_and_its_failure_raises(front):
     front.engine.script = lambda body: [event([THE]), 300.0]
-    with subprocess.Popen([program, "-e", "stderr", "-c", tmp_path / "nginx.conf"]) as nginx:
-        try:
-            eventually(lambda: socket.socket().connect_ex(("127.0.0.1", port)) == 0)
-            url = f"http://127.0.0.1:{port}/llm/v1"
-            client = openai.OpenAI(base_url=url, api_key="none", timeout=20)
-            stream = client.chat.completions.create(model="", messages=QUESTION, stream=True)
-            assert next(stream).choices[0].delta.content == "The"
-            front.engine.die()
-            front.engine.listen()
-            with pytest.raises(openai.APIError, match="connection to vllm"):
-                list(stream)
-        finally:
-            nginx.terminate()
+    with nginx(f"location /llm/ {{ proxy_pass {front.server.base_url}; }}") as proxy:
+        client = openai.OpenAI(base_url=f"{proxy.url}/llm/v1", api_key="none", timeout=20)
+        stream = client.chat.completions.create(model="", messages=QUESTION, stream=True)
+        assert next(stream).choices[0].delta.content == "The"
+        front.engine.die()
+        front.engine.listen()
+        with pytest.raises(openai.APIError, match="connection to vllm"):
+            list(stream)
 
 
 def test_replies_that_outlast_the_shutdown_timeout_end_in_an_error():

@@ -1,7 +1,7 @@
 """Connections to an engine.
 
-httpx2 spends several times as long on a chunk as all the rest of the server does on its token, as
-the `streaming` benchmark shows. So a direct connection is our own, and httpx2 serves for proxies.
+Reading a stream through httpx2 doubles what a token costs the server, as the `streaming` benchmark
+shows. So a direct connection is our own, and httpx2 serves for proxies.
 Either raises `OSError` for any failure.
 """
 
