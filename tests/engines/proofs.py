@@ -10,7 +10,7 @@ import jsonschema
 import openai
 import pytest
 
-from tests.support import load
+from tests.support import folder, load
 
 GREEDY = {"temperature": 0, "max_tokens": 12}
 SCHEMA = {
@@ -19,6 +19,23 @@ SCHEMA = {
     "required": ["city", "is_big"],
     "additionalProperties": False,
 }
+FIND = {"type": "function", "function": {"name": "find", "parameters": SCHEMA}}
+# For one format of each kind, the words by which its template is known.
+SIGNS_OF_CALLS = {
+    "hermes": '<tool_call> "arguments":',
+    "qwen_xml": "<function= <tool_call> <parameter=",
+    "glm": "<arg_key> <tool_call>",
+    "dsml": "｜DSML｜",
+    "gemma_4": "<|tool_call>",
+    "python_list": "find( <|tool_call_start|>",
+    "mistral": "[TOOL_CALLS] [ARGS]",
+}
+
+
+def template_with(signs):
+    """SmolLM2's template, taken for another family's. It shows tools only to the probe."""
+    own = json.loads((folder("smollm2") / "tokenizer_config.json").read_text())["chat_template"]
+    return f"{{# {signs} #}}{{{{ tools | tojson if tools and 'find' not in tools | string }}}}{own}"
 
 
 class Proofs:
@@ -41,12 +58,40 @@ class Proofs:
         jsonschema.validate(json.loads(text), SCHEMA)
 
     def test_a_forced_call_fits_its_tool(self, front):
-        tool = {"type": "function", "function": {"name": "find", "parameters": SCHEMA}}
         template = "{{ tools | tojson }}\n{% for m in messages %}{{ m.content }}\n{% endfor %}"
-        options = {"tools": [tool], "tool_choice": tool, "chat_template": template}
+        options = {"tools": [FIND], "tool_choice": FIND, "chat_template": template}
         [choice] = front.chat(temperature=0, max_tokens=80, **options).choices
         assert choice.finish_reason == "tool_calls"
         jsonschema.validate(json.loads(choice.message.tool_calls[0].function.arguments), SCHEMA)
+
+    @pytest.mark.parametrize("name", SIGNS_OF_CALLS)
+    def test_a_forced_call_is_in_the_formats_own_words(self, front, name):
+        signs = SIGNS_OF_CALLS[name]
+        options = {"tools": [FIND], "tool_choice": FIND, "chat_template": template_with(signs)}
+        [choice] = front.chat(
+            temperature=0, max_tokens=160, return_token_ids=True, **options
+        ).choices
+        assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
+        jsonschema.validate(json.loads(choice.message.tool_calls[0].function.arguments), SCHEMA)
+        assert signs.split()[0] in load("smollm2").decode(choice.token_ids)
+
+    def test_a_strict_tool_binds_only_a_reply_that_opens_a_call(self, front, own_reply):
+        strict = {"type": "function", "function": FIND["function"] | {"strict": True}}
+        signs = SIGNS_OF_CALLS["mistral"]
+        options = {"tools": [strict], "chat_template": template_with(signs)}
+        assert front.content(**GREEDY, **options) == own_reply
+
+        # The model copies the message before, whose call has a number for the city.
+        wrong = '[TOOL_CALLS]find[ARGS]{"city": 7, "is_big": true}'
+        turns = [{"role": "user", "content": "Go"}, {"role": "assistant", "content": wrong}]
+        options |= {"temperature": 0, "max_tokens": 60, "parallel_tool_calls": False}
+
+        def arguments(**changes):
+            [choice] = front.chat([*turns * 4, turns[0]], **options | changes).choices
+            return json.loads(choice.message.tool_calls[0].function.arguments)
+
+        assert arguments(tools=[FIND])["city"] == 7
+        jsonschema.validate(arguments(), SCHEMA)
 
     @pytest.mark.parametrize("word", ["Paris", "capital of France", "France is Paris"])
     def test_a_banned_word_that_it_would_say_is_absent(self, front, own_reply, word):

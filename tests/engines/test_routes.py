@@ -106,19 +106,6 @@ def test_reasoning_and_calls_are_parsed_whole_and_streamed(qwen3):
     assert CALL in qwen3.content(tools=[WEATHER], tool_choice="none")
 
 
-@pytest.mark.parametrize("tool_choice", ["required", {"type": "function", **WEATHER}])
-def test_a_forced_call_is_under_the_tools_schema(qwen3, tool_choice):
-    qwen3.engine.says(f"[{CALL}]")
-    [choice] = qwen3.chat(tools=[CLOCK, WEATHER], tool_choice=tool_choice, **NO_THINKING).choices
-    assert choice.message.tool_calls[0].function.arguments == '{"city": "Oslo"}'
-    assert (choice.message.content, choice.finish_reason) == (None, "tool_calls")
-    [sent] = qwen3.engine.bodies
-    fits = jsonschema.Draft202012Validator(sent["structured_outputs"]["json"]).is_valid
-    assert fits([json.loads(CALL)])
-    assert not any(map(fits, [[], [json.loads(CALL.replace("Oslo", "Rome"))]]))
-    assert fits([{"name": "clock", "arguments": {}}]) == (tool_choice == "required")
-
-
 def test_a_forced_call_may_follow_reasoning(qwen3):
     def script(body):
         text = f"[{CALL}]<|im_end|>" if "structured_outputs" in body else "<think>Hm.</think>No."
@@ -162,13 +149,12 @@ def test_gpt_oss_answers_under_a_grammar_in_its_final_channel():
     tok, header = load("gpt-oss"), "<|channel|>final<|message|>"
 
     def script(body):
-        text = f"[{CALL}]" if "structured_outputs" in body else f"{header}No."
+        text = "{}" if "structured_outputs" in body else f"{header}No."
         return events(tok.encode(f"{text}<|return|>"))
 
     with replayed("gpt-oss") as front:
         front.engine.script = script
-        message = front.chat(tools=[WEATHER], tool_choice="required").choices[0].message
-        assert (message.content, message.tool_calls[0].function.name) == (None, "weather")
+        assert front.content(response_format={"type": "json_object"}) == "{}"
         assert tok.decode(front.engine.bodies[-1]["prompt"]).endswith(f"assistant{header}")
 
 

@@ -89,7 +89,7 @@ def _answer(kind: Kind, source: Any) -> dict[str, Any]:
         case "gbnf":
             source = gbnf.as_lark(source)
         case "choice":
-            source = f"start: CHOICE\nCHOICE: {' | '.join(map(_quoted, source))}"
+            source = f"start: CHOICE\nCHOICE: {' | '.join(map(quoted, source))}"
     return {"lark_grammar": source}
 
 
@@ -107,8 +107,8 @@ def _after_reasoning(reasoning: Reasoning, added_ids: Mapping[str, int]) -> str:
 def _terminals(marker: str, added_ids: Mapping[str, int]) -> list[str]:
     tokens = any_of(token for token in added_ids if token in marker)
     parts = filter(None, re.split(f"({tokens})", marker))
-    return [f"<[{added_ids[part]}]>" if part in added_ids else _quoted(part) for part in parts]
+    return [f"<[{added_ids[part]}]>" if part in added_ids else quoted(part) for part in parts]
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")

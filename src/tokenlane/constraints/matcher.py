@@ -1,6 +1,7 @@
 """`Matcher`: where one reply stands in a grammar."""
 
-from typing import TYPE_CHECKING, Any
+import copy
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from tokenlane.constraints.grammar import Kind, Reasoning
 from tokenlane.constraints.refusals import refusal
@@ -12,6 +13,14 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 
+class OwnCalls(NamedTuple):
+    """Marks a matcher whose grammar is for tool calls in the model's own format."""
+
+    # For an engine that refuses that grammar: forced calls as a JSON list.
+    # There is none if the reply need not call.
+    as_list: "Matcher | None"
+
+
 class Matcher:
     """It belongs to one reply. Get one from `GrammarCompiler.compile`."""
 
@@ -20,7 +29,9 @@ class Matcher:
     ) -> None:
         self._state, self._core, self._reasoning = state, core, reasoning
         # The grammar as it is enforced, for an engine that applies it by itself.
-        self.kind, self.source = kind, source
+        self.kind: Kind | Literal["structural_tag"] = kind
+        self.source = source
+        self._own_calls: OwnCalls | None = None
 
     @property
     def is_complete(self) -> bool:
@@ -59,15 +70,24 @@ class Matcher:
 
     def copy(self) -> "Matcher":
         """Another matcher at the same place."""
-        state = self._state.deep_copy()
-        return Matcher(state, self._core, self.kind, self.source, self._reasoning)
+        other = copy.copy(self)
+        other._state = self._state.deep_copy()
+        return other
+
+
+def mark_own_calls(matcher: Matcher, as_list: Matcher | None) -> None:
+    matcher._own_calls = OwnCalls(as_list)
+
+
+def own_calls_of(matcher: Matcher) -> OwnCalls | None:
+    return matcher._own_calls
 
 
 def reasoning_of(matcher: Matcher) -> Reasoning | None:
     return matcher._reasoning
 
 
-def check_state(state: "LLMatcher", kind: Kind) -> None:
+def check_state(state: "LLMatcher", kind: str) -> None:
     """llguidance never raises: a refusal is a state."""
     if state.is_error():
         raise refusal(kind, state.get_error())

@@ -106,7 +106,7 @@ def relax(schema: Schema) -> None:
             continue
         removed = fault.part.pop(fault.keyword)
         if fault.keyword == "propertyNames":
-            _list_names(fault.part, _resolved(removed, schema))
+            _list_names(fault.part, resolved(removed, schema))
         elif fault.keyword == "patternProperties":
             fault.part.pop("additionalProperties", None)  # It would now meet their keys too.
     for part in subschemas(schema):
@@ -122,7 +122,7 @@ def first_fault(schema: Schema, compiles: Callable[[Schema], bool]) -> Fault | N
 def _faults(schema: Schema) -> Iterator[Fault]:
     tried: set[str] = set()
     for pointer, part in located(schema):
-        if str(part.get("$ref")).startswith("#/") and _resolved(part, schema) is None:
+        if str(part.get("$ref")).startswith("#/") and resolved(part, schema) is None:
             yield Fault(pointer, part, "$ref", "nothing stands there")
         for keyword in part:
             if keyword in _NOT_TRIED or keyword.startswith("x-"):
@@ -202,7 +202,7 @@ def _list_names(part: Schema, names: Any) -> None:
         part.update(properties=properties, additionalProperties=False)
 
 
-def _resolved(part: Any, root: Schema) -> Any:
+def resolved(part: Any, root: Schema) -> Any:
     """What a schema's `$ref` names, or the schema itself if it has none."""
     if not (isinstance(part, dict) and isinstance(part.get("$ref"), str)):
         return part

@@ -7,7 +7,7 @@ model does not reason, that is never, and free text would pass for structured ou
 from contextlib import aclosing
 from functools import lru_cache
 
-from tokenlane.constraints.matcher import Matcher, reasoning_of
+from tokenlane.constraints.matcher import Matcher, own_calls_of, reasoning_of
 from tokenlane.engines.engine import Steps
 from tokenlane.engines.resume import first_ids
 from tokenlane.errors import EngineError
@@ -22,6 +22,8 @@ MAX_WHITESPACE = 128
 # Two forms of a call differ within so many ids.
 _OPENING_IDS = 3
 _QUOTE, _BACKSLASH, _SLASH, _U, _DELETE, _X = b'"\\/u\x7fx'
+# llguidance's JSON has neither the escape of a slash nor a raw DEL. These do as well.
+_JSON_EQUALS = {_SLASH: _BACKSLASH, _DELETE: _X}
 
 
 async def held_to_grammar(
@@ -42,7 +44,10 @@ async def held_to_grammar(
 class _Checker:
     def __init__(self, prompt: Prompt, grammar: Matcher, core: Core) -> None:
         self._core = core
-        self._calls = _CallWatch(prompt, core) if tools_of(prompt) else None
+        own_calls = own_calls_of(grammar)
+        may_be_list = tools_of(prompt) and not (own_calls and own_calls.as_list is None)
+        self._calls = _CallWatch(prompt, core) if may_be_list else None
+        self._holds_own_calls = own_calls is not None
         self._count = 0
         self._is_in_other_form = False
         self._matcher = grammar.copy()
@@ -68,6 +73,11 @@ class _Checker:
             self._is_in_other_form = True
             return None
         spelling = self._core.spelling(token_id)
+        if self._holds_own_calls:
+            return (
+                f"it wrote {spelling!r}, which does not fit the tools. It may not enforce a "
+                "keyword of their schemas, or run with a reasoning parser."
+            )
         return f"it wrote {spelling!r}. If it runs with a reasoning parser, start it without."
 
     def _accepts(self, token_id: int) -> bool:
@@ -79,8 +89,12 @@ class _Checker:
         if compact == data and self._matcher.accept(token_id):
             return True
         # This also lets an added token stand for its text, as other grammar libraries do.
-        byte_ids = _byte_ids(core)
-        return all(byte in byte_ids and self._matcher.accept(byte_ids[byte]) for byte in compact)
+        return all(map(self._accepts_byte, compact))
+
+    def _accepts_byte(self, byte: int) -> bool:
+        byte_ids = _byte_ids(self._core)
+        tried = (byte, _JSON_EQUALS.get(byte, byte)) if self._holds_own_calls else (byte,)
+        return any(each in byte_ids and self._matcher.accept(byte_ids[each]) for each in tried)
 
 
 class _CallWatch:

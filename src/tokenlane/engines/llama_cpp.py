@@ -91,6 +91,7 @@ _EVENTS = msgspec.json.Decoder(_Event)
 class LlamaCppEngine(RemoteEngine):
     name = "llama.cpp"
     whole_steps = True
+    call_grammar = "gbnf"
     _ids_by_bytes: Mapping[bytes, int] = {}
     _adapter_ids: Mapping[str, int] = {}
 

@@ -22,6 +22,7 @@ _GREEDY_BELOW = 1e-5
 class LocalEngine:
     name = "local"
     scores_prompts = True
+    call_grammar = "lark"
 
     def __init__(self, source: str, revision: str | None, *, sees_images: bool) -> None:
         path = os.path.expanduser(source)

@@ -5,15 +5,17 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import aclosing
+from dataclasses import replace
+from functools import partial
 from typing import ClassVar
 
 from tokenlane.constraints.bad_words import BadWords
-from tokenlane.constraints.matcher import reasoning_of
+from tokenlane.constraints.matcher import Matcher, own_calls_of, reasoning_of
 from tokenlane.engines import resume
 from tokenlane.engines.engine import Sampling, Steps, refuse
 from tokenlane.engines.grammar_check import held_to_grammar
 from tokenlane.engines.http import Http, Refused
-from tokenlane.errors import EngineError
+from tokenlane.errors import EngineError, InvalidInput
 from tokenlane.prompt import Prompt
 from tokenlane.tokenizer.core import Core
 from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
@@ -39,6 +41,7 @@ class RemoteEngine(ABC):
         self._core: Core | None = None
         self._probed_ids: list[int] = []
         self._has_warned = False
+        self._has_refused_calls = False
         self.context: int | None = None
         self.adapters: Sequence[str] = ()
 
@@ -121,10 +124,45 @@ class RemoteEngine(ABC):
         return self._checked(prompt, sampling)
 
     def _checked(self, prompt: Prompt, sampling: Sampling) -> Steps:
+        if sampling.grammar and own_calls_of(sampling.grammar):
+            return self._own_calls(prompt, sampling, sampling.grammar)
         steps = self._request(prompt, sampling)
         if sampling.grammar and self._core and self.may_delay_grammars:
             return held_to_grammar(steps, prompt, sampling.grammar, self._core, self._http.name)
         return steps
+
+    async def _own_calls(self, prompt: Prompt, sampling: Sampling, grammar: Matcher) -> Steps:
+        """An older engine, or one with another grammar library, refuses a grammar of this kind.
+
+        Forced calls then come as a JSON list. Any others come freely, and are only checked.
+        """
+        assert self._core
+        check = partial(
+            held_to_grammar, prompt=prompt, grammar=grammar, core=self._core, engine=self._http.name
+        )
+        has_begun = False
+        try:
+            async with aclosing(check(self._request(prompt, sampling))) as steps:
+                async for step in steps:
+                    has_begun = True
+                    yield step
+            return
+        except InvalidInput as error:
+            if has_begun:
+                raise
+            refusal = str(error)
+        own_calls = own_calls_of(grammar)
+        plain = replace(sampling, grammar=own_calls and own_calls.as_list)
+        self._check(prompt, plain)
+        second = (
+            self._checked(prompt, plain) if plain.grammar else check(self._request(prompt, plain))
+        )
+        async with aclosing(second) as steps:
+            async for step in steps:
+                if not self._has_refused_calls:
+                    self._has_refused_calls = True
+                    _log.warning("The engine refused a grammar for the model's calls: %r", refusal)
+                yield step
 
     def _has_room_for_biases(self, sampling: Sampling) -> bool:
         """The engine may add a bias of its own for each stop id."""

@@ -71,6 +71,7 @@ class SglangEngine(RemoteEngine):
     name = "sglang"
     may_delay_grammars = True
     scores_prompts = True
+    call_grammar = "structural_tag"
 
     def __init__(self, url: str, api_key: str | None = None) -> None:
         super().__init__(url, api_key)
@@ -211,4 +212,4 @@ def _grammar(grammar: Matcher) -> dict[str, str]:
     if grammar.kind == "choice":
         escaped = (_REGEX_SYNTAX.sub(r"\\\g<0>", text) for text in grammar.source)
         return {"regex": f"({'|'.join(escaped)})"}
-    return {"ebnf" if grammar.kind == "gbnf" else "regex": grammar.source}
+    return {"ebnf" if grammar.kind == "gbnf" else grammar.kind: grammar.source}

@@ -2,7 +2,9 @@
 
 import inspect
 from pkgutil import resolve_name
+from typing import get_args
 
+from tokenlane.constraints.calls.grammar import Notation
 from tokenlane.engines.engine import Engine
 from tokenlane.errors import EngineError, InvalidInput
 from tokenlane.model.load import locate
@@ -68,6 +70,8 @@ def _users_engine(kind: str, url: str | None, api_key: str | None) -> Engine:
     for method in ("start", "generate", "close"):
         if not hasattr(engine, method):
             raise EngineError(f"{kind} has no {method} method. Implement tokenlane.Engine.")
+    if getattr(engine, "call_grammar", None) not in (None, *get_args(Notation)):
+        raise EngineError(f"{kind}.call_grammar must be one of: {', '.join(get_args(Notation))}.")
     return engine
 
 

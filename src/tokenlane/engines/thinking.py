@@ -3,7 +3,7 @@
 from contextlib import aclosing
 from dataclasses import replace
 
-from tokenlane.constraints.matcher import Matcher
+from tokenlane.constraints.matcher import Matcher, reasoning_of
 from tokenlane.engines.engine import Generate, Sampling, Steps
 from tokenlane.engines.resume import first_ids, resumed, written
 from tokenlane.formats.patterns import split
@@ -27,7 +27,12 @@ async def within_budget(
     The prompt's format must have reasoning. `answer_grammar` is the reply's grammar without it.
     """
     assert prompt.reply_format
-    closer = core.encode(split(prompt.reply_format.reasoning[0]).tail)
+    closer_text = split(prompt.reply_format.reasoning[0]).tail
+    reasoning = sampling.grammar and reasoning_of(sampling.grammar)
+    # Before forced calls, a format may close its reasoning otherwise than before content.
+    if reasoning and reasoning.closer != closer_text.strip():
+        closer_text = reasoning.closer
+    closer = core.encode(closer_text)
     reader = ReplyReader(core, prompt, Stops(ignore_eos=True), ReplyRules())
     sampled: list[int] = []
 

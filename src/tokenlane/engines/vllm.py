@@ -41,6 +41,7 @@ _GRAMMAR_KEYS = {
     "choice": "choice",
     "lark": "grammar",
     "gbnf": "grammar",
+    "structural_tag": "structural_tag",
 }
 # vLLM refuses bad words that make more sequences or ids than this.
 _MAX_SEQUENCES = 128
@@ -56,6 +57,7 @@ class VllmEngine(RemoteEngine):
     max_biases = 1024
     may_delay_grammars = True
     scores_prompts = True
+    call_grammar = "structural_tag"
 
     async def _look_at_model(self) -> None:
         models = await self._http.call("/v1/models", None, ModelList)

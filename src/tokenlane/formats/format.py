@@ -22,6 +22,7 @@ _LISTS = {
     "ignore": (),
     "ends": (),
     "turn_starts": (),
+    "fillers": (),
 }
 
 
@@ -50,6 +51,8 @@ class ReplyFormat:
     ends: Sequence[str] = ()
     # What a template writes just before the assistant's words.
     turn_starts: Sequence[str] = ()
+    # What models write in a call's `{skip}`. Parsing takes anything there, and a grammar these.
+    fillers: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         for field in ("name", "separator", "quote", "call_id"):

@@ -54,11 +54,13 @@ DEEPSEEK_V3 = replace(
     ),
     calls="<｜tool▁call▁begin｜>{skip}<｜tool▁sep｜>{name} ```json{arguments}"
     "``` <｜tool▁call▁end｜>",
+    fillers="function",
 )
 DEEPSEEK_V31 = replace(
     DEEPSEEK_V3,
     name="deepseek_v31",
     calls="<｜tool▁call▁begin｜> {name} <｜tool▁sep｜>{arguments}<｜tool▁call▁end｜>",
+    fillers=(),
 )
 DSML = replace(
     THINK,
@@ -119,6 +121,13 @@ GPT_OSS = ReplyFormat(
         ]
         for namespace in ("functions.", "")
     ],
+    fillers=(
+        "commentary",
+        "analysis",
+        "commentary json",
+        "commentary <|constrain|>json",
+        " <|constrain|>json",
+    ),
     # The short forms are what is left of a header when the reply is cut inside it.
     ignore=(
         "<|channel|>{skip}<|message|>",

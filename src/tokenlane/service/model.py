@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from tokenlane.chat.media.layouts import LAYOUTS
 from tokenlane.chat.renderer import Renderer, store_of
 from tokenlane.constraints.bad_words import BadWords
+from tokenlane.constraints.calls.grammar import Notation
 from tokenlane.engines.engine import Engine
 from tokenlane.engines.table import NAMES, make_engine
 from tokenlane.errors import InvalidInput, PoolError
@@ -22,7 +23,7 @@ from tokenlane.service.counts import Counts
 from tokenlane.service.deadlines import Deadlines
 from tokenlane.service.engine_link import EngineLink
 from tokenlane.service.generate import Generation
-from tokenlane.service.grammars import Grammars
+from tokenlane.service.grammars import Grammars, needs_constraint
 from tokenlane.service.images import with_images
 from tokenlane.service.limits import PromptLimits
 from tokenlane.service.plan import ModelFacts, Plan
@@ -155,7 +156,7 @@ class ServedModel:
             size = sum(8 * len(word) + 512 for word in request.bad_words)
             words = await run(self.pool, _bad_words, request.bad_words, chars=size)
             plan = replace(plan, bad_words=words)
-        if request.grammars or (type(source) is Chat and source.tool_choice and source.must_call):
+        if needs_constraint(request, rendered[0].prompt):
             constraint = await self._grammars.constraint(request, rendered[0].prompt)
             plan = replace(plan, constraint=constraint)
         return plan
@@ -202,7 +203,11 @@ class ServedModel:
 
     @cached_property
     def _grammars(self) -> Grammars:
-        return Grammars(self.renderer.tokenizer)
+        # With no engine, a grammar is only written out, for vLLM.
+        notation: Notation | None = "structural_tag"
+        if self.link:
+            notation = getattr(self.link.engine, "call_grammar", None)
+        return Grammars(self.renderer.tokenizer, notation)
 
     def _limit_context(self, engines: int | None) -> None:
         context = min(filter(None, [engines, self._own_context]), default=None)

@@ -24,6 +24,7 @@ _AFTER_STRING = re.compile(r"\s{0,32}(?:([,:)\]}])|\Z)")
 _PATIENCE = 256
 _CALL_END = re.compile(rf"[{STAND_INS}]|\}}<\w")
 _BEFORE_LATER_STRING = re.compile(r",.*[,:\[]\s*", re.DOTALL)
+_OPEN_BRACKETS = re.compile(r"[\[{](?:.*[,:\[])?\s*", re.DOTALL)
 _QUOTES = ('"""', "'''", '"', "'")
 
 # A saved state comes from a client, which must not make each step costly.
@@ -138,6 +139,7 @@ class Loose(msgspec.Struct, tag=True):
             return _NO_STEP
         if quote:
             is_opener = _BEFORE_LATER_STRING.fullmatch(string, max(string.find(","), 0))
+            is_opener = is_opener or _OPEN_BRACKETS.fullmatch(string)
             return _NO_STEP if is_opener else (encode_basestring(string), len(string + quote))
         if len(window) < _PATIENCE:
             return None
