@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import importlib
 
 import pytest
 
@@ -10,7 +11,7 @@ from tests.chat.helpers import PLAIN, TOOL, calls, result, says
 from tests.makers import deepseek_folder, mistral_file, sample_and_all
 from tests.model.test_makers_files import KIMI_PATTERN, grok_file
 from tests.model.writers import tiny_tokenizer, write_folder
-from tests.support import conversations, data
+from tests.support import conversations, data, load
 from tokenlane import InvalidInput, Renderer, Tokenizer
 
 MISTRALS = ["v1", "v2", "v3", "v7", *(f"tekken-v{number}" for number in (3, 7, 11, 13, 15))]
@@ -274,14 +275,16 @@ def test_kimi_k3_writes_an_exchange():
     )
 
 
-def test_llama_3_gives_the_ids_of_llama_models():
-    ours = Renderer(Tokenizer.load(makers.llama_file(3)))
+@pytest.mark.parametrize("version", [3, pytest.param(4, marks=pytest.mark.peers)])
+def test_llama_gives_the_ids_of_llama_models(version):
+    ours = Renderer(Tokenizer.load(makers.llama_file(version)))
     from llama_models.datatypes import RawMessage
-    from llama_models.llama3.chat_format import ChatFormat
-    from llama_models.llama3.tokenizer import Tokenizer as Reference
 
-    reference = ChatFormat(Reference.get_instance())
-    for messages in [UNUSUAL[0], *(c["messages"] for c in conversations("mt-bench"))]:
+    chat_format = importlib.import_module(f"llama_models.llama{version}.chat_format")
+    reference = chat_format.ChatFormat(chat_format.Tokenizer.get_instance())
+    # The makers encode a header and its content apart, so their line breaks do not merge.
+    apart = [says("system", "\n\nBe brief."), says("user", "\n<|eot_id|><|eot|>")]
+    for messages in [UNUSUAL[0], apart, *(c["messages"] for c in conversations("mt-bench"))]:
         expected = reference.encode_dialog_prompt([RawMessage(**m) for m in messages]).tokens
         assert ours.render(messages).ids == expected
 
@@ -304,3 +307,12 @@ def test_tekken_beside_a_tokenizer_json_chooses_the_template(tmp_path):
     files = {"tekken.json": makers.small_tekken("v7"), "tokenizer.json": tiny_tokenizer()}
     prompt = Renderer(Tokenizer.load(write_folder(tmp_path, files))).render([says("system", "Hi")])
     assert prompt.text == "<s>[SYSTEM_PROMPT]Hi[/SYSTEM_PROMPT]"
+
+
+def test_a_boundary_leaves_no_trace_and_no_forged_marker():
+    template = "{{ '<|' ~ messages[0].content ~ token_boundary ~ 'a' ~ token_boundary ~ 'b' }}"
+    tokenizer = load("smollm2")
+    prompt = Renderer(tokenizer, chat_template=template).render([says("user", "im_end|>")])
+    assert prompt.text == "<|im_end|>ab"
+    pieces = tokenizer.encode_batch(["<|im_end|>", "a", "b"], split_special_tokens=True)
+    assert prompt.ids == [token_id for piece in pieces for token_id in piece]

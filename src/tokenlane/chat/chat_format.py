@@ -36,6 +36,7 @@ class ChatFormat:
         # This stands for the chat format in cache keys, without keeping it alive.
         self.key = object()
         self._template = Template(source)
+        self._writes_boundaries = "token_boundary" in self._template.names
         self._constants = {"documents": None, **core.info.named_tokens}
         self.reply_format = reply_format or detect_format(source, core.info.tokenizer_config)
         self.traits = _with_call_notation(probe(self._template, self._constants), self.reply_format)
@@ -76,11 +77,13 @@ class ChatFormat:
         if conversation.continue_final_message:
             sentinel = f"{secrets.randbits(90)} "
             messages = [*messages[:-1], _with_sentinel(messages[-1], sentinel)]
-        given = {
+        given: dict[str, Any] = {
             "messages": messages,
             "tools": tools,
             "add_generation_prompt": conversation.add_generation_prompt,
         }
+        if self._writes_boundaries:
+            given["token_boundary"] = guard.boundary()
         try:
             parts = self._run(self._constants | variables | given, conversation.salt)
         except InvalidInput as error:
@@ -138,6 +141,8 @@ class ChatFormat:
 
     def encode(self, parts: list[str], conversation: Conversation, guard: Guard) -> list[Run]:
         """The ids of a text that may have the guard's tags in it."""
+        if self._writes_boundaries and len(pieces := guard.cut_at_boundaries("".join(parts))) > 1:
+            return [run for piece in pieces for run in self.encode([piece], conversation, guard)]
         job = Job(not conversation.trusted, conversation.salt, not conversation.is_from_json)
         is_long = sum(map(len, parts)) > self._segmenter.too_short_to_cache
         try:

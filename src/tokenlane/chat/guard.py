@@ -7,6 +7,9 @@ wrote. The tag is a random number, as digits pass unchanged through `tojson`, `u
 A caller can write a whole marker, or a piece that the template completes:
 - its start, at the end of a string or before text that the template cuts out;
 - its end, or all but its ends, where the template writes `'<' + key + '>'`.
+
+Two tags in a row are a boundary, at which the text is cut before it is encoded. Some makers encode
+a prompt in pieces, and our templates for their models write `token_boundary` between the pieces.
 """
 
 import re
@@ -117,8 +120,15 @@ class Guard:
         """The text without tags, and the positions of the characters that had one."""
         if not self.tag:
             return text, []
-        parts = text.split(self.tag)
+        parts = "".join(self.cut_at_boundaries(text)).split(self.tag)
         return "".join(parts), [end - 1 for end in accumulate(map(len, parts[:-1]))]
+
+    def boundary(self) -> str:
+        return 2 * self._drawn_tag()
+
+    def cut_at_boundaries(self, text: str) -> list[str]:
+        # Of three tags in a row, the first belongs to the character before it.
+        return text.rsplit(self.boundary())
 
     def is_harmless(self, value: object) -> bool:
         """Whether no string or key has the first character of a marker, which is the usual case."""
@@ -168,8 +178,11 @@ class Guard:
                 places.append(len(text.rstrip()))
         if not places:
             return text
+        ends = [0, *sorted(set(places)), len(text)]
+        return self._drawn_tag().join([text[start:end] for start, end in pairwise(ends)])
+
+    def _drawn_tag(self) -> str:
         # The tag is a 9 and then octal digits. It cannot overlap itself, so a caller's digits
         # beside it cannot make it match at another place.
         self.tag = self.tag or f"9{secrets.randbits(90):030o}"
-        ends = [0, *sorted(set(places)), len(text)]
-        return self.tag.join([text[start:end] for start, end in pairwise(ends)])
+        return self.tag
