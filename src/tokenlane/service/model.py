@@ -7,7 +7,7 @@ from typing import Self
 
 from msgspec.structs import replace
 
-from tokenlane.chat.media.layouts import LAYOUTS
+from tokenlane.chat.media.layouts import find_layout
 from tokenlane.chat.renderer import Renderer, store_of
 from tokenlane.constraints.bad_words import BadWords
 from tokenlane.constraints.calls.grammar import Notation
@@ -73,7 +73,7 @@ class ServedModel:
             self.link = EngineLink(engine, self.tokenizer, self._limit_context)
         self.counts = Counts()
         self.deadlines = Deadlines(settings.request_seconds)
-        takes_images = str(self.info.config.get("model_type")) in LAYOUTS
+        takes_images = find_layout(self.info) is not None
         self._looks_for_images = takes_images or bool(settings.allowed_media_domains)
         self._open = AsyncExitStack()
 

@@ -13,7 +13,7 @@ from tokenlane.tokenizer.core import Core
 
 MAX_IMAGES = 256
 MAX_IMAGE_IDS = 2**19
-_TOKEN = re.compile(r"<[^<>]+>")
+_TOKEN = re.compile(r"<[^<>]+>|\[[^\[\]]+\]")
 
 
 def find_images(messages: Sequence[Message]) -> list[object]:
@@ -46,7 +46,7 @@ class Slots:
         count = 0
         for _, width, height in self._pictures:
             self._texts.append(self._layout.expand(settings, width, height))
-            count += self._texts[-1].count("<")
+            count += sum(map(self._texts[-1].count, "<["))
             if limit is not None and count > limit:
                 raise TooLong(count, f"at least {count} tokens in its images,")
             if count > MAX_IMAGE_IDS:
