@@ -22,6 +22,7 @@ PIXTRAL = {"image_token": "[IMG]", "break_token": "[IMG_BREAK]", "end_token": "[
 INTERNVL = {"start_image_token": "<img>", "end_image_token": "</img>"}
 INTERNVL |= {"context_image_token": "<IMG_CONTEXT>", "video_token": "<video>"}
 GEMMA = {"image_token": "<|image|>", "boi_token": "<|image>", "eoi_token": "<image|>"}
+GEMMA |= {"audio_token": "<|audio|>", "boa_token": "<|audio>", "eoa_token": "<audio|>"}
 LLAMA = "image image_start image_end patch tile_x_separator tile_y_separator".split()  # noqa: SIM905
 # For each family: its config, its named tokens, its marker, and its ids for 640 by 480 pixels.
 FAMILIES = {

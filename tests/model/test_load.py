@@ -147,8 +147,8 @@ def test_lfs_pointer_says_so(tmp_path, file):
 @pytest.mark.parametrize("file", ["tokenizer.json", "tokenizer_config.json", "config.json"])
 @pytest.mark.parametrize(
     "content",
-    [b"", b'{"a": ', b"[]", b"[" * 100_000, b'{"\xff": 1}', "{}".encode("utf-16"), b"<html>"],
-    ids=["empty", "cut", "list", "deep", "latin-1", "utf-16", "html"],
+    [b"", b'{"a": ', b"[]", b"[" * 100_000, b'{"\xff": 1}', "{}".encode("utf-16")[:-1], b"<html>"],
+    ids=["empty", "cut", "list", "deep", "latin-1", "cut-utf-16", "html"],
 )
 def test_file_that_is_no_json_object_is_named(tmp_path, file, content):
     with pytest.raises(LoadError, match=file):
@@ -161,10 +161,10 @@ def test_what_is_no_model_is_refused(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(LoadError, match="not a regular file"):
         Tokenizer.load(tmp_path / "pipe")
-    with (tmp_path / "model.safetensors").open("wb") as weights:
+    with (tmp_path / "huge.json").open("wb") as weights:
         weights.truncate(2**32)
     with pytest.raises(LoadError, match="too large"):
-        Tokenizer.load(tmp_path / "model.safetensors")
+        Tokenizer.load(tmp_path / "huge.json")
 
 
 @pytest.mark.parametrize(
@@ -234,3 +234,40 @@ def test_any_damaged_field_loads_or_gives_a_load_error(tmp_path, file):
 def test_a_byte_order_mark_inside_a_configs_template_is_dropped(tmp_path):
     tiny_folder(tmp_path, {"tokenizer_config.json": {"chat_template": "\ufeffT"}})
     assert load_model(str(tmp_path)).info.chat_templates == {"default": "T"}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "kind"),
+    [
+        ("model.safetensors", b"\x08\0\0\0\0\0\0\0{}", "model weights"),
+        ("tokenizer_config.json", {}, "a config"),
+        ("chat_template.jinja", "{{ x }}", "a chat template"),
+        ("model.zip", b"PK\3\4", "an archive"),
+        ("tokenizer.model.v9", b"\n", "of an unknown version"),
+        ("rwkv_vocab_v20230424.txt", "1 'a' 1", "an RWKV vocabulary"),
+        ("tokenizer.json", {"config": {"default_vocab_size": 9}}, "Rename it to tekken.json"),
+        ("ranks.txt", "IQ== 0\n", "a tiktoken rank file"),
+    ],
+)
+def test_a_file_that_is_not_read_is_called_by_its_kind(tmp_path, name, content, kind):
+    with pytest.raises(LoadError, match=kind):
+        Tokenizer.load(write_folder(tmp_path, {name: content}) / name)
+
+
+def test_a_folder_names_the_vocabulary_that_is_not_read(tmp_path):
+    with pytest.raises(LoadError, match=r"qwen\.tiktoken, a tiktoken rank file"):
+        Tokenizer.load(write_folder(tmp_path, {"qwen.tiktoken": "IQ== 0\n"}))
+
+
+def test_json_in_utf_16_is_read(tmp_path):
+    clean = tiny_folder(tmp_path / "clean", {"generation_config.json": {"eos_token_id": [2, 7]}})
+    files = {file.name: file.read_text().encode("utf-16") for file in clean.iterdir()}
+    saved = Tokenizer.load(write_folder(tmp_path / "saved", files))
+    assert (saved.encode("é a"), saved.end_ids) == (Tokenizer.load(clean).encode("é a"), {2, 7})
+
+
+def test_an_end_id_that_is_no_number_is_refused(tmp_path):
+    with pytest.raises(LoadError, match=r"eos_token_id. is \[2, '7'\]"):
+        Tokenizer.load(
+            tiny_folder(tmp_path, {"generation_config.json": {"eos_token_id": [2, "7"]}})
+        )

@@ -4,6 +4,7 @@ import os
 import pytest
 
 from tests.cli.test_tokens import run
+from tests.model.writers import tiny_folder
 from tests.pool.test_failures import BROKEN, break_workers
 from tests.support import folder, load, needs_transformers
 from tokenlane.tools.doctor import examine
@@ -66,3 +67,18 @@ def test_without_transformers_nothing_is_compared(monkeypatch):
     monkeypatch.setattr("tokenlane.tools.doctor.version_of", {"tokenizers": "1.0"}.get)
     finding = findings(folder("gpt2"))["transformers"]
     assert (finding.level, finding.text) == ("ok", "Not compared: transformers is not installed.")
+
+
+def test_it_says_what_the_model_can_do(monkeypatch, tmp_path):
+    monkeypatch.setattr("tokenlane.tools.doctor.version_of", {"tokenizers": "1.0"}.get)
+    bare = findings(tiny_folder(tmp_path))
+    assert (bare["chat"].level, bare["images"].level) == ("warning", "ok")
+    assert "--chat-template" in bare["chat"].fix
+    config = {"model_type": "deepseek_v4", "vision_config": {"depth": 2}}
+    found = findings(tiny_folder(tmp_path, {"config.json": config}))
+    assert found["chat"].text == "It can chat, with the built-in template deepseek_v4."
+    assert (found["tools"].level, found["images"].level) == ("ok", "warning")
+    assert (
+        findings(tiny_folder(tmp_path, {"chat_template.jinja": "{% if"}))["template"].level
+        == "problem"
+    )

@@ -4,6 +4,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
+from tests.makers import small_tekken
 from tests.model.writers import safetensors, tiny_folder, tiny_gguf, write_folder, write_gguf
 from tests.support import HUB, data, data_files, load
 from tokenlane import InvalidInput, LoadError, inspect_model
@@ -171,3 +172,46 @@ def test_parallel_calls_are_supported_only_if_the_template_writes_each(
     supports = inspect_model(tmp_path).template_supports
     assert "tools" in supports
     assert ("parallel_tool_calls" in supports) == is_parallel
+
+
+def cannot(tmp_path, files):
+    return inspect_model(tiny_folder(tmp_path, files)).cannot
+
+
+def test_a_model_without_a_template_is_told_what_to_pass(tmp_path):
+    reasons = cannot(tmp_path, {})
+    assert reasons.keys() == {"chat", "tools", "images"}
+    assert "--chat-template" in reasons["chat"]
+
+
+def test_tools_whose_calls_cannot_be_read_need_a_reply_format(tmp_path):
+    reasons = cannot(tmp_path, {"chat_template.jinja": "{{ tools }}{{ messages }}"})
+    assert "chat" not in reasons
+    assert "--reply-format" in reasons["tools"]
+
+
+def test_images_need_a_known_layout_and_a_template_that_writes_them(tmp_path):
+    seeing = {"vision_config": {"depth": 2}, "model_type": "glm4v"}
+    parts = "{% for p in messages[0].content %}{{ p.text or '<|image|>' }}{% endfor %}"
+    files = {"config.json": seeing, "chat_template.jinja": parts}
+    assert "images" not in cannot(tmp_path, files)
+    unknown = {"config.json": seeing | {"model_type": "owl_vl"}}
+    assert "model type 'owl_vl'" in cannot(tmp_path, files | unknown)["images"]
+    plain = {"chat_template.jinja": "{{ messages[0].content + '' }}"}
+    assert "--chat-template" in cannot(tmp_path, files | plain)["images"]
+
+
+def test_deepseek_v4_is_reported_with_its_built_in_template(tmp_path):
+    config = {"config.json": {"model_type": "deepseek_v4"}}
+    report = inspect_model(tiny_folder(tmp_path / "whole", config))
+    assert (report.built_in_template, report.reply_format) == ("deepseek_v4", "dsml")
+    assert report.cannot.keys() == {"images"}
+    assert "chat" in inspect_model(write_folder(tmp_path / "no-tokenizer", config)).cannot
+
+
+def test_mistrals_own_folder_can_do_everything(tmp_path):
+    files = {"tekken.json": small_tekken("v13"), "params.json": {"vision_encoder": {"dim": 8}}}
+    report = inspect_model(write_folder(tmp_path, files))
+    assert (report.cannot, report.reply_format) == ({}, "mistral")
+    assert report.evidence["image"] == ("params.json has vision_encoder",)
+    assert report.template_supports >= {"system", "parallel_tool_calls", "reasoning"}

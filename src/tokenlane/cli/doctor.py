@@ -25,7 +25,7 @@ def doctor(
     ray_address: pool_flags.RayAddress = None,
     start_timeout: pool_flags.StartTimeout = DEFAULT_START_TIMEOUT,
 ) -> None:
-    """Check versions, the backend, transformers' ids and the pools, and say how to fix them."""
+    """Check versions, chat, the backend, transformers' ids and the pools, and suggest fixes."""
     from tokenlane.tools.doctor import examine
 
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")

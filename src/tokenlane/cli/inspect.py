@@ -16,7 +16,8 @@ def inspect(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Show a model's modalities, context length, end ids and template, without its weights."""
+    """Show what a model takes, and whether it can chat and call tools, without its weights."""
+    from tokenlane.tools.abilities import ABILITIES
     from tokenlane.tools.inspection import inspect_model
 
     report = inspect_model(model, revision=revision, modalities=modality or None).to_dict()
@@ -27,6 +28,9 @@ def inspect(
     template = "none"
     if supports is not None:
         template = ", ".join(supports) or "plain turns"
+    if report["built_in_template"]:
+        template += f" (built in: {report['built_in_template']})"
+    cannot = report["cannot"]
     rows = [
         ("Model", report["name"]),
         ("Modalities", ", ".join(report["modalities"])),
@@ -35,6 +39,7 @@ def inspect(
         ("End ids", ", ".join(map(str, report["end_ids"])) or "not stated"),
         ("Chat template", template),
         ("Reply format", report["reply_format"] or "plain text"),
+        *((name.title(), f"no. {cannot[name]}" if name in cannot else "yes") for name in ABILITIES),
         *(("Problem", problem) for problem in report["problems"]),
     ]
     for label, value in rows:

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenlane.errors import LoadError
+from tokenlane.model import built_in
 from tokenlane.model.added_tokens import named_tokens
 from tokenlane.model.files import Folder
 from tokenlane.model.info import (
@@ -34,12 +35,17 @@ def adopt_model(host: Any) -> Model:
     settings = {"tokenizer_class": type(host).__name__, "model_max_length": host.model_max_length}
     if response_template := getattr(host, "response_template", None):
         settings["response_template"] = response_template
+    templates = templates_by_name(host.chat_template)
+    built_in_name = None
+    if not templates and (found := built_in.find_template(config, {})):
+        built_in_name, templates["default"] = found
     info = ModelInfo(
         name=name,
         context_length=context_length(config, settings),
         end_ids=sorted({host.eos_token_id, *end_ids(config, generation_config)} - {None}),
         logit_width=text_config(config).get("vocab_size"),
-        chat_templates=templates_by_name(host.chat_template),
+        chat_templates=templates,
+        built_in_template=built_in_name,
         named_tokens=named_tokens(host.special_tokens_map),
         tokenizer_config=settings,
         config=config,

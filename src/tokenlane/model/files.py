@@ -62,12 +62,26 @@ def read_bytes(path: Path) -> bytes:
     return data.removeprefix(_BOM)
 
 
+def read_json(path: Path) -> bytes:
+    """A whole JSON file as UTF-8. PowerShell saves UTF-16, which JSON allows."""
+    data = read_bytes(path)
+    encoding = json.detect_encoding(data)
+    try:
+        return data if encoding == "utf-8" else data.decode(encoding).encode()
+    except UnicodeDecodeError as error:
+        raise LoadError(f"{path} is neither UTF-8 nor {encoding}. Save it as UTF-8.") from error
+
+
 def read_text(path: Path) -> str:
     """A whole UTF-8 file, with Unix line ends."""
     try:
         return read_bytes(path).decode().replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
-        raise LoadError(f"{path} is not UTF-8 (byte {error.start}). Save it as UTF-8.") from error
+        raise _not_utf_8(path, error) from error
+
+
+def _not_utf_8(path: Path, error: UnicodeDecodeError) -> LoadError:
+    return LoadError(f"{path} is not UTF-8 (byte {error.start}). Save it as UTF-8.")
 
 
 @dataclass(frozen=True)
@@ -106,7 +120,9 @@ class Folder:
         path = self.path / name
         try:
             # Configs that Python wrote can hold Infinity and NaN, which msgspec would refuse.
-            value = json.loads(read_text(path))
+            value = json.loads(read_json(path))
+        except UnicodeDecodeError as error:
+            raise _not_utf_8(path, error) from error
         except (ValueError, RecursionError) as error:
             raise LoadError(f"{path} is not valid JSON ({error}). Download it again.") from error
         if not isinstance(value, dict):

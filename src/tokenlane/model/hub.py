@@ -14,6 +14,7 @@ from tokenlane.model.files import Folder
 from tokenlane.model.gguf.header import header_bytes
 from tokenlane.model.hub_cache import Snapshot, Unwritable, store
 from tokenlane.model.info import read_templates
+from tokenlane.model.kinds import refuse_unread_vocabulary
 from tokenlane.model.loaders import LOADERS, vocabulary_files
 from tokenlane.model.mistral_files import TEKKEN
 from tokenlane.model.weights import safetensors_header
@@ -101,6 +102,8 @@ def _wanted(repository: str, names: set[str], file: str | None, inspecting: bool
     if file and file not in names:
         raise LoadError(f"{repository} has no file {file}. Check the name.")
     vocabulary = [file] if file else list(vocabulary_files(names))
+    if not vocabulary and not inspecting:
+        refuse_unread_vocabulary(repository, names)
     if not vocabulary and names.isdisjoint(layout.CONFIGS):
         raise LoadError(f"{repository} has no tokenizer and no configs. Name a language model.")
     if any(map(layout.is_gguf, vocabulary)):

@@ -129,7 +129,13 @@ def end_ids(config: Config, generation_config: Config) -> list[int]:
     for settings in (generation_config, config, text_config(config)):
         if (stated := settings.get("eos_token_id")) is not None:
             ids = stated if isinstance(stated, list) else [stated]
-            return [token_id for token_id in ids if type(token_id) is int and token_id >= 0]
+            if not all(type(token_id) is int for token_id in ids):
+                raise LoadError(
+                    f'The model\'s "eos_token_id" is {stated!r:.60}, but must be a whole number or '
+                    "a list of them. Correct it in generation_config.json or config.json."
+                )
+            # Some configs write -1 for none.
+            return [token_id for token_id in ids if token_id >= 0]
     return []
 
 

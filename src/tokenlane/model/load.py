@@ -11,6 +11,7 @@ from tokenlane.model.files import Config, Folder, open_ranges
 from tokenlane.model.gguf.header import MAGIC, read_metadata
 from tokenlane.model.gguf.load import load_gguf
 from tokenlane.model.info import ModelInfo, read_info, read_templates
+from tokenlane.model.kinds import refuse_unread_vocabulary
 from tokenlane.model.loaders import LOADERS, loader_for, main_file, vocabulary_files
 from tokenlane.model.older_files import refuse_remote_code
 from tokenlane.model.pipeline import Pipeline
@@ -25,10 +26,22 @@ def load_model(source: str, revision: str | None = None) -> Model:
     """`source` is a hub id, a folder or a file."""
     folder, file = locate(source, revision)
     if file is None:
-        refuse_remote_code(source, tokenizer_config(folder))
-        known = ", ".join(" with ".join(loader.files) for loader in LOADERS)
-        raise LoadError(f"{source} has no {known} or GGUF file. Name a model that has one.")
+        raise no_vocabulary(source, folder)
     return read_model(source, file)
+
+
+def no_vocabulary(source: str, folder: Folder) -> LoadError:
+    """The error for a folder that has none of the files in `LOADERS`."""
+    try:
+        refuse_unread_vocabulary(source, folder.names())
+        refuse_remote_code(source, tokenizer_config(folder))
+    except LoadError as error:
+        return error
+    others = ", ".join(" with ".join(loader.files) for loader in LOADERS[1:])
+    return LoadError(
+        f"{source} has no tokenizer.json, and no tokenizer files of another kind that tokenlane "
+        f"reads: {others} or GGUF. Name a model that has one."
+    )
 
 
 def locate(

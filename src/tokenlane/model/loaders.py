@@ -9,8 +9,10 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import NamedTuple
 
+from tokenlane.errors import LoadError
 from tokenlane.model import layout, mistral_files, older_files, tiktoken_files
-from tokenlane.model.files import Config, read_bytes
+from tokenlane.model.files import Config, open_ranges, read_json
+from tokenlane.model.kinds import refuse_by_kind
 from tokenlane.model.pipeline import Pipeline, parse_pipeline
 
 
@@ -25,7 +27,27 @@ class Loader(NamedTuple):
 
 
 def _read_tokenizer_json(file: Path, config: Config) -> tuple[Pipeline, Config]:
-    return parse_pipeline(read_bytes(file), str(file)), config
+    try:
+        return parse_pipeline(read_json(file), str(file)), config
+    except LoadError:
+        refuse_by_kind(str(file), file.name)
+        _refuse_renamed(file)
+        raise
+
+
+def _refuse_renamed(file: Path) -> None:
+    """A file is taken for a `tokenizer.json` if no other row knows its name."""
+    with open_ranges(file) as read:
+        start = read(0, 4096)
+    if tiktoken_files.holds_ranks(file):
+        kind, name = "tiktoken rank file", "tiktoken.model"
+    elif b'"default_vocab_size"' in start or b'"token_bytes"' in start:
+        kind, name = "tekken file", mistral_files.TEKKEN
+    elif b'"regular_tokens"' in start or b'"word_split"' in start:
+        kind, name = "Grok tokenizer", "tokenizer.tok.json"
+    else:
+        return
+    raise LoadError(f"{file} is a {kind}, not a tokenizer.json. Rename it to {name}.")
 
 
 def _read_model_file(file: Path, config: Config) -> tuple[Pipeline, Config]:

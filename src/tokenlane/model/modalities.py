@@ -15,7 +15,7 @@ from tokenlane.model.weights import tensor_names
 # For each modality that was found, the reasons. Those against any other are listed under "text".
 Evidence = dict[str, list[str]]
 
-_PART = "(config|cfg|tower|encoder|backbone|processor)"
+_PART = "(config|cfg|args|tower|encoder|backbone|processor)"
 _ENCODER_KEYS = {
     "image": re.compile(rf"(mm_)?(vision|visual|vit|image|img)(_{_PART})+|visual"),
     "audio": re.compile(rf"(mm_)?(audio|speech|sound)(_{_PART})+"),
@@ -36,7 +36,7 @@ _GGUF_NAMES = {"image": "vision", "audio": "audio"}
 
 
 def folder_modalities(folder: Folder) -> Evidence:
-    config = folder.json("config.json")
+    config = folder.json(folder.config_name())
     if isinstance(thinker := config.get("thinker_config"), dict):
         config |= thinker
     if config.get("language_model_only") is True:
@@ -57,10 +57,11 @@ def folder_modalities(folder: Folder) -> Evidence:
 
 def _encoder(modality: str, config: Config, folder: Folder) -> tuple[bool, list[str]]:
     """Whether the model has that encoder, and the reasons for or against."""
+    name = folder.config_name()
     keys = list(filter(_ENCODER_KEYS[modality].fullmatch, config))
-    reasons = [f"config.json has {key}" for key in keys if config[key]]
+    reasons = [f"{name} has {key}" for key in keys if config[key]]
     if not reasons:
-        return False, [f"{key} is empty in config.json" for key in keys]
+        return False, [f"{key} is empty in {name}" for key in keys]
     if (listed := tensor_names(folder)) is None:
         return True, reasons
     file, names = listed

@@ -17,6 +17,8 @@ from tokenlane.pool.remote import version_of
 from tokenlane.pool.worker import describe
 from tokenlane.tokenizer.backends import choose_backend
 from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
+from tokenlane.tools.abilities import ABILITIES
+from tokenlane.tools.inspection import inspect_model
 
 _PACKAGES = ("tokenlane", "tokenizers", "fastokens", "transformers", "ray")
 # Texts that different pipelines for one vocabulary are known to encode differently.
@@ -33,6 +35,11 @@ _PROBES = (
     "🦉 👩‍👧",
     "",
 )
+_CANNOT = {
+    "chat": "It cannot chat.",
+    "tools": "It cannot call tools.",
+    "images": "It takes no images.",
+}
 _POOL_FIXES = {
     "thread": "Until that is fixed, --tokenizer-pool-size 0 needs no workers.",
     "process": "Until that is fixed, use --tokenizer-pool-type thread.",
@@ -66,6 +73,7 @@ def examine(source: str, revision: str | None, pools: Sequence[PoolOptions]) -> 
         yield Finding("problem", "model", f"A library is broken ({describe(error)}).", fix)
         return
     yield Finding("ok", "model", f"{source} loads, with {tokenizer.vocab_size:,} ids.")
+    yield from _abilities(source, revision)
     yield _backend(tokenizer)
     yield _against_transformers(tokenizer, source, revision)
     for options in pools:
@@ -92,6 +100,38 @@ def _conflicts() -> Iterator[Finding]:
                     if "transformers" in (owner, need.name)
                     else f'pip install "{wanted}"',
                 )
+
+
+def _abilities(source: str, revision: str | None) -> Iterator[Finding]:
+    """It is a warning if chat, or something that the model's files offer, does not work."""
+    try:
+        report = inspect_model(source, revision=revision)
+    except TokenlaneError as error:
+        yield Finding("warning", "chat", "The model cannot be inspected.", str(error))
+        return
+    for problem in report.problems:
+        yield Finding("problem", "template", problem)
+    template = "its own template"
+    if report.built_in_template:
+        template = f"the built-in template {report.built_in_template}"
+    works = {
+        "chat": f"It can chat, with {template}.",
+        "tools": f"It can call tools, in the format {report.reply_format}.",
+        "images": "It takes images.",
+    }
+    is_expected = {
+        "chat": True,
+        "tools": "tools" in (report.template_supports or ()),
+        "images": "image" in report.modalities,
+    }
+    for ability in ABILITIES:
+        reason = (report.cannot or {}).get(ability)
+        if reason is None:
+            yield Finding("ok", ability, works[ability])
+        elif is_expected[ability]:
+            yield Finding("warning", ability, _CANNOT[ability], reason)
+        else:
+            yield Finding("ok", ability, f"{_CANNOT[ability]} {reason}")
 
 
 def _backend(tokenizer: Tokenizer) -> Finding:

@@ -6,18 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokenlane.chat.templates.probe import probe
-from tokenlane.chat.templates.template import Template
 from tokenlane.errors import InvalidInput, LoadError
-from tokenlane.formats import detect
 from tokenlane.model.added_tokens import listed_tokens
 from tokenlane.model.files import Folder
 from tokenlane.model.gguf.header import read_metadata
 from tokenlane.model.gguf.load import gguf_info, load_gguf
 from tokenlane.model.info import ModelInfo, read_info
-from tokenlane.model.load import holds_gguf, locate, read_model, tokenizer_config
+from tokenlane.model.load import holds_gguf, locate, no_vocabulary, read_model, tokenizer_config
 from tokenlane.model.modalities import Evidence, folder_modalities, gguf_modalities
 from tokenlane.tokenizer.checks import check_list, check_text
+from tokenlane.tools.abilities import ABILITIES, find_abilities
 
 MODALITIES = ("text", "image", "video", "audio")
 
@@ -37,6 +35,11 @@ class ModelReport:
     reply_format: str | None
     # Why the tokenizer or the template cannot be used. The rest of the report still holds.
     problems: tuple[str, ...]
+    # For each of "chat", "tools" and "images" that does not work, the reason and what to pass.
+    # It is None only in a report that was pickled before there was such a field.
+    cannot: Mapping[str, str] | None = None
+    # The name of tokenlane's own template, if that is used because the model has none.
+    built_in_template: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values, in a stable order."""
@@ -48,6 +51,8 @@ class ModelReport:
             "end_ids": sorted(self.end_ids),
             "template_supports": None if supports is None else sorted(supports),
             "problems": list(self.problems),
+            "cannot": self.cannot,
+            "built_in_template": self.built_in_template,
         }
 
 
@@ -75,20 +80,21 @@ def inspect_model(
         info = _folder_info(name, folder, file, problems)
         found = override or folder_modalities(folder)
     found["text"] = found["text"] or ["every language model takes text"]
-    templates = info.chat_templates
-    for_tools = templates.get("tool_use") or templates.get("default")
-    reply_format, fault = detect(for_tools or "", info.tokenizer_config)
-    if fault:
-        problems.append(fault)
+    abilities = find_abilities(info, has_image_encoder="image" in found)
+    cannot = abilities.cannot
+    if problems:
+        cannot = dict.fromkeys(ABILITIES, "Its tokenizer cannot be loaded.") | cannot
     return ModelReport(
         name=name,
         modalities=frozenset(found),
         evidence={modality: tuple(found[modality]) for modality in MODALITIES if modality in found},
         context_length=info.context_length,
         end_ids=frozenset(info.end_ids),
-        template_supports=_template_supports(info, problems),
-        reply_format=reply_format.name if reply_format else None,
-        problems=tuple(problems),
+        template_supports=abilities.template_supports,
+        reply_format=abilities.reply_format.name if abilities.reply_format else None,
+        problems=(*problems, *abilities.problems),
+        cannot=cannot,
+        built_in_template=info.built_in_template,
     )
 
 
@@ -103,47 +109,17 @@ def _override(modalities: Iterable[str]) -> Evidence:
 
 
 def _folder_info(name: str, folder: Folder, file: Path | None, problems: list[str]) -> ModelInfo:
-    if file and file.name != "config.json":
+    has_config = folder.has(folder.config_name())
+    if file and file.name != folder.config_name():
         try:
             return read_model(name, file).info
         except LoadError as error:
-            if not folder.has("config.json"):
+            if not has_config:
                 raise
             problems.append(str(error))
-    elif not folder.has("config.json"):
+    elif not has_config:
         raise LoadError(f"{name} has no config.json and no tokenizer. Name a model's folder.")
     elif file is None:
-        problems.append(f"{name} has no tokenizer files that tokenlane reads.")
+        problems.append(str(no_vocabulary(name, folder)))
     config = tokenizer_config(folder)
     return read_info(name, folder, config, listed_tokens(config))
-
-
-def _template_supports(info: ModelInfo, problems: list[str]) -> frozenset[str] | None:
-    sources = [
-        text for name, text in info.chat_templates.items() if name in ("default", "tool_use")
-    ]
-    # Templates join these to strings, which fails if a folder of configs does not name them.
-    constants = {"bos_token": "", "eos_token": "", "documents": None, **info.named_tokens}
-    supported: set[str] = set()
-    for source in sources:
-        try:
-            traits = probe(Template(source), constants)
-        except InvalidInput as error:
-            problems.append(str(error))
-            return None
-        if not traits.written:
-            problems.append("The chat template fails on a plain conversation.")
-            return None
-        reply_format = detect(source, info.tokenizer_config).format
-        markers = reply_format and reply_format.reasoning_markers
-        abilities = {
-            "system": traits.system,
-            "developer": traits.developer,
-            "tools": traits.tools,
-            "parallel_tool_calls": traits.tools and traits.parallel_calls,
-            # Some templates only strip reasoning from the history, or keep it only beside calls.
-            "reasoning": traits.reasoning or bool(markers and markers[1] in source),
-            "images": traits.images,
-        }
-        supported |= {ability for ability, present in abilities.items() if present}
-    return frozenset(supported) if sources else None
