@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from tokenlane.errors import EngineError, InvalidInput, LoadError, PoolError, TokenlaneError
 
 if TYPE_CHECKING:
+    from tokenlane.chat.masks.example import Example
     from tokenlane.chat.renderer import Renderer
     from tokenlane.constraints.bad_words import BadWords, bad_word_ids
     from tokenlane.constraints.compiler import GrammarCompiler
@@ -27,6 +28,7 @@ __all__ = [
     "Detokenizer",
     "Engine",
     "EngineError",
+    "Example",
     "GrammarCompiler",
     "InvalidInput",
     "LoadError",
@@ -50,6 +52,7 @@ _HOMES = {
     "BadWords": "constraints.bad_words",
     "Detokenizer": "reply.detokenizer",
     "Engine": "engines.engine",
+    "Example": "chat.masks.example",
     "GrammarCompiler": "constraints.compiler",
     "Matcher": "constraints.matcher",
     "ModelReport": "tools.inspection",

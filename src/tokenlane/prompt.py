@@ -42,6 +42,8 @@ class Prompt:
     _tools: list[Tool] | None = None
     # What the prompt was rendered from. Only `chat/` looks inside it.
     _conversation: object = None
+    # The start and the end of each run of ids that `extend` was given as sampled.
+    _sampled: tuple[tuple[int, int], ...] = ()
 
     @classmethod
     def from_ids(
@@ -65,6 +67,14 @@ class Prompt:
         if ids is None:
             ids = self.__dict__["_ids"] = join_ids(self._runs)
         return ids
+
+    @property
+    def mask(self) -> list[int]:
+        """1 for each id that `extend` was given as sampled, and else 0. The list is yours."""
+        mask = [0] * self._count
+        for start, end in self._sampled:
+            mask[start:end] = [1] * (end - start)
+        return mask
 
     @property
     def text(self) -> str:
@@ -104,6 +114,7 @@ class Prompt:
             "dropped": self.dropped,
             "tools": self._tools,
             "_request": self._conversation,
+            "_sampled": self._sampled,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -123,6 +134,7 @@ class PromptFields(TypedDict, total=False):
     dropped: tuple[int, ...]
     _tools: list[Tool] | None
     _conversation: object
+    _sampled: tuple[tuple[int, int], ...]
 
 
 def new_prompt(
@@ -149,6 +161,10 @@ def continued(prompt: Prompt, ids: Sequence[int]) -> Prompt:
 
 def runs_of(prompt: Prompt) -> Sequence[Run]:
     return prompt._runs
+
+
+def sampled_ranges(prompt: Prompt) -> tuple[tuple[int, int], ...]:
+    return prompt._sampled
 
 
 def tools_of(prompt: Prompt) -> list[Tool] | None:

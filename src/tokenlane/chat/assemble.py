@@ -1,20 +1,21 @@
 """The stages of a render, in order: template, images, ids."""
 
 from dataclasses import replace
+from functools import partial
 
 from msgspec import structs
 
 from tokenlane.chat.chat_format import ChatFormat
 from tokenlane.chat.conversation import Conversation, conversation_of
 from tokenlane.chat.extend import Bridge, called_names, end_tokens
-from tokenlane.chat.fitting import TooLong
+from tokenlane.chat.fitting import TooLong, TooMuchHistory, drop_oldest
 from tokenlane.chat.guard import Guard
 from tokenlane.chat.media.slots import Slots, find_images
 from tokenlane.chat.messages import normalise
 from tokenlane.chat.templates.probe import Message
 from tokenlane.chat.tools import tools_for_template
 from tokenlane.id_runs import Run, join_ids
-from tokenlane.prompt import Media, Prompt, count_ids, new_prompt, runs_of
+from tokenlane.prompt import Media, Prompt, count_ids, new_prompt, runs_of, sampled_ranges
 
 
 def assemble(
@@ -49,14 +50,37 @@ def assemble(
     return prompt
 
 
-def assemble_without(
+def assemble_fitting(
+    chat_format: ChatFormat,
+    conversation: Conversation,
+    limit: int | None,
+    tools: list[Message] | None,
+    overflow: str,
+    spare: int = 0,
+) -> Prompt:
+    """As `assemble`, dropping turns if `overflow` allows. `spare` more ids must fit the limit."""
+    room = limit and limit - spare
+    try:
+        try:
+            return assemble(chat_format, conversation, room, tools)
+        except (TooLong, TooMuchHistory):
+            if overflow == "error":
+                raise
+            without = partial(_assemble_without, chat_format, conversation, room, tools)
+            return drop_oldest(conversation.messages, without)
+    except TooLong as error:
+        if spare:
+            error = TooLong(error.count + spare, f"{error.count + spare} tokens")
+        raise error.explain(limit or 0, overflow != "error") from None
+
+
+def _assemble_without(
     chat_format: ChatFormat,
     conversation: Conversation,
     limit: int | None,
     tools: list[Message] | None,
     dropped: range,
 ) -> Prompt:
-    """As `assemble`, leaving out the messages at the `dropped` indices."""
     kept = conversation.messages[: dropped.start] + conversation.messages[dropped.stop :]
     return assemble(
         chat_format, structs.replace(conversation, messages=kept), limit, tools, tuple(dropped)
@@ -95,6 +119,7 @@ def assemble_next(
         _texts=[prompt.text, said, end, "".join(texts)[len(lead) :]],
         media=(*prompt.media, *(replace(item, offset=item.offset + shift) for item in media)),
         _conversation=conversation,
+        _sampled=(*sampled_ranges(prompt), (count_ids(prompt), count_ids(prompt) + len(sampled))),
     )
 
 

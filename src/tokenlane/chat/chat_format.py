@@ -1,5 +1,6 @@
 """One template on one tokenizer: everything that is learnt once and shared by its renders."""
 
+import re
 import secrets
 from dataclasses import replace
 from itertools import chain
@@ -25,6 +26,7 @@ from tokenlane.tokenizer.core import Core
 
 # A template that passes its bounds on more messages than this is not itself to blame.
 _MANY_MESSAGES = 64
+_SWITCH = re.compile(r"/\w+")
 
 
 class ChatFormat:
@@ -42,6 +44,11 @@ class ChatFormat:
         self.traits = _with_call_notation(probe(self._template, self._constants), self.reply_format)
         self.markers = find_markers(core, self._template, self.traits, self.reply_format)
         self.suspects = Suspects(self.markers, self._template)
+        # What the template looks for in a text. A plain word is rather the key of a message.
+        sought = (text for text in self._template.sought if text.strip())
+        self.sought = sorted(text for text in sought if not text.isidentifier())
+        # Those of them, such as "/no_think", by which a message may change the generation prompt.
+        self.switches = [text for text in self.sought if _SWITCH.fullmatch(text.strip())]
         self._segmenter = Segmenter(core, store, self.markers.control)
         self._chunker = Chunker(self._segmenter, store, self.key)
 

@@ -4,11 +4,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, Literal
 
-from tokenlane.chat.assemble import assemble, assemble_next, assemble_without
+from tokenlane.chat.assemble import assemble_fitting, assemble_next
 from tokenlane.chat.chat_format import ChatFormat
 from tokenlane.chat.conversation import Conversation, conversation_of, template_variables
-from tokenlane.chat.fitting import TooLong, TooMuchHistory, drop_oldest
 from tokenlane.chat.markers import special_tokens
+from tokenlane.chat.masks.example import Example, Shares, example_of, shares_of, trained_messages
+from tokenlane.chat.masks.frames import Frames
 from tokenlane.chat.message_cache import JsonMessages, MessageCache
 from tokenlane.chat.segments import SegmentStore
 from tokenlane.chat.tools import tools_for_template
@@ -16,14 +17,15 @@ from tokenlane.errors import InvalidInput
 from tokenlane.formats import ReplyFormat, resolve_format
 from tokenlane.once import Once
 from tokenlane.plain import plain_copy
-from tokenlane.prompt import Prompt, tools_of
+from tokenlane.prompt import Prompt, count_ids, tools_of
 from tokenlane.tokenizer.checks import check_count, check_ids, check_text
 from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
-from tokenlane.tool_definitions import callable_tools
+from tokenlane.tool_definitions import Tool, callable_tools
 
 DEFAULT_CACHE_BYTES = 64 * 2**20
 # This many chat formats are kept, counting the templates that come with a call.
 _KEPT_CHAT_FORMATS = 16
+_KEPT_FRAMES = 64
 
 
 class Renderer:
@@ -50,6 +52,7 @@ class Renderer:
         self._compile = lru_cache(_KEPT_CHAT_FORMATS)(
             partial(_chat_format, tokenizer, store, self._reply_format)
         )
+        self._frames = lru_cache(_KEPT_FRAMES)(Frames)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -77,6 +80,108 @@ class Renderer:
         different values of `cache_salt` share nothing in the cache.
         """
         _check_options(add_generation_prompt, continue_final_message, max_prompt_tokens, overflow)
+        if add_generation_prompt is None:
+            add_generation_prompt = not continue_final_message
+        chat_format, conversation, may_call = self._read(
+            messages,
+            tools,
+            tool_choice,
+            add_generation_prompt,
+            continue_final_message,
+            reasoning_effort,
+            template_kwargs,
+            chat_template,
+            trust_control_tokens,
+            cache_salt,
+        )
+        return assemble_fitting(chat_format, conversation, max_prompt_tokens, may_call, overflow)
+
+    def example(
+        self,
+        messages: Sequence[object],
+        tools: Sequence[object] | None = None,
+        last_turn_only: bool = False,
+        *,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        reasoning_effort: str | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+        chat_template: str | None = None,
+        max_prompt_tokens: int | None = None,
+        overflow: Literal["error", "drop_oldest"] = "error",
+        trust_control_tokens: bool = False,
+        cache_salt: str | None = None,
+    ) -> Example:
+        """A conversation's ids, and a mask of those that the model would have sampled.
+
+        The ids are those of `render` with no generation prompt, and then the token that ends the
+        last assistant turn if the template leaves it out. The mask covers each assistant message
+        whose `weight` is not 0, or with `last_turn_only` just the last one.
+        """
+        _check_options(False, False, max_prompt_tokens, overflow)
+        chat_format, conversation, may_call = self._read(
+            messages,
+            tools,
+            tool_choice,
+            False,
+            False,
+            reasoning_effort,
+            template_kwargs,
+            chat_template,
+            trust_control_tokens,
+            cache_salt,
+        )
+        trained = trained_messages(conversation.messages, last_turn_only)
+        fit = partial(
+            assemble_fitting, chat_format, conversation, max_prompt_tokens, may_call, overflow
+        )
+        prompt = fit()
+        shares = shares_of(chat_format, prompt, self._frames)
+        if shares.missing_stop_id is not None and count_ids(prompt) == max_prompt_tokens:
+            prompt = fit(spare=1)
+            shares = shares_of(chat_format, prompt, self._frames)
+        return example_of(prompt, shares, trained)
+
+    def extend(
+        self,
+        prompt: Prompt,
+        sampled_ids: Iterable[int],
+        new_messages: Sequence[object],
+        *,
+        keep_history: bool = False,
+    ) -> Prompt:
+        """The next prompt, which begins with `prompt.ids` and then `sampled_ids` as they are.
+
+        If the template would rewrite those, as many do to remove old reasoning, this raises.
+        With `keep_history` it goes on from them all the same. Its `mask` has a 1 for each
+        sampled id, of this call and of earlier ones.
+        """
+        if not isinstance(prompt, Prompt):
+            raise InvalidInput("prompt must be a Prompt, as render gives.", param="prompt")
+        if not isinstance(new_messages, list | tuple) or not new_messages:
+            raise InvalidInput("new_messages must be a list of messages.", param="new_messages")
+        conversation = conversation_of(prompt)
+        has_tools = bool(conversation.tools if conversation else tools_of(prompt))
+        chat_format = chat_format_of(
+            self, conversation.chat_template if conversation else None, has_tools
+        )
+        sampled = check_ids(sampled_ids, chat_format.core.sampled_limit, "sampled_ids")
+        new = plain_copy(new_messages, "new_messages")
+        return assemble_next(chat_format, prompt, sampled, new, keep_history)
+
+    def _read(
+        self,
+        messages: Sequence[object],
+        tools: Sequence[object] | None,
+        tool_choice: str | Mapping[str, Any] | None,
+        add_generation_prompt: bool,
+        continue_final_message: bool,
+        reasoning_effort: str | None,
+        template_kwargs: Mapping[str, Any] | None,
+        chat_template: str | None,
+        trust_control_tokens: bool,
+        cache_salt: str | None,
+    ) -> tuple[ChatFormat, Conversation, list[Tool] | None]:
+        """A call's chat format, its checked arguments, and the tools that its reply may call."""
         if chat_template is not None:
             check_text(chat_template, "chat_template")
         if cache_salt is not None:
@@ -86,8 +191,6 @@ class Renderer:
         choice = None if tool_choice is None else plain_copy(tool_choice, "tool_choice")
         may_call = callable_tools(offered, choice)
         chat_format = chat_format_of(self, chat_template, bool(offered))
-        if add_generation_prompt is None:
-            add_generation_prompt = not continue_final_message
         conversation = Conversation(
             messages=message_cache.messages(messages, chat_format),
             tools=tools_for_template(
@@ -103,44 +206,7 @@ class Renderer:
             vetted=message_cache.vetted,
             is_from_json=type(messages) is JsonMessages,
         )
-        try:
-            try:
-                return assemble(chat_format, conversation, max_prompt_tokens, may_call)
-            except (TooLong, TooMuchHistory):
-                if overflow == "error":
-                    raise
-                without = partial(
-                    assemble_without, chat_format, conversation, max_prompt_tokens, may_call
-                )
-                return drop_oldest(conversation.messages, without)
-        except TooLong as error:
-            raise error.explain(max_prompt_tokens or 0, overflow != "error") from None
-
-    def extend(
-        self,
-        prompt: Prompt,
-        sampled_ids: Iterable[int],
-        new_messages: Sequence[object],
-        *,
-        keep_history: bool = False,
-    ) -> Prompt:
-        """The next prompt, which begins with `prompt.ids` and then `sampled_ids` as they are.
-
-        If the template would rewrite those, as many do to remove old reasoning, this raises.
-        With `keep_history` it goes on from them all the same.
-        """
-        if not isinstance(prompt, Prompt):
-            raise InvalidInput("prompt must be a Prompt, as render gives.", param="prompt")
-        if not isinstance(new_messages, list | tuple) or not new_messages:
-            raise InvalidInput("new_messages must be a list of messages.", param="new_messages")
-        conversation = conversation_of(prompt)
-        has_tools = bool(conversation.tools if conversation else tools_of(prompt))
-        chat_format = chat_format_of(
-            self, conversation.chat_template if conversation else None, has_tools
-        )
-        sampled = check_ids(sampled_ids, chat_format.core.sampled_limit, "sampled_ids")
-        new = plain_copy(new_messages, "new_messages")
-        return assemble_next(chat_format, prompt, sampled, new, keep_history)
+        return chat_format, conversation, may_call
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts with an empty cache."""
@@ -156,6 +222,15 @@ class Renderer:
 def chat_format_of(renderer: Renderer, chat_template: str | None, has_tools: bool) -> ChatFormat:
     """For the rest of the package: the chat format that a render would use."""
     return renderer._compile(source_of(renderer, chat_template, has_tools))
+
+
+def message_shares(renderer: Renderer, prompt: Prompt) -> Shares | None:
+    """For the rest of the package: each id's message, for a prompt straight from `render`."""
+    conversation = conversation_of(prompt)
+    if conversation is None:
+        return None
+    chat_format = chat_format_of(renderer, conversation.chat_template, bool(conversation.tools))
+    return shares_of(chat_format, prompt, renderer._frames)
 
 
 def source_of(renderer: Renderer, chat_template: str | None, has_tools: bool) -> str:

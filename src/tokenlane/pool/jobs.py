@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
+from tokenlane.chat.masks.example import Example
 from tokenlane.chat.renderer import Renderer, chat_format_of, store_of
 from tokenlane.errors import InvalidInput, LoadError
-from tokenlane.pool.options import DecodeOptions, EncodeOptions, RenderOptions
+from tokenlane.pool.options import DecodeOptions, EncodeOptions, ExampleOptions, RenderOptions
 from tokenlane.prompt import Prompt
 from tokenlane.tokenizer.backends.fastokens import FIRST_NEED_CHARS
 from tokenlane.tokenizer.tokenizer import core_of
@@ -44,3 +45,17 @@ def decode(renderer: Renderer, ids: list[int], options: DecodeOptions) -> str:
 
 def render(renderer: Renderer, messages: Sequence[object], options: RenderOptions) -> Prompt:
     return renderer.render(messages, **options)
+
+
+def example(renderer: Renderer, messages: Sequence[object], options: ExampleOptions) -> Example:
+    return renderer.example(messages, **options)
+
+
+def extend(
+    renderer: Renderer,
+    prompt: Prompt,
+    sampled_ids: list[int],
+    new_messages: Sequence[object],
+    keep_history: bool,
+) -> Prompt:
+    return renderer.extend(prompt, sampled_ids, new_messages, keep_history=keep_history)

@@ -36,13 +36,9 @@ class DecodeOptions(TypedDict, total=False):
     skip_special_tokens: bool
 
 
-class RenderOptions(TypedDict, total=False):
-    """The keywords of `Renderer.render`."""
-
+class _ChatOptions(TypedDict, total=False):
     tools: Sequence[object] | None
     tool_choice: str | Mapping[str, object] | None
-    add_generation_prompt: bool | None
-    continue_final_message: bool
     reasoning_effort: str | None
     template_kwargs: Mapping[str, object] | None
     chat_template: str | None
@@ -50,3 +46,16 @@ class RenderOptions(TypedDict, total=False):
     overflow: Literal["error", "drop_oldest"]
     trust_control_tokens: bool
     cache_salt: str | None
+
+
+class RenderOptions(_ChatOptions, total=False):
+    """The keywords of `Renderer.render`."""
+
+    add_generation_prompt: bool | None
+    continue_final_message: bool
+
+
+class ExampleOptions(_ChatOptions, total=False):
+    """The keywords of `Renderer.example`."""
+
+    last_turn_only: bool

@@ -10,13 +10,15 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from typing import Any, Final, NamedTuple, Self, TypeVar, Unpack, get_args
 
+from tokenlane.chat.conversation import conversation_of
+from tokenlane.chat.masks.example import Example
 from tokenlane.chat.renderer import Renderer
 from tokenlane.chat.templates.budget import weigh
 from tokenlane.errors import InvalidInput, PoolError
 from tokenlane.plain import plain_copy
 from tokenlane.pool import jobs
 from tokenlane.pool.backlog import LARGE_CHARS
-from tokenlane.pool.options import DecodeOptions, EncodeOptions, Kind, RenderOptions
+from tokenlane.pool.options import DecodeOptions, EncodeOptions, ExampleOptions, Kind, RenderOptions
 from tokenlane.pool.processes import ProcessWorker
 from tokenlane.pool.ray_actors import RayWorker, actor_class, check_actor_options
 from tokenlane.pool.ray_session import ray_session
@@ -24,7 +26,7 @@ from tokenlane.pool.remote import Setup, pack, unpack
 from tokenlane.pool.scheduler import CLOSED, Limits, Scheduler
 from tokenlane.pool.threads import ThreadWorker
 from tokenlane.pool.worker import Worker
-from tokenlane.prompt import Prompt
+from tokenlane.prompt import Prompt, count_ids
 from tokenlane.tokenizer.checks import check_count, check_list, check_text
 from tokenlane.tokenizer.tokenizer import Tokenizer
 
@@ -128,6 +130,40 @@ class TokenizerPool:
 
     async def render(self, messages: Sequence[object], **options: Unpack[RenderOptions]) -> Prompt:
         """As `Renderer.render`."""
+        messages, chars = self._packed(messages, options)
+        return await run(self, jobs.render, messages, options, chars=chars)
+
+    async def example(
+        self, messages: Sequence[object], **options: Unpack[ExampleOptions]
+    ) -> Example:
+        """As `Renderer.example`."""
+        messages, chars = self._packed(messages, options)
+        return await run(self, jobs.example, messages, options, chars=3 * chars)
+
+    async def extend(
+        self,
+        prompt: Prompt,
+        sampled_ids: Iterable[int],
+        new_messages: Sequence[object],
+        *,
+        keep_history: bool = False,
+    ) -> Prompt:
+        """As `Renderer.extend`."""
+        if not isinstance(prompt, Prompt):
+            raise InvalidInput("prompt must be a Prompt, as render gives.", param="prompt")
+        ids = check_list(sampled_ids, "sampled_ids", "token ids")
+        if self._is_remote:
+            new_messages = plain_copy(new_messages, "new_messages")
+        conversation = conversation_of(prompt)
+        chars = 4 * (count_ids(prompt) + len(ids)) + weigh(new_messages, LARGE_CHARS)
+        if conversation and conversation.chat_template:
+            chars = HEAVY
+        return await run(self, jobs.extend, prompt, ids, new_messages, keep_history, chars=chars)
+
+    def _packed(
+        self, messages: Sequence[object], options: RenderOptions | ExampleOptions
+    ) -> tuple[Sequence[object], int]:
+        """The messages as a worker can take them, and their size. It changes the options so too."""
         if self._is_remote:
             # A worker may not be able to import the caller's classes, so it gets plain values.
             messages = plain_copy(messages, "messages")
@@ -135,8 +171,9 @@ class TokenizerPool:
                 if name in options:
                     options[name] = plain_copy(options[name], name)
         # A template that comes with the call may be slow, however short the messages are.
-        chars = HEAVY if options.get("chat_template") else weigh([messages, options], LARGE_CHARS)
-        return await run(self, jobs.render, messages, options, chars=chars)
+        if options.get("chat_template"):
+            return messages, HEAVY
+        return messages, weigh([messages, options], LARGE_CHARS)
 
     async def _worker_factory(self, cleanup: AsyncExitStack) -> Callable[[], Worker]:
         if not self._is_remote:

@@ -34,6 +34,7 @@ class Vocabulary:
         # A stream's short cut: each token's text. It is None for a token that needs a closer look,
         # which is an added token, an end token, or one that holds part of a character.
         self.texts: Once[list[str | None]] = Once(self._whole_texts)
+        self.sizes: Once[list[int]] = Once(lambda: list(map(len, self.bytes)))
 
     def opening_bytes(self, token_id: int) -> bytes:
         if self.has_opening_rule and self.bytes[token_id]:

@@ -16,6 +16,8 @@ from tokenlane.chat.templates.sandbox import Refusal, Sandbox, runtime
 from tokenlane.errors import InvalidInput
 
 MAX_SOURCE_CHARS = 256 * 1024
+_CUTTERS = ("split", "replace", "partition", "strip", "remove", "trim")
+_TESTERS = ("startswith", "endswith")
 _sandbox = cache(Sandbox)
 _MISSING = repeat(missing).__next__
 
@@ -45,7 +47,9 @@ class Template:
             self.literals = _literals(tree)
             attributes = {node.attr for node in tree.find_all(nodes.Getattr)}
             self.keys = frozenset(attributes | self.literals)
-            self.separators = _separators(tree)
+            self.separators = _first_arguments(tree, _CUTTERS)
+            # With those, the strings that it looks for in a text.
+            self.sought = self.separators | _first_arguments(tree, _TESTERS) | _members(tree)
             compiled = sandbox.from_string(tree)
             self._write = compiled.root_render_func
             self._blocks = compiled.blocks
@@ -91,9 +95,14 @@ def _literals(tree: nodes.Node) -> set[str]:
     return texts | {n.value for n in tree.find_all(nodes.Const) if isinstance(n.value, str)}
 
 
-def _separators(tree: nodes.Node) -> set[str]:
-    """The first arguments of `split`, `replace` and their kin, followed through variables."""
-    cutters = ("split", "replace", "partition", "strip", "remove", "trim")
+def _members(tree: nodes.Node) -> set[str]:
+    """The strings that stand before `in` or `not in`."""
+    tests = (node for node in tree.find_all(nodes.Compare) if node.ops[0].op in ("in", "notin"))
+    return {str(test.expr.value) for test in tests if isinstance(test.expr, nodes.Const)}
+
+
+def _first_arguments(tree: nodes.Node, methods: tuple[str, ...]) -> set[str]:
+    """The first arguments of these methods and their kin, followed through variables."""
     assigned: dict[str, set[str]] = {}
     for assign in tree.find_all(nodes.Assign):
         if isinstance(assign.target, nodes.Name) and isinstance(assign.node, nodes.Const):
@@ -105,7 +114,7 @@ def _separators(tree: nodes.Node) -> set[str]:
     ]
     for call in calls:
         name = call.name if isinstance(call, nodes.Filter) else getattr(call.node, "attr", "")
-        if call.args and any(cutter in name for cutter in cutters):
+        if call.args and any(method in name for method in methods):
             if isinstance(argument := call.args[0], nodes.Const):
                 found.add(str(argument.value))
             elif isinstance(argument, nodes.Name):

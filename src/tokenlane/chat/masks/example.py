@@ -1,0 +1,166 @@
+"""`Example`: a conversation's ids, with those that a model should be trained on."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tokenlane.chat.chat_format import ChatFormat
+from tokenlane.chat.conversation import Conversation, conversation_of
+from tokenlane.chat.masks.frames import Frames, Setting
+from tokenlane.chat.masks.positions import id_spans, moved
+from tokenlane.chat.masks.trace import Span, trace
+from tokenlane.chat.masks.turns import lay_out
+from tokenlane.chat.messages import INSTRUCTING_ROLES, as_parts
+from tokenlane.chat.templates.probe import Message
+from tokenlane.errors import InvalidInput
+from tokenlane.prompt import Media, Prompt
+
+FramesFor = Callable[[ChatFormat, Setting], Frames]
+
+
+@dataclass(frozen=True)
+class Example:
+    """Get one from `Renderer.example`. Its three lists have the same length, and are yours."""
+
+    ids: list[int] = field(repr=False)
+    # 1 for each id that the model would have sampled in a turn that is trained on, and else 0.
+    mask: list[int] = field(repr=False)
+    # The index of each id's message, or -1 for what the template writes around the messages.
+    message_indices: list[int] = field(repr=False)
+    # As a `Prompt`'s.
+    media: tuple[Media, ...] = ()
+    dropped: tuple[int, ...] = ()
+
+    def __repr__(self) -> str:
+        return f"<Example of {len(self.ids)} ids, {sum(self.mask)} of them masked in>"
+
+
+class Shares(NamedTuple):
+    """A prompt's ids by message. The messages are counted as the caller gave them."""
+
+    message_indices: list[int]
+    # The ids of each assistant turn.
+    turns: list[Span]
+    missing_stop_id: int | None
+
+
+def shares_of(chat_format: ChatFormat, prompt: Prompt, frames_for: FramesFor) -> Shares:
+    """The prompt must have come straight from a render with this chat format."""
+    conversation = conversation_of(prompt)
+    assert conversation
+    frames = _frames_by_message(chat_format, conversation, frames_for)
+    traced = trace(chat_format, conversation, frames[0].ends)
+    turns, others, missing_stop_id = lay_out(traced, conversation.messages, frames.__getitem__)
+    # A turn comes later, so it gets an id that it shares with another message.
+    spans = others + turns
+    if traced.text != prompt.text:
+        spans = moved(spans, traced.text, prompt.text)
+    spans = id_spans(chat_format.core, prompt.text, prompt.ids, spans)
+    if prompt.media:
+        spans += _image_spans(chat_format, conversation, prompt.media)
+
+    dropped = prompt.dropped
+    indices = [-1] * len(prompt.ids)
+    turns = []
+    for start, end, kept in spans:
+        index = kept + len(dropped) if dropped and kept >= dropped[0] else kept
+        indices[start:end] = [index] * (end - start)
+        if conversation.messages[kept]["role"] == "assistant":
+            turns.append(Span(start, end, index))
+    return Shares(indices, turns, missing_stop_id)
+
+
+def trained_messages(messages: list[Message], last_turn_only: bool) -> set[int]:
+    indices = []
+    for index, message in enumerate(messages):
+        if message.get("weight", 1) not in (0, 1):
+            raise InvalidInput(
+                f"messages[{index}] has the weight {message['weight']!r:.40}. Give 0 or 1.",
+                param="messages",
+            )
+        if message["role"] == "assistant":
+            indices.append(index)
+    if last_turn_only:
+        indices = indices[-1:]
+    trained = {index for index in indices if messages[index].get("weight", 1)}
+    if not trained:
+        which = "the last" if last_turn_only else "every"
+        raise _nothing_to_train_on(
+            f"{which} assistant message has the weight 0"
+            if indices
+            else "it has no assistant message"
+        )
+    return trained
+
+
+def example_of(prompt: Prompt, shares: Shares, trained: set[int]) -> Example:
+    ids = list(prompt.ids)
+    indices = shares.message_indices
+    mask = [0] * len(ids)
+    for start, end, message in shares.turns:
+        if message in trained:
+            mask[start:end] = [1] * (end - start)
+    for item in prompt.media:  # No model samples an image's ids.
+        mask[item.offset : item.offset + item.length] = [0] * item.length
+    if shares.missing_stop_id is not None:
+        last = len(prompt.dropped) + _count_messages(prompt) - 1
+        ids.append(shares.missing_stop_id)
+        mask.append(int(last in trained))
+        indices.append(last)
+    if 1 not in mask:
+        raise _nothing_to_train_on(
+            "its assistant messages were dropped to make it fit"
+            if trained.issubset(prompt.dropped)
+            else "this chat template does not write its assistant messages"
+        )
+    return Example(ids, mask, indices, prompt.media, prompt.dropped)
+
+
+def _count_messages(prompt: Prompt) -> int:
+    conversation = conversation_of(prompt)
+    assert conversation
+    return len(conversation.messages)
+
+
+def _frames_by_message(
+    chat_format: ChatFormat, conversation: Conversation, frames_for: FramesFor
+) -> list[Frames]:
+    setting = Setting(json.dumps(conversation.variables), bool(conversation.tools), "", "")
+    frames = frames_for(chat_format, setting)
+    if not chat_format.switches:
+        return [frames] * len(conversation.messages)
+    by_message = []
+    for message in conversation.messages:
+        if message["role"] == "user" or message["role"] in INSTRUCTING_ROLES:
+            text = "".join(part.get("text", "") for part in as_parts(message["content"]))
+            found = "".join(f"{switch} " for switch in chat_format.switches if switch in text)
+            name = "user_switches" if message["role"] == "user" else "system_switches"
+            if found != getattr(setting, name):
+                setting = setting._replace(**{name: found})  # type: ignore[arg-type]
+                frames = frames_for(chat_format, setting)
+        by_message.append(frames)
+    return by_message
+
+
+def _image_spans(
+    chat_format: ChatFormat, conversation: Conversation, media: tuple[Media, ...]
+) -> list[Span]:
+    """The media are in the order in which the template got their messages."""
+
+    def images(message: Message) -> list[int]:
+        parts = as_parts(message["content"] or "")
+        return [id(part) for part in parts if part["type"] == "image"]
+
+    owners = {part: at for at, m in enumerate(conversation.messages) for part in images(m)}
+    shown = [part for message in chat_format.arranged(conversation) for part in images(message)]
+    return [
+        Span(item.offset, item.offset + item.length, owners[part])
+        for item, part in zip(media, shown, strict=True)
+    ]
+
+
+def _nothing_to_train_on(reason: str) -> InvalidInput:
+    return InvalidInput(
+        f"The conversation has nothing to train on: {reason}. Leave it out.", param="messages"
+    )

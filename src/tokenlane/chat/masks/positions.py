@@ -1,0 +1,71 @@
+"""From places in one text to places in another, and to the ids that spell it."""
+
+import re
+from bisect import bisect_left, bisect_right
+from difflib import SequenceMatcher
+from itertools import accumulate, pairwise
+from os.path import commonprefix
+
+from tokenlane.chat.masks.trace import Span
+from tokenlane.tokenizer.core import Core
+
+_PIECE = re.compile(r"[^<>\[\]\n]+|.", re.DOTALL)
+
+
+def moved(spans: list[Span], old: str, new: str) -> list[Span]:
+    """The same spans in a text that differs here and there.
+
+    Tags change what a template writes if it tests a whole text, as for being empty.
+    """
+    old_pieces = _PIECE.findall(old)
+    new_pieces = _PIECE.findall(new)
+    old_edges = list(accumulate(map(len, old_pieces), initial=0))
+    new_edges = list(accumulate(map(len, new_pieces), initial=0))
+    changes = SequenceMatcher(None, old_pieces, new_pieces).get_opcodes()
+    # Where each stretch, changed or not, begins in both texts.
+    old_starts = [*(old_edges[change[1]] for change in changes), len(old)]
+    new_starts = [*(new_edges[change[3]] for change in changes), len(new)]
+
+    def place(at: int) -> int:
+        index = bisect_left(old_starts, at)
+        if old_starts[index] == at:
+            return new_starts[index]
+        before = old[old_starts[index - 1] : old_starts[index]]
+        after = new[new_starts[index - 1] : new_starts[index]]
+        shared = len(commonprefix([before, after]))  # noqa: RUF071 - these are not paths
+        offset = at - old_starts[index - 1]
+        if offset > shared:
+            offset = max(shared, len(after) - (len(before) - offset))
+        return new_starts[index - 1] + offset
+
+    return [Span(place(start), place(end), message) for start, end, message in spans]
+
+
+def id_spans(core: Core, text: str, ids: list[int], spans: list[Span]) -> list[Span]:
+    """For each span of characters, the ids that hold any of them. An empty span has none."""
+    spans = [span for span in spans if span.start < span.end]
+    starts = list(accumulate(map(core.vocabulary().sizes().__getitem__, ids), initial=0))
+    in_bytes = _in_bytes(text, spans)
+    if starts[-1] == in_bytes[len(text)]:
+        return [
+            Span(bisect_right(starts, in_bytes[a]) - 1, bisect_left(starts, in_bytes[b]), message)
+            for a, b, message in spans
+        ]
+    # The pipeline adds, drops or changes characters, so it takes a closer look.
+    offsets = core.offsets().spans(text, ids)
+    starts = [start for start, _ in offsets]
+    ends = [end for _, end in offsets]
+    for index, token_id in enumerate(ids):
+        # The whitespace that such a token strips is no reason to count the token in.
+        if (token := core.added.get(token_id)) and token.rstrip:
+            ends[index] = min(ends[index], starts[index] + len(token.content))
+    return [Span(bisect_right(ends, a), bisect_left(starts, b), index) for a, b, index in spans]
+
+
+def _in_bytes(text: str, spans: list[Span]) -> dict[int, int]:
+    """How many bytes come before each end of a span, and before the text's end."""
+    places = sorted({0, len(text), *(span.start for span in spans), *(span.end for span in spans)})
+    if text.isascii():
+        return dict(zip(places, places, strict=True))
+    sizes = (len(text[start:end].encode()) for start, end in pairwise(places))
+    return dict(zip(places, accumulate(sizes, initial=0), strict=True))
