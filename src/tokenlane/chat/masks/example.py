@@ -43,6 +43,7 @@ class Shares(NamedTuple):
     # The ids of each assistant turn.
     turns: list[Span]
     missing_stop_id: int | None
+    last_message: int
 
 
 def shares_of(chat_format: ChatFormat, prompt: Prompt, frames_for: FramesFor) -> Shares:
@@ -58,7 +59,7 @@ def shares_of(chat_format: ChatFormat, prompt: Prompt, frames_for: FramesFor) ->
         spans = moved(spans, traced.text, prompt.text)
     spans = id_spans(chat_format.core, prompt.text, prompt.ids, spans)
     if prompt.media:
-        spans += _image_spans(chat_format, conversation, prompt.media)
+        spans = _image_spans(chat_format, conversation, prompt.media) + spans
 
     dropped = prompt.dropped
     indices = [-1] * len(prompt.ids)
@@ -68,7 +69,7 @@ def shares_of(chat_format: ChatFormat, prompt: Prompt, frames_for: FramesFor) ->
         indices[start:end] = [index] * (end - start)
         if conversation.messages[kept]["role"] == "assistant":
             turns.append(Span(start, end, index))
-    return Shares(indices, turns, missing_stop_id)
+    return Shares(indices, turns, missing_stop_id, len(conversation.messages) + len(dropped) - 1)
 
 
 def trained_messages(messages: list[Message], last_turn_only: bool) -> set[int]:
@@ -104,7 +105,7 @@ def example_of(prompt: Prompt, shares: Shares, trained: set[int]) -> Example:
     for item in prompt.media:  # No model samples an image's ids.
         mask[item.offset : item.offset + item.length] = [0] * item.length
     if shares.missing_stop_id is not None:
-        last = len(prompt.dropped) + _count_messages(prompt) - 1
+        last = shares.last_message
         ids.append(shares.missing_stop_id)
         mask.append(int(last in trained))
         indices.append(last)
@@ -115,12 +116,6 @@ def example_of(prompt: Prompt, shares: Shares, trained: set[int]) -> Example:
             else "this chat template does not write its assistant messages"
         )
     return Example(ids, mask, indices, prompt.media, prompt.dropped)
-
-
-def _count_messages(prompt: Prompt) -> int:
-    conversation = conversation_of(prompt)
-    assert conversation
-    return len(conversation.messages)
 
 
 def _frames_by_message(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tokenlane.chat.chat_format import ChatFormat
 from tokenlane.chat.conversation import Conversation
 from tokenlane.chat.messages import normalise
-from tokenlane.chat.templates.probe import NEXT, REPLY, SIMPLE_TOOL, SYSTEM, USER, Message
+from tokenlane.chat.templates.probe import SIMPLE_TOOL, Message
 from tokenlane.chat.tools import tools_for_template
 from tokenlane.errors import InvalidInput
 from tokenlane.formats import ReplyFormat
@@ -17,7 +17,12 @@ from tokenlane.tokenizer.literals import any_of
 # Frames are compared by whole words: a marker, a run of letters, or any other character.
 _WORD = r"<[^<>\s]*>|\[/?[A-Z_]+\]|\w+|."
 _LONGEST_HEADER_WORDS = 12
-_RESULT = "Qresult"
+# The texts of the tiny conversations are digits, which no change of case hides.
+_SYSTEM = "70717273"
+_USER = "71727374"
+_REPLY = "72737475"
+_RESULT = "73747576"
+_NEXT = "74757677"
 
 
 class Setting(NamedTuple):
@@ -47,21 +52,23 @@ class Frames:
         self._setting = setting
         core = chat_format.core
         self._form = form = chat_format.reply_format or ReplyFormat("plain")
-        user = {"role": "user", "content": f"{setting.user_switches}{USER}"}
-        reply = {"role": "assistant", "content": REPLY}
-        call = {"id": "abcDEF123", "function": {"name": REPLY, "arguments": "{}"}}
+        user = {"role": "user", "content": f"{setting.user_switches}{_USER}"}
+        reply = {"role": "assistant", "content": _REPLY}
+        call = {"id": "abcDEF123", "function": {"name": _REPLY, "arguments": "{}"}}
         result = {"role": "tool", "content": _RESULT, "tool_call_id": call["id"]}
 
-        self.after_user = self._opening(self._write([user]).partition(USER)[2])
+        self.after_user = self._opening(self._write([user]).partition(_USER)[2])
         exchange = self._write([user, {"role": "assistant", "tool_calls": [call]}, result])
-        after_call, _, after_result = exchange.partition(REPLY)[2].partition(_RESULT)
+        after_call, _, after_result = exchange.partition(_REPLY)[2].partition(_RESULT)
         self.after_result = self._opening(after_result)
 
-        dialogue = self._write([user, reply, {"role": "user", "content": NEXT}])
-        before_reply, _, after_reply = dialogue.partition(USER)[2].partition(REPLY)
-        # What closes a turn of text in the history. It is empty if only whitespace does.
-        self.closer = self._closer(before_reply, after_reply.partition(NEXT)[0])
+        dialogue = self._write([user, reply, {"role": "user", "content": _NEXT}])
+        before_reply, _, after_reply = dialogue.partition(_USER)[2].partition(_REPLY)
+        after_reply = after_reply.partition(_NEXT)[0]
         stops = {core.added[i].content for i in core.end_ids if i in core.added} | {*form.ends}
+        known = re.search(any_of(stops), after_reply)
+        # What closes a turn of text in the history. It is empty if only whitespace does.
+        self.closer = known[0] if known else self._closer(before_reply, after_reply)
         # gpt-oss's closer also ends reasoning, so it ends a turn only where nothing else does.
         if not any(self.closer in pattern for pattern in (*form.reasoning, *form.calls)):
             stops.add(self.closer)
@@ -86,7 +93,7 @@ class Frames:
         setting = self._setting
         traits = self._chat_format.traits
         if setting.system_switches:
-            system = {"role": "system", "content": f"{setting.system_switches}{SYSTEM}"}
+            system = {"role": "system", "content": f"{setting.system_switches}{_SYSTEM}"}
             messages = [system, *messages]
         try:
             conversation = Conversation(

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from tokenlane.chat.masks.frames import Frames, Opening
+from tokenlane.chat.masks.frames import Frames
 from tokenlane.chat.masks.trace import Span, Trace
 from tokenlane.chat.templates.probe import Message
 
@@ -36,10 +36,10 @@ def lay_out(trace: Trace, messages: list[Message], frames_of: Callable[[int], Fr
             start = _start(text, done, block.start, frames, last_role)
             end = _closed_end(text, block.end, limit, frames)
             if end is None:
-                end = _open_end(text, block.end, limit, frames, "tool_calls" in message)
+                has_calls = "tool_calls" in message
+                end = _open_end(text, block.end, limit, frames, has_calls)
                 if block.message == len(messages) - 1 and _may_end(text, end, frames):
                     end = len(text)
-                    has_calls = "tool_calls" in message
                     missing_stop_id = frames.call_stop_id if has_calls else frames.text_stop_id
             turns.append(Span(start, end, block.message))
             done = end
@@ -109,8 +109,8 @@ def _open_end(text: str, low: int, high: int, frames: Frames, has_calls: bool) -
 
 def _may_end(text: str, at: int, frames: Frames) -> bool:
     """Some templates open another turn even where no generation prompt is asked for."""
-    opening: Opening = frames.after_user
-    return not (opening.headers and opening.headers[-1] in text[at:])
+    headers = frames.after_user.headers
+    return not (headers and headers[-1] in text[at:])
 
 
 def _with_edges(text: str, block: Span, message: Message) -> Span:
