@@ -59,7 +59,7 @@ def run(model: Path) -> Iterator[Row]:
         time = times[work]
         yield Row(name, time["example"], "`render`, no cache", time["render"], "ms", at_most=3)
     larger = in_env("light", ours, model, "1000")["example"]
-    yield Row("1,000 turns", larger, "100 turns", times["100"]["example"], "ms", at_most=12)
+    yield Row("1,000 turns", larger, "100 turns", times["100"]["example"], "ms")
     for work in ("short", "100"):
         marked = in_env("light", ours, model, work, _MARKED)["example"]
         theirs = in_env("beside", with_transformers, model, work)

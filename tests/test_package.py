@@ -40,7 +40,7 @@ def test_every_listed_name_is_there_and_no_other():
         tokenlane.Core  # noqa: B018
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/library.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/library.md", "docs/training.md"])
 def test_examples_print_what_their_comments_say(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     code = "\n".join(block for block in blocks if "integrations" not in block)

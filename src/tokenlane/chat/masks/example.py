@@ -64,11 +64,12 @@ def shares_of(chat_format: ChatFormat, prompt: Prompt, frames_for: FramesFor) ->
     dropped = prompt.dropped
     indices = [-1] * len(prompt.ids)
     turns = []
-    for start, end, kept in spans:
-        index = kept + len(dropped) if dropped and kept >= dropped[0] else kept
-        indices[start:end] = [index] * (end - start)
-        if conversation.messages[kept]["role"] == "assistant":
-            turns.append(Span(start, end, index))
+    for span in spans:
+        if conversation.messages[span.message]["role"] == "assistant":
+            turns.append(span)
+        if dropped and span.message >= dropped[0]:
+            span.message += len(dropped)
+        indices[span.start : span.end] = [span.message] * (span.end - span.start)
     return Shares(indices, turns, missing_stop_id, len(conversation.messages) + len(dropped) - 1)
 
 
@@ -99,9 +100,9 @@ def example_of(prompt: Prompt, shares: Shares, trained: set[int]) -> Example:
     ids = list(prompt.ids)
     indices = shares.message_indices
     mask = [0] * len(ids)
-    for start, end, message in shares.turns:
-        if message in trained:
-            mask[start:end] = [1] * (end - start)
+    for turn in shares.turns:
+        if turn.message in trained:
+            mask[turn.start : turn.end] = [1] * (turn.end - turn.start)
     for item in prompt.media:  # No model samples an image's ids.
         mask[item.offset : item.offset + item.length] = [0] * item.length
     if shares.missing_stop_id is not None:

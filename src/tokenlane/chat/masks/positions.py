@@ -38,20 +38,31 @@ def moved(spans: list[Span], old: str, new: str) -> list[Span]:
             offset = max(shared, len(after) - (len(before) - offset))
         return new_starts[index - 1] + offset
 
-    return [Span(place(start), place(end), message) for start, end, message in spans]
+    return [Span(place(span.start), place(span.end), span.message) for span in spans]
 
 
 def id_spans(core: Core, text: str, ids: list[int], spans: list[Span]) -> list[Span]:
     """For each span of characters, the ids that hold any of them. An empty span has none."""
     spans = [span for span in spans if span.start < span.end]
     starts = list(accumulate(map(core.vocabulary().sizes().__getitem__, ids), initial=0))
-    in_bytes = _in_bytes(text, spans)
-    if starts[-1] == in_bytes[len(text)]:
-        return [
-            Span(bisect_right(starts, in_bytes[a]) - 1, bisect_left(starts, in_bytes[b]), message)
-            for a, b, message in spans
-        ]
-    # The pipeline adds, drops or changes characters, so it takes a closer look.
+    is_ascii = text.isascii()
+    if starts[-1] != len(text if is_ascii else text.encode()):
+        return _by_offsets(core, text, ids, spans)
+    return [
+        Span(bisect_right(starts, span.start) - 1, bisect_left(starts, span.end), span.message)
+        for span in (spans if is_ascii else _in_bytes(text, spans))
+    ]
+
+
+def _in_bytes(text: str, spans: list[Span]) -> list[Span]:
+    places = sorted({0, *(span.start for span in spans), *(span.end for span in spans)})
+    sizes = (len(text[start:end].encode()) for start, end in pairwise(places))
+    byte_at = dict(zip(places, accumulate(sizes, initial=0), strict=True))
+    return [Span(byte_at[span.start], byte_at[span.end], span.message) for span in spans]
+
+
+def _by_offsets(core: Core, text: str, ids: list[int], spans: list[Span]) -> list[Span]:
+    """The slower way, for a pipeline that has added, dropped or changed characters."""
     offsets = core.offsets().spans(text, ids)
     starts = [start for start, _ in offsets]
     ends = [end for _, end in offsets]
@@ -59,13 +70,7 @@ def id_spans(core: Core, text: str, ids: list[int], spans: list[Span]) -> list[S
         # The whitespace that such a token strips is no reason to count the token in.
         if (token := core.added.get(token_id)) and token.rstrip:
             ends[index] = min(ends[index], starts[index] + len(token.content))
-    return [Span(bisect_right(ends, a), bisect_left(starts, b), index) for a, b, index in spans]
-
-
-def _in_bytes(text: str, spans: list[Span]) -> dict[int, int]:
-    """How many bytes come before each end of a span, and before the text's end."""
-    places = sorted({0, len(text), *(span.start for span in spans), *(span.end for span in spans)})
-    if text.isascii():
-        return dict(zip(places, places, strict=True))
-    sizes = (len(text[start:end].encode()) for start, end in pairwise(places))
-    return dict(zip(places, accumulate(sizes, initial=0), strict=True))
+    return [
+        Span(bisect_right(ends, span.start), bisect_left(starts, span.end), span.message)
+        for span in spans
+    ]

@@ -11,6 +11,7 @@ import secrets
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from tokenlane.chat.chat_format import ChatFormat
@@ -24,8 +25,8 @@ from tokenlane.tokenizer.literals import any_of
 _DIGITS = 7
 
 
-class Span(NamedTuple):
-    """The characters of a text that belong to one message."""
+class Span(Struct, gc=False):
+    """The characters of a text, or the ids of a prompt, that belong to one message."""
 
     start: int
     end: int
@@ -88,7 +89,7 @@ class _Tagger:
             if label not in seen:
                 seen.add(label)
                 if number == opened:
-                    spans[-1] = Span(spans[-1].start, at, spans[-1].message)
+                    spans[-1].end = at
                 elif number.isdecimal() and int(number) < len(self._owners):
                     spans.append(Span(at, at, self._owners[int(number)]))
                 opened = number

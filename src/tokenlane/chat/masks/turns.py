@@ -116,9 +116,8 @@ def _may_end(text: str, at: int, frames: Frames) -> bool:
 def _with_edges(text: str, block: Span, message: Message) -> Span:
     """Tags stand inside a text's whitespace, and inside what the template looks for."""
     content = message["content"]
-    start, end, index = block
-    if type(content) is not str or len(content) <= end - start:
+    spare = len(content) - (block.end - block.start) if type(content) is str else 0
+    if spare <= 0:
         return block
-    spare = len(content) - (end - start)
-    at = text.find(content, max(start - spare, 0), end + spare)
-    return block if at < 0 else Span(at, at + len(content), index)
+    at = text.find(content, max(block.start - spare, 0), block.end + spare)
+    return block if at < 0 else Span(at, at + len(content), block.message)
