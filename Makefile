@@ -90,7 +90,7 @@ $(ENVS)/python:
 # torch goes in by pip, which honours PIP_FIND_LINKS and PIP_INDEX_URL for a CPU build.
 $(ENVS)/full/.ready: pyproject.toml | $(UV)
 	$(call install,-e '.[transformers]' -e '.[ray]' pip --group test --group full)
-	$(@D)/bin/python -m pip install -q --no-compile '$(TORCH)'
+	$(@D)/bin/python -m pip install -q --no-compile '$(TORCH)' sentence-transformers
 	touch $@
 
 # Without micromamba, tests use a llama.cpp on PATH, or skip.

@@ -78,6 +78,17 @@ def with_report(step: Step, report: PromptReport) -> Step:
     return reporting
 
 
+class TextPair(NamedTuple):
+    """A query and a document for a cross-encoder, cut to fit. An engine takes the form it can."""
+
+    query: str
+    document: str
+    ids: list[int]
+    # Which of the two texts each id belongs to.
+    type_ids: list[int]
+
+
+Vector = list[float]
 Steps = AsyncGenerator[Step, None]
 # `Engine.generate`, or a function that wraps it to supply what the engine lacks.
 Generate = Callable[[Prompt, Sampling], Steps]
@@ -93,7 +104,13 @@ class Busy(EngineError):
 
 
 class Engine(Protocol):
-    """What generates. All three methods are called on one event loop."""
+    """What generates. Its methods are called on one event loop.
+
+    For `/v1/embeddings` it may also have `async embed(prompts, adapter, headers)`, which gives a
+    vector for each list of ids. For `/v1/rerank` it may have `async score(pairs, adapter,
+    headers)`, which gives a number for each pair. A pair has `query` and `document` as text, and
+    `ids` and `type_ids`.
+    """
 
     async def start(self, tokenizer: Tokenizer | None) -> int | None:
         """Get ready, and give the context length if it is known. A server may lack a tokenizer."""

@@ -118,6 +118,9 @@ class LlamaCppEngine(RemoteEngine):
     async def _detokenize(self, ids: list[int]) -> str:
         return (await self._http.call("/detokenize", {"tokens": ids}, _Text)).content
 
+    def _adapter_fields(self, adapter: str) -> dict[str, Any]:
+        return {"lora": [{"id": self._adapter_ids[adapter], "scale": 1.0}]}
+
     def _check(self, prompt: Prompt, sampling: Sampling) -> None:
         # It takes images only beside a prompt of text, in which a user could spell control tokens.
         if prompt.media:
@@ -171,7 +174,7 @@ class LlamaCppEngine(RemoteEngine):
         body["logit_bias"] = [[key, False if bias == BANNED else bias] for key, bias in biases]
         body["n_probs"] = 0 if sampling.logprobs is None else max(sampling.logprobs, 1)
         if sampling.adapter:
-            body["lora"] = [{"id": self._adapter_ids[sampling.adapter], "scale": 1.0}]
+            body |= self._adapter_fields(sampling.adapter)
         return body | _grammar(sampling.grammar) if sampling.grammar else body
 
     def _omitted_ids(self, event: _Event, count: int) -> list[int]:

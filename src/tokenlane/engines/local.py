@@ -1,9 +1,11 @@
 """transformers' own `generate`, one reply at a time. It is for trials and tests."""
 
 import asyncio
+import importlib
 import inspect
 import io
 import os
+import sys
 import threading
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -25,8 +27,7 @@ class LocalEngine:
     call_grammar = "lark"
 
     def __init__(self, source: str, revision: str | None, *, sees_images: bool) -> None:
-        path = os.path.expanduser(source)
-        self._source = (os.path.dirname(path) or ".") if os.path.isfile(path) else path
+        self._source = weights_at(source)
         self._revision = revision
         self._sees_images = sees_images
         self._thread = ThreadPoolExecutor(1, "tokenlane-local")
@@ -66,14 +67,8 @@ class LocalEngine:
         self._model = None
 
     def _load(self) -> None:
-        try:
-            import torch
-            import transformers
-        except ImportError as error:
-            raise EngineError(
-                f"The local engine needs {error.name}. Run: pip install 'tokenlane[local]'"
-            ) from error
-        transformers.logging.disable_progress_bar()
+        torch = import_for_local("torch")
+        transformers = import_for_local("transformers")
         device = torch.accelerator.current_accelerator(check_available=True)
         kind = "AutoModelForImageTextToText" if self._sees_images else "AutoModelForCausalLM"
         options = {"revision": self._revision, "trust_remote_code": False}
@@ -135,6 +130,26 @@ class LocalEngine:
         inputs |= {"mm_token_type_ids": is_image, "token_type_ids": is_image}
         taken = inspect.signature(model.forward).parameters
         return {name: value for name, value in inputs.items() if name in taken}
+
+
+def weights_at(source: str) -> str:
+    """The folder or hub id of a model, which may have been named by one of its files."""
+    path = os.path.expanduser(source)
+    return (os.path.dirname(path) or ".") if os.path.isfile(path) else path
+
+
+def import_for_local(name: str) -> Any:
+    try:
+        module = importlib.import_module(name)
+        from transformers import logging
+    except ImportError as error:
+        raise EngineError(
+            f"The local engine needs {error.name}. Run: pip install 'tokenlane[local]'"
+        ) from error
+    # Progress bars are for a person. They would only fill a log.
+    if not sys.stderr.isatty():
+        logging.disable_progress_bar()
+    return module
 
 
 def _sampler_options(sampling: Sampling) -> dict[str, object]:

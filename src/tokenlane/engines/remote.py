@@ -3,18 +3,19 @@
 import asyncio
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from tokenlane.constraints.bad_words import BadWords
 from tokenlane.constraints.matcher import Matcher, own_calls_of, reasoning_of
 from tokenlane.engines import resume
-from tokenlane.engines.engine import Sampling, Steps, refuse
+from tokenlane.engines.engine import Sampling, Steps, TextPair, Vector, refuse
 from tokenlane.engines.grammar_check import held_to_grammar
 from tokenlane.engines.http import Http, Refused
+from tokenlane.engines.remote_encoder import RemoteEncoder
 from tokenlane.errors import EngineError, InvalidInput
 from tokenlane.prompt import Prompt
 from tokenlane.tokenizer.core import Core
@@ -71,6 +72,16 @@ class RemoteEngine(ABC):
             return self._steps_after_probe(prompt, sampling)
         return self._steps(prompt, sampling)
 
+    async def embed(
+        self, prompts: Sequence[list[int]], adapter: str | None, headers: Mapping[str, str]
+    ) -> list[Vector]:
+        return await (await self._encoder(adapter, headers)).embed(prompts)
+
+    async def score(
+        self, pairs: Sequence[TextPair], adapter: str | None, headers: Mapping[str, str]
+    ) -> list[float]:
+        return await (await self._encoder(adapter, headers)).score(pairs)
+
     async def close(self) -> None:
         await self._http.aclose()
 
@@ -89,15 +100,27 @@ class RemoteEngine(ABC):
     def _request(self, prompt: Prompt, sampling: Sampling) -> Steps:
         """One request to the engine. A `Refused` leaves it as `error.for_client()`."""
 
+    @abstractmethod
+    def _adapter_fields(self, adapter: str) -> dict[str, Any]:
+        """What a body needs in order to use a LoRA adapter."""
+
     def _needs_watching(self, words: BadWords) -> bool:
         """Whether the engine could say one of the words, for all that a request can tell it."""
         return any(len(ids) > 1 for ids in words.sequences)
 
-    async def _steps_after_probe(self, prompt: Prompt, sampling: Sampling) -> Steps:
+    async def _encoder(self, adapter: str | None, headers: Mapping[str, str]) -> RemoteEncoder:
+        if self._http.was_lost:
+            await self._probe_for_client()
+        return RemoteEncoder(self._http, self._adapter_fields(adapter) if adapter else {}, headers)
+
+    async def _probe_for_client(self) -> None:
         try:
             await self.probe()
         except Refused as error:
             raise error.for_client() from None
+
+    async def _steps_after_probe(self, prompt: Prompt, sampling: Sampling) -> Steps:
+        await self._probe_for_client()
         async with aclosing(self._steps(prompt, sampling)) as steps:
             async for step in steps:
                 yield step

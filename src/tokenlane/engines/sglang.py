@@ -90,6 +90,9 @@ class SglangEngine(RemoteEngine):
         body = {"tokens": ids, "skip_special_tokens": False}
         return (await self._http.call("/detokenize", body, _Text)).text
 
+    def _adapter_fields(self, adapter: str) -> dict[str, Any]:
+        return {"lora_path": adapter}
+
     def _check(self, prompt: Prompt, sampling: Sampling) -> None:
         for name in ("allowed_token_ids", "priority"):
             if getattr(sampling, name):
@@ -144,7 +147,7 @@ class SglangEngine(RemoteEngine):
             body["top_logprobs_num"] = max(sampling.logprobs or 0, sampling.prompt_logprobs or 0)
             body["logprob_start_len"] = -1 if sampling.prompt_logprobs is None else 0
         if sampling.adapter:
-            body["lora_path"] = sampling.adapter
+            body |= self._adapter_fields(sampling.adapter)
         if sampling.cache_salt:
             body["cache_salt"] = sampling.cache_salt
         return body

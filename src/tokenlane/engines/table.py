@@ -50,9 +50,13 @@ def takes_api_key(kind: str) -> bool:
 
 def _local_engine(source: str, revision: str | None) -> Engine:
     from tokenlane.engines.local import LocalEngine
+    from tokenlane.engines.local_encoder import LocalEncoder, encoder_task
 
     folder, _ = locate(source, revision, inspecting=True)
-    return LocalEngine(source, revision, sees_images="image" in folder_modalities(folder))
+    sees_images = "image" in folder_modalities(folder)
+    if not sees_images and (task := encoder_task(folder)):
+        return LocalEncoder(source, revision, task)
+    return LocalEngine(source, revision, sees_images=sees_images)
 
 
 def _users_engine(kind: str, url: str | None, api_key: str | None) -> Engine:

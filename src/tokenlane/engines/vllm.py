@@ -67,6 +67,9 @@ class VllmEngine(RemoteEngine):
     async def _detokenize(self, ids: list[int]) -> str:
         return (await self._http.call("/detokenize", {"tokens": ids}, Text)).prompt
 
+    def _adapter_fields(self, adapter: str) -> dict[str, Any]:
+        return {"model": adapter}
+
     def _check(self, prompt: Prompt, sampling: Sampling) -> None:
         """It has every parameter."""
 
@@ -153,7 +156,7 @@ class VllmEngine(RemoteEngine):
             "priority": sampling.priority,
         }
         if sampling.adapter:
-            body["model"] = sampling.adapter
+            body |= self._adapter_fields(sampling.adapter)
         if not prompt.media:
             body |= {"prompt": msgspec.Raw(ids_json(prompt)), "return_tokens_as_token_ids": True}
             return "/v1/completions", body | params

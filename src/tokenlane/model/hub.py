@@ -93,7 +93,8 @@ def _usual_files(file: str | None) -> list[str]:
         return [file]
     vocabularies = [name for loader in LOADERS for name in loader.files]
     weights = [*layout.WEIGHT_INDEXES, layout.WEIGHTS]
-    return [*layout.CONFIGS, *vocabularies, _ADDED_TOKENS, _VIDEO_CONFIG, *weights]
+    others = [_ADDED_TOKENS, _VIDEO_CONFIG, layout.SENTENCE_MODULES]
+    return [*layout.CONFIGS, *vocabularies, *others, *weights]
 
 
 def _wanted(repository: str, names: set[str], file: str | None, inspecting: bool) -> list[str]:
@@ -113,7 +114,7 @@ def _wanted(repository: str, names: set[str], file: str | None, inspecting: bool
     if "tokenizer.json" not in names:
         wanted.append(_ADDED_TOKENS)
     if inspecting:
-        wanted.append(_VIDEO_CONFIG)
+        wanted += [_VIDEO_CONFIG, layout.SENTENCE_MODULES]
         wanted += [name for name in (*layout.WEIGHT_INDEXES, layout.WEIGHTS) if name in names][:1]
     return [name for name in wanted if name in names] + vocabulary
 

@@ -19,6 +19,8 @@ CONFIGS = (
 )
 NAMED_TEMPLATE = re.compile(r"additional_chat_templates/[\w.-]+\.jinja")
 WEIGHT_INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
+# An embedding model lists its layers here, for sentence-transformers.
+SENTENCE_MODULES = "modules.json"
 WEIGHTS = "model.safetensors"
 # In the hub cache, the metadata of a large file that was not downloaded has its name plus this.
 HEADER = ".header"

@@ -1,6 +1,7 @@
 """Every route of the server."""
 
 from tokenlane.server import page, status
+from tokenlane.server.api import retrieval
 from tokenlane.server.api.messages import routes as messages
 from tokenlane.server.api.openai import routes as openai
 from tokenlane.server.api.responses import routes as responses
@@ -13,6 +14,7 @@ ROUTES = [
     *openai.ROUTES,
     *responses.ROUTES,
     *messages.ROUTES,
+    *retrieval.ROUTES,
     *page.ROUTES,
     *status.ROUTES,
 ]

@@ -95,7 +95,7 @@ class Generation:
         if not isinstance(error, TokenlaneError):
             _log.error("The engine failed.", exc_info=error)
             return EngineError(f"The engine failed: {error!r:.300}. The server's log has more.")
-        if _is_failure(error):
+        if is_engine_failure(error):
             _log.error("A reply failed: %r", str(error))
         grammar = self._plan.constraint.grammar
         matcher = self._plan.constraint.matcher
@@ -149,7 +149,7 @@ class _Reply:
         raise EngineError("The engine broke off before the reply's end. Check its log.")
 
     def fail(self, error: TokenlaneError) -> None:
-        self._counts.engine_failures += _is_failure(error)
+        self._counts.engine_failures += is_engine_failure(error)
         self.last = self._choice.read([], reason="error")
         self.last.error = error
         finish_as(self.last, "error", str(error))
@@ -207,5 +207,5 @@ def _in_parts(step: Step) -> Iterator[Step]:
         yield part
 
 
-def _is_failure(error: TokenlaneError) -> bool:
+def is_engine_failure(error: TokenlaneError) -> bool:
     return isinstance(error, EngineError) and not isinstance(error, Busy)

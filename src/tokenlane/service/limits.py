@@ -66,8 +66,6 @@ class PromptLimits(Struct, frozen=True):
         """Clients know this error by Anthropic's wording or by OpenAI's, so it has both."""
         details = f"The prompt is too long: {count} tokens > {self.limit} maximum."
         if self.context:
-            details += (
-                f" The maximum context length is {self.context} tokens, less {self.reserved} for "
-                "the reply."
-            )
+            for_reply = f", less {self.reserved} for the reply" if self.reserved else ""
+            details += f" The maximum context length is {self.context} tokens{for_reply}."
         return ContextExceeded(f"{message} ({details})", param=param)

@@ -1,9 +1,9 @@
 """`ServedModel`: one model's renderer, pool and engine, under an operator's settings."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import AsyncExitStack, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 from msgspec.structs import replace
 
@@ -13,7 +13,7 @@ from tokenlane.constraints.bad_words import BadWords
 from tokenlane.constraints.calls.grammar import Notation
 from tokenlane.engines.engine import Engine
 from tokenlane.engines.table import NAMES, make_engine
-from tokenlane.errors import InvalidInput, PoolError
+from tokenlane.errors import InvalidInput, PoolError, TokenlaneError
 from tokenlane.model.pipeline import MAX_TOKEN_ID
 from tokenlane.pool.pool import HEAVY, TokenizerPool, run
 from tokenlane.prompt import count_ids
@@ -22,7 +22,7 @@ from tokenlane.service.checks import check_ids_only, check_values, needs_tokeniz
 from tokenlane.service.counts import Counts
 from tokenlane.service.deadlines import Deadlines
 from tokenlane.service.engine_link import EngineLink
-from tokenlane.service.generate import Generation
+from tokenlane.service.generate import Generation, is_engine_failure
 from tokenlane.service.grammars import Grammars, needs_constraint
 from tokenlane.service.images import with_images
 from tokenlane.service.limits import PromptLimits
@@ -197,6 +197,26 @@ class ServedModel:
             )
         return self.link.started()
 
+    def engine_method(self, name: str, what: str) -> Callable[..., Awaitable[Any]]:
+        """A method that an engine need not have. `what` names its work to a client."""
+        method: Callable[..., Awaitable[Any]] | None = getattr(self.check_engine(), name, None)
+        if method is None:
+            raise InvalidInput(
+                f"This server's engine and model cannot do {what}. Serve a model for that, on an "
+                f"engine that has the method `{name}`."
+            )
+        return method
+
+    @asynccontextmanager
+    async def engine_at_work(self) -> AsyncIterator[None]:
+        """Give one call to the engine a deadline, and count it if it fails."""
+        try:
+            async with self.deadlines.watch():
+                yield
+        except TokenlaneError as error:
+            self.counts.engine_failures += is_engine_failure(error)
+            raise
+
     def generation(self, plan: Plan, headers: Mapping[str, str]) -> Generation:
         """`headers` go to the engine with each of the plan's replies."""
         return Generation(self.check_engine(), plan, self.counts, self.deadlines, headers)
@@ -224,11 +244,12 @@ class ServedModel:
         if count > MAX_PROMPTS:
             raise InvalidInput(
                 f"There are {count} prompts, and the limit is {MAX_PROMPTS}. Send fewer.",
-                param="prompt",
+                param=texts.param,
             )
         if self.tokenizer is None:
             return [
-                Rendered(prompts.take_ids(ids, limits, self._id_limit)) for ids in texts.prompts
+                Rendered(prompts.take_ids(ids, limits, self._id_limit, texts.param))
+                for ids in texts.prompts
             ]
         size = texts.size + 256 * count
         return await run(self.pool, prompts.encode_texts, texts, limits, chars=size)

@@ -16,7 +16,7 @@ from tokenlane.errors import InvalidInput
 from tokenlane.id_runs import Run
 from tokenlane.prompt import Prompt, count_ids, new_prompt, runs_of
 from tokenlane.service.checks import needs_tokenizer
-from tokenlane.service.limits import PromptLimits
+from tokenlane.service.limits import ContextExceeded, PromptLimits
 from tokenlane.service.request import Chat, Texts
 from tokenlane.tokenizer.backends import Span
 from tokenlane.tokenizer.checks import check_ids, check_text
@@ -82,15 +82,22 @@ def template_kwargs_of(chat: Chat) -> Any:
 
 
 def encode_texts(renderer: Renderer, texts: Texts, limits: PromptLimits) -> list[Rendered]:
-    return [_encode_text(renderer, given, texts, limits) for given in texts.prompts]
+    rendered: list[Rendered] = []
+    try:
+        for given in texts.prompts:
+            rendered.append(_encode_text(renderer, given, texts, limits))
+    except ContextExceeded as error:
+        place = f" It is {texts.param}[{len(rendered)}]." if len(texts.prompts) > 1 else ""
+        raise ContextExceeded(f"{error}{place}", param=error.param) from None
+    return rendered
 
 
-def take_ids(given: str | list[int], limits: PromptLimits, id_limit: int) -> Prompt:
+def take_ids(given: str | list[int], limits: PromptLimits, id_limit: int, param: str) -> Prompt:
     """A prompt that needs no tokenizer."""
     if isinstance(given, str):
-        raise needs_tokenizer("A prompt of text", "prompt")
-    ids = limits.truncated(check_ids(given, id_limit, "prompt"))
-    limits.check(len(ids), "prompt")
+        raise needs_tokenizer("A prompt of text", param)
+    ids = limits.truncated(check_ids(given, id_limit, param))
+    limits.check(len(ids), param)
     return _prompt_of(ids)
 
 
@@ -123,11 +130,13 @@ def _encode_text(
     tokenizer = renderer.tokenizer
     offsets = None
     if isinstance(given, str):
-        check_text(given, "prompt")
+        check_text(given, texts.param)
         if limits.kept is None and (limit := limits.limit) is not None:
-            limits.check(core_of(tokenizer).fewest_ids(len(given), limit), "prompt", is_exact=False)
+            fewest = core_of(tokenizer).fewest_ids(len(given), limit)
+            limits.check(fewest, texts.param, is_exact=False)
         options: dict[str, Any] = {
             "add_special_tokens": texts.add_special_tokens,
+            "split_special_tokens": texts.split_special_tokens,
             "max_length": limits.kept,
             "truncation_side": limits.fit.side,
         }
@@ -135,10 +144,10 @@ def _encode_text(
             ids, offsets = tokenizer.encode_with_offsets(given, **options)
         else:
             ids = tokenizer.encode(given, **options)
-        limits.check(len(ids), "prompt")
+        limits.check(len(ids), texts.param)
         prompt = _prompt_of(ids)
     else:
-        prompt = take_ids(given, limits, tokenizer.vocab_size)
+        prompt = take_ids(given, limits, tokenizer.vocab_size, texts.param)
     spellings = _spellings(renderer, prompt) if texts.wants_spellings else None
     return Rendered(prompt, offsets, spellings)
 

@@ -52,6 +52,10 @@ class Texts(Input, frozen=True, kw_only=True):
     """Prompts that pass no template. Each is a text, or ids."""
 
     prompts: Sequence[str | list[int]]
+    # The field that the client wrote them in, for errors.
+    param: str = "prompt"
+    # Whether a special token that a text spells is encoded as ordinary characters.
+    split_special_tokens: bool = False
     # Whether each reply begins with its prompt.
     echo: bool = False
 
