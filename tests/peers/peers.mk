@@ -62,3 +62,10 @@ $(ENVS)/makers/.ready: pyproject.toml | $(UV)
 	$(@D)/bin/python -m pip install -q --no-compile torch==2.14.1 torchvision==0.29.1 trl
 	$(UV) pip install -q --python $(@D) --no-deps nemo-automodel vllm==0.35.0
 	touch $@
+
+# SGLang's own release, less what needs a GPU.
+$(ENVS)/sglang/.ready: pyproject.toml | $(UV)
+	$(call install,-e '.[transformers]' sglang==1.0.1 triton pip \
+		--excludes tests/peers/sglang-gpu-packages.txt --group test)
+	$(@D)/bin/python -m pip install -q --no-compile --no-warn-conflicts '$(VLLM_TORCH)'
+	touch $@

@@ -21,7 +21,12 @@ from tokenlane.server.settings import (
     DEFAULT_SHUTDOWN_SECONDS,
     HttpSettings,
 )
-from tokenlane.service.settings import DEFAULT_REQUEST_SECONDS, EngineSettings, Settings
+from tokenlane.service.settings import (
+    DEFAULT_REQUEST_SECONDS,
+    EngineSettings,
+    MediaHashes,
+    Settings,
+)
 from tokenlane.tokenizer.tokenizer import Tokenizer
 
 # This holds about 70 chats of 150,000 tokens.
@@ -39,6 +44,8 @@ def serve(
     reply_format: flags.ReplyFormat = None,
     default_chat_template_kwargs: flags.DefaultChatTemplateKwargs = None,
     override_generation_config: flags.OverrideGenerationConfig = None,
+    mm_hasher_algorithm: flags.MmHasherAlgorithm = None,
+    mm_hasher_model: flags.MmHasherModel = None,
     segment_cache_mib: flags.SegmentCacheMib = DEFAULT_CACHE_MIB,
     host: flags.Host = "127.0.0.1",
     port: flags.Port = 8000,
@@ -101,6 +108,7 @@ def serve(
         template_kwargs=read_template_kwargs(default_chat_template_kwargs),
         generation_config=read_generation_config(override_generation_config),
         max_model_len=max_model_len,
+        media_hashes=_media_hashes(mm_hasher_algorithm, mm_hasher_model, model),
         trust_control_tokens=trust_control_tokens,
         trust_request_chat_template=trust_request_chat_template,
         allowed_media_domains=tuple(host.lower() for host in allowed_media_domains or ()),
@@ -123,7 +131,15 @@ def serve(
         if engine is None:
             print(_NO_ENGINE, file=sys.stderr)
 
+    if engine == "local":
+        print(f"Loading the weights of {model}. A first start downloads them.", file=sys.stderr)
     supervisor.serve(supervisor.Setup(renderer, pool, settings, http), api_server_count, announce)
+
+
+def _media_hashes(algorithm: str | None, vllms_model: str | None, model: str) -> MediaHashes | None:
+    if algorithm is None and vllms_model is None:
+        return None
+    return MediaHashes(algorithm=algorithm or "blake3", model=vllms_model or model)
 
 
 def _engine_settings(kind: str | None, url: str | None, key: str | None) -> EngineSettings | None:

@@ -42,6 +42,13 @@ DefaultChatTemplateKwargs = Annotated[
 OverrideGenerationConfig = Annotated[
     str | None, _model(help="Sampling defaults in place of the model's own, as a JSON object.")
 ]
+MmHasherAlgorithm = Annotated[
+    Literal["blake3", "sha256", "sha512"] | None,
+    _model(help="Render gives vLLM's hashes of images, made this way. vLLM's default is blake3."),
+]
+MmHasherModel = Annotated[
+    str | None, _model(help="The model as vLLM was given it, if that is not as it is given here.")
+]
 SegmentCacheMib = Annotated[
     int, _model(min=0, help="The size of the segment cache; 0 turns it off.")
 ]

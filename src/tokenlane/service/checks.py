@@ -5,6 +5,8 @@ from tokenlane.reply.stops import check_stops
 from tokenlane.service.request import GenerationRequest, Texts
 from tokenlane.tokenizer.checks import check_ids
 
+MAX_PROMPTS = 4096
+
 
 def check_values(request: GenerationRequest, id_limit: int) -> None:
     """`id_limit` is one more than the highest id that a request may name."""
@@ -53,3 +55,10 @@ def needs_tokenizer(what: str, param: str | None = None) -> InvalidInput:
         "to /v1/completions, or start the server without that flag.",
         param=param,
     )
+
+
+def check_prompt_count(count: int, param: str) -> None:
+    if count > MAX_PROMPTS:
+        raise InvalidInput(
+            f"There are {count} prompts, and the limit is {MAX_PROMPTS}. Send fewer.", param=param
+        )

@@ -18,7 +18,12 @@ from tokenlane.model.pipeline import MAX_TOKEN_ID
 from tokenlane.pool.pool import HEAVY, TokenizerPool, run
 from tokenlane.prompt import count_ids
 from tokenlane.service import prompts
-from tokenlane.service.checks import check_ids_only, check_values, needs_tokenizer
+from tokenlane.service.checks import (
+    check_ids_only,
+    check_prompt_count,
+    check_values,
+    needs_tokenizer,
+)
 from tokenlane.service.counts import Counts
 from tokenlane.service.deadlines import Deadlines
 from tokenlane.service.engine_link import EngineLink
@@ -33,8 +38,6 @@ from tokenlane.service.settings import Settings
 from tokenlane.service.startup import info_without_tokenizer, sampling_defaults
 from tokenlane.service.translations import Translations
 from tokenlane.tokenizer.tokenizer import core_of
-
-MAX_PROMPTS = 4096
 
 
 class UnknownModel(InvalidInput):
@@ -182,8 +185,17 @@ class ServedModel:
         return [await run(self.pool, prompts.render_chat, source, limits, trusted, chars=size)]
 
     async def detokenize(self, ids: list[int], skip_special_tokens: bool) -> str:
-        size = 4 * len(ids)
-        return await run(self.pool, prompts.detokenize, ids, skip_special_tokens, chars=size)
+        [text] = await self.detokenize_each([ids], skip_special_tokens, "tokens")
+        return text
+
+    async def detokenize_each(
+        self, lists: list[list[int]], skip_special_tokens: bool, param: str
+    ) -> list[str]:
+        check_prompt_count(len(lists), param)
+        size = 4 * sum(map(len, lists))
+        return await run(
+            self.pool, prompts.detokenize, lists, skip_special_tokens, param, chars=size
+        )
 
     def translations(self, cache_salt: str | None) -> Translations:
         return Translations(store_of(self.renderer).cache, cache_salt)
@@ -241,11 +253,7 @@ class ServedModel:
 
     async def _encode(self, texts: Texts, limits: PromptLimits) -> list[Rendered]:
         count = len(texts.prompts)
-        if count > MAX_PROMPTS:
-            raise InvalidInput(
-                f"There are {count} prompts, and the limit is {MAX_PROMPTS}. Send fewer.",
-                param=texts.param,
-            )
+        check_prompt_count(count, texts.param)
         if self.tokenizer is None:
             return [
                 Rendered(prompts.take_ids(ids, limits, self._id_limit, texts.param))

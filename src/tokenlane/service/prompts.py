@@ -119,9 +119,12 @@ def adopt_ids(
     return prompts
 
 
-def detokenize(renderer: Renderer, ids: list[int], skip_special_tokens: bool) -> str:
+def detokenize(
+    renderer: Renderer, lists: list[list[int]], skip_special_tokens: bool, param: str
+) -> list[str]:
     core = core_of(renderer.tokenizer)
-    return core.vocabulary().decode(check_ids(ids, core.vocab_size, "tokens"), skip_special_tokens)
+    decode = core.vocabulary().decode
+    return [decode(check_ids(ids, core.vocab_size, param), skip_special_tokens) for ids in lists]
 
 
 def _encode_text(

@@ -8,8 +8,9 @@ from tokenlane.chat.renderer import Renderer
 from tokenlane.engines.engine import TextPair
 from tokenlane.errors import InvalidInput
 from tokenlane.pool.pool import run
+from tokenlane.service.checks import check_prompt_count
 from tokenlane.service.limits import PromptLimits
-from tokenlane.service.model import MAX_PROMPTS, ServedModel
+from tokenlane.service.model import ServedModel
 from tokenlane.service.request import Fit
 from tokenlane.tokenizer.checks import check_text, check_texts
 from tokenlane.tokenizer.core import Core
@@ -36,12 +37,7 @@ class Scores(Struct):
 async def rerank(model: ServedModel, request: RerankRequest, headers: Mapping[str, str]) -> Scores:
     engine_score = model.engine_method("score", "reranking")
     adapter = model.check_model(request.model)
-    count = len(request.documents)
-    if count > MAX_PROMPTS:
-        raise InvalidInput(
-            f"There are {count} documents, and the limit is {MAX_PROMPTS}. Send fewer.",
-            param="documents",
-        )
+    check_prompt_count(len(request.documents), "documents")
     limit = PromptLimits(Fit(truncate=request.max_pair_tokens or -1), model.facts.context).kept
     size = len(request.query) + sum(len(text) + 256 for text in request.documents)
     pairs = await run(model.pool, fitted_pairs, request, limit, chars=size)

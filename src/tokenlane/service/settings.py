@@ -16,6 +16,14 @@ class EngineSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class MediaHashes:
+    """How vLLM hashes images. Its hashes include the model, as its command line names it."""
+
+    algorithm: str
+    model: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Settings:
     # The first is the one that replies carry.
     model_names: tuple[str, ...]
@@ -34,3 +42,5 @@ class Settings:
     generation_config: Mapping[str, Any] | None = None
     # Whether to serve while the engine is not there yet, and not to exit.
     waits_for_engine: bool = False
+    # With these, render reports an image by vLLM's hash, and not by its SHA-256.
+    media_hashes: MediaHashes | None = None

@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 from msgspec import Meta, Raw, Struct
 
 from tokenlane.chat.message_cache import JsonTools
+from tokenlane.errors import InvalidInput
 
 Object = dict[str, Any]
 Count = Annotated[int, Meta(ge=0, le=2**31)]
 Positive = Annotated[int, Meta(ge=1, le=2**31)]
 TokenId = Annotated[int, Meta(ge=0)]
+IdsOrLists = list[TokenId | list[TokenId]]
 Temperature = Annotated[float, Meta(ge=0)]
 TopP = Annotated[float, Meta(gt=0, le=1)]
 TopK = Annotated[int, Meta(ge=-1, le=2**31)]
@@ -32,3 +34,16 @@ class Body(Struct, kw_only=True):
 
 def json_tools(tools: Raw | None) -> JsonTools | None:
     return None if tools is None else JsonTools(tools)
+
+
+def id_lists(given: list[Any], param: str) -> list[Any]:
+    """A list of bare ids is one input. Any other list has an input in each item."""
+    kinds = set(map(type, given))
+    if kinds <= {int}:
+        return [given]
+    if int in kinds:
+        raise InvalidInput(
+            f"{param} mixes single ids with other items. Put each input's ids in a list.",
+            param=param,
+        )
+    return given

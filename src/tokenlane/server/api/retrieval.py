@@ -1,13 +1,12 @@
 """OpenAI's `/v1/embeddings`, and `/v1/rerank` as Cohere, Jina and vLLM have it."""
 
 import struct
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from tokenlane.engines.engine import Vector
-from tokenlane.errors import InvalidInput
-from tokenlane.server.api.fields import Body, Count, Positive, TokenId
+from tokenlane.server.api.fields import Body, Count, Positive, TokenId, id_lists
 from tokenlane.server.routing import Call, Route
 from tokenlane.service import embeddings, rerank
 from tokenlane.service.request import Fit, Texts
@@ -78,7 +77,7 @@ async def create_embeddings(call: Call, body: EmbeddingsRequest) -> EmbeddingsRe
     """A vector for each input. It needs an engine with an embedding model."""
     texts = Texts(
         size=call.body_bytes,
-        prompts=_inputs(body.input),
+        prompts=[body.input] if isinstance(body.input, str) else id_lists(body.input, "input"),
         add_special_tokens=body.add_special_tokens,
         param="input",
     )
@@ -116,20 +115,6 @@ async def rerank_documents(call: Call, body: RerankRequest) -> RerankResponse:
     ]
     usage = _usage(call, result.prompt_tokens)
     return RerankResponse(f"rerank-{call.request_id}", _name(call, body), usage, results)
-
-
-def _inputs(given: str | list[Any]) -> list[str | list[int]]:
-    if isinstance(given, str):
-        return [given]
-    kinds = set(map(type, given))
-    if kinds == {int}:
-        return [given]
-    if int in kinds:
-        raise InvalidInput(
-            "input mixes single ids with texts or lists. Put each input's ids in a list.",
-            param="input",
-        )
-    return given
 
 
 def _packed(vector: Vector) -> bytes:

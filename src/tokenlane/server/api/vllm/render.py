@@ -11,10 +11,12 @@ from tokenlane.server.api.fields import Object, RawList, RawListOrNull
 from tokenlane.server.api.openai.bodies import ChatRequest, CompletionRequest
 from tokenlane.server.api.openai.read import GRAMMAR_KINDS, read_chat, read_completion
 from tokenlane.server.api.openai.write import completion_id
+from tokenlane.server.api.vllm.media_hashes import vllm_hash
 from tokenlane.server.routing import Call, Route
 from tokenlane.service.plan import Plan
 from tokenlane.service.prompts import Rendered, template_kwargs_of
 from tokenlane.service.request import Chat, GenerationRequest
+from tokenlane.service.settings import MediaHashes
 
 # The values of vLLM's `output_kind`.
 _DELTAS = 1
@@ -122,7 +124,7 @@ def _written(
         request_id=request_id,
         token_ids=Raw(ids_json(prompt)),
         token_offsets=rendered.offsets,
-        features=_features(prompt) if prompt.media else None,
+        features=_features(prompt, call.model.settings.media_hashes) if prompt.media else None,
         sampling_params=_sampling_params(plan, prompt, is_stream),
         model=plan.adapter or call.model.name,
         stream=is_stream,
@@ -185,9 +187,9 @@ def _parse_context(request: GenerationRequest, chat: Chat, rendered: Rendered) -
     )
 
 
-def _features(prompt: Prompt) -> Features:
+def _features(prompt: Prompt, hashes: MediaHashes | None) -> Features:
     return Features(
-        {"image": [item.hash for item in prompt.media]},
+        {"image": [vllm_hash(i.bytes, hashes) if hashes else i.hash for i in prompt.media]},
         {"image": [Placeholder(item.offset, item.length) for item in prompt.media]},
     )
 

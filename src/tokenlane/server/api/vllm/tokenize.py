@@ -1,4 +1,4 @@
-"""`/tokenize` and `/detokenize`."""
+"""vLLM's body for `/tokenize`, and its `/detokenize`."""
 
 from typing import Literal
 
@@ -98,7 +98,6 @@ def _read(body: TokenizeRequest, size: int) -> Chat | Texts:
 
 
 async def tokenize(call: Call, body: TokenizeRequest) -> TokenizeResponse:
-    """The ids of a text, of a list of texts, or of a chat. The context limit is not applied."""
     results = await tokenized(call, body)
     context = call.model.facts.context
     counts = [count_ids(result.prompt) for result in results]
@@ -127,6 +126,5 @@ async def detokenize(call: Call, body: DetokenizeRequest) -> DetokenizeResponse:
 
 
 ROUTES = [
-    Route("POST", "/tokenize", tokenize, TokenizeRequest, TokenizeResponse, quick=True),
     Route("POST", "/detokenize", detokenize, DetokenizeRequest, DetokenizeResponse, quick=True),
 ]
