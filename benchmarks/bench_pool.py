@@ -16,7 +16,8 @@ from pathlib import Path
 from benchmarks.harness import Row, in_env, real_text
 from tests.serving import serve
 from tokenlane import Tokenizer, TokenizerPool
-from tokenlane.tools.bulk import Recipe, encode_file
+from tokenlane.tools.bulk.job import BulkJob, Files
+from tokenlane.tools.bulk.rows import Recipe
 
 THREADS = 8
 OPTIONS = [{}, {"max_length": 256}, {"add_special_tokens": False}, {"max_length": 1024}]
@@ -149,6 +150,6 @@ def bulk_rate(tokenizer: Tokenizer, kind: str, workers: int, size: int) -> float
             marks.append((time.perf_counter(), done.bytes_read))
 
         pool = TokenizerPool(tokenizer, kind=kind, size=workers)
-        asyncio.run(encode_file(pool, source, target, Recipe(), report))
+        asyncio.run(BulkJob(Files([source], target), Recipe(), report, print).run(pool))
     (start, first), (end, last) = marks[workers - 1], marks[-1]
     return (last - first) / (end - start) / 1e6

@@ -129,7 +129,7 @@ def test_ids_equal_the_processors(tmp_path, family):
         Image.new("1", size).save(file, "PNG")
         chat = [asks("a", file.getvalue(), "b")]
         try:
-            options = {"add_special_tokens": False, "return_tensors": "pt"}
+            options = {"add_special_tokens": False, "padding": False, "return_tensors": "pt"}
             image = Image.new("RGB", size)
             made = processor(text=f"a{processor.image_token}b", images=[image], **options)
         except (ValueError, RuntimeError):

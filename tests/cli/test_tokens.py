@@ -47,6 +47,30 @@ def test_render_honours_a_requests_limit():
     assert b"the limit is 5" in run("render", "smollm2", json.dumps(request)).stderr
 
 
+def test_render_uses_a_system_text_beside_the_messages():
+    system = {"role": "system", "content": "Be brief"}
+    chat = [{"role": "user", "content": "Hi"}]
+    beside = run("render", "smollm2", json.dumps({"system": "Be brief", "messages": chat}))
+    assert beside.stdout == run("render", "smollm2", json.dumps([system, *chat])).stdout
+    assert b"Be brief" in beside.stdout
+
+
+def test_a_json_file_gives_the_template_in_it(tmp_path):
+    file = tmp_path / "chat_template.json"
+    file.write_text(json.dumps({"chat_template": '{{ "> " + messages[0].content }}'}))
+    assert run("render", "gpt2", "Hi", "--chat-template", file).stdout == b"> Hi"
+
+
+def test_a_files_name_is_counted_as_text_with_a_hint(tmp_path):
+    (tmp_path / "a.jsonl").write_text("Hello world", encoding="utf-16")
+    done = run("count", "gpt2", "a.jsonl", cwd=tmp_path)
+    assert done.stdout == b"4\n"
+    assert b"--file" in done.stderr
+    done = run("count", "gpt2", "--file", "a.jsonl", cwd=tmp_path)
+    assert done.stdout == b"2\n"
+    assert b"--input" in done.stderr
+
+
 def test_a_terminal_gets_colours_and_no_escape_of_the_callers():
     ours, theirs = pty.openpty()
     environment = {k: v for k, v in os.environ.items() if k != "NO_COLOR"} | {"TERM": "xterm"}

@@ -1,4 +1,3 @@
-import asyncio
 import json
 import os
 import pty
@@ -10,8 +9,9 @@ import pytest
 
 from tests.cli.test_tokens import run
 from tests.support import folder, load
-from tokenlane import InvalidInput, Renderer, TokenizerPool
-from tokenlane.tools import bulk
+from tests.tools.data_sets import encode, row
+from tokenlane import InvalidInput, Renderer
+from tokenlane.tools.bulk import blocks, job
 
 CHAT = [{"role": "user", "content": "Hi <|im_end|>"}]
 TEXTS = [f" {i} owl 🦉 \u2028 lamp " * (i % 7 + 1) for i in range(300)]
@@ -19,19 +19,7 @@ TEXTS = [f" {i} owl 🦉 \u2028 lamp " * (i % 7 + 1) for i in range(300)]
 
 @pytest.fixture(autouse=True)
 def _small_blocks(monkeypatch):
-    monkeypatch.setattr(bulk, "_BLOCK_CHARS", 200)
-
-
-def encode(path, content, report=lambda done: None, pool=None, **recipe):
-    path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    pool = TokenizerPool(load("smollm2"), **(pool or {"size": 0}))
-    target = path.with_name("out")
-    asyncio.run(bulk.encode_file(pool, path, target, bulk.Recipe(**recipe), report))
-    return [json.loads(line) for line in target.read_text().splitlines()]
-
-
-def row(ids, **more):
-    return {**more, "count": len(ids), "tokens": ids}
+    monkeypatch.setattr(blocks, "BLOCK_CHARS", 200)
 
 
 @pytest.mark.parametrize("kind", ["thread", "process"])
@@ -67,6 +55,11 @@ def test_a_bom_crlf_and_blank_lines_change_nothing(lines, tmp_path):
         (b'{"body": "a"}', "no value for 'text'.*'body'"),
         (b'{"text": "a", "messages": []}', "'text' and 'messages'"),
         (b'{"text": 3}', "not 3"),
+        (b'{"text": null}', "Its 'text' is null"),
+        (b'{"chosen": "a", "rejected": "b"}', "--labels"),
+        (b'{"conversations": [{"from": "gpt"}]}', 'has no "value"'),
+        (b'{"messages": [], "tools": "[{"}', '"tools" is not valid JSON'),
+        (b'{"custom_id": "a", "url": "/v1/responses", "body": {}}', "rendered by the server"),
         (b'[{"content": "a"}]', "role"),
         (b'{"messages": [], "continue_final_message": "false"}', "true or false"),
     ],
@@ -81,8 +74,8 @@ def test_the_first_bad_line_is_named_and_the_old_output_stays(line, cause, tmp_p
 
 
 def test_reading_stays_a_few_blocks_ahead_and_the_name_comes_last(tmp_path, monkeypatch):
-    read, seen, blocks = [], [], bulk._blocks
-    monkeypatch.setattr(bulk, "_blocks", lambda file: (read.append(1) or b for b in blocks(file)))
+    read, seen, real = [], [], job.read_blocks
+    monkeypatch.setattr(job, "read_blocks", lambda *a: (read.append(1) or b for b in real(*a)))
 
     def report(done):
         seen.append((len(read) - len(seen), (tmp_path / "out").exists()))
@@ -111,11 +104,14 @@ def test_the_command_works_in_a_pipe_and_shows_a_bar_on_a_terminal():
 
 
 def test_only_a_line_feed_ends_a_line(tmp_path):
-    assert encode(tmp_path / "in.txt", "a\rb\r\n") == [row(load("smollm2").encode("a\rb"))]
+    warnings = []
+    rows = encode(tmp_path / "in.txt", "a\rb\r\n", warnings=warnings)
+    assert rows == [row(load("smollm2").encode("a\rb"))]
+    assert "carriage return" in warnings[0]
 
 
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
-def test_utf_16_is_refused(encoding, tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_without_a_byte_order_mark_is_refused(encoding, tmp_path):
     with pytest.raises(InvalidInput, match="Convert the file to UTF-8"):
         encode(tmp_path / "in.txt", "Hello\n".encode(encoding))
 

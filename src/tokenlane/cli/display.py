@@ -24,6 +24,10 @@ def print_json(value: object) -> None:
     print(json.dumps(value))
 
 
+def warn(message: str) -> None:
+    print(f"tokenlane: warning: {message}", file=sys.stderr)
+
+
 def print_exactly(text: str) -> None:
     sys.stdout.buffer.write(text.encode())
 

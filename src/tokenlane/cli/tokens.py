@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from tokenlane.chat.renderer import Renderer
 from tokenlane.cli import bulk, pool_flags
-from tokenlane.cli.display import print_coloured, print_exactly, print_json
+from tokenlane.cli.display import print_coloured, print_exactly, print_json, warn
 from tokenlane.cli.options import (
     AsJson,
     ChatTemplate,
@@ -20,9 +20,10 @@ from tokenlane.cli.options import (
     template_source,
 )
 from tokenlane.errors import InvalidInput
-from tokenlane.pool.pool import TokenizerPool
 from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
-from tokenlane.tools.bulk import Recipe, render_request
+from tokenlane.tools.bulk.formats import format_of
+from tokenlane.tools.bulk.rows import Recipe
+from tokenlane.tools.chat_requests import render_request
 
 Text = Annotated[str | None, Argument(help="The text. Without it, standard input is read.")]
 Special = Annotated[bool, Option(help="Add the model's BOS and EOS.")]
@@ -35,10 +36,13 @@ def encode(
     add_special_tokens: Special = True,
     as_json: AsJson = False,
     revision: Revision = None,
-    source: bulk.Input = None,
+    inputs: bulk.Inputs = None,
     output: bulk.Output = None,
     form: bulk.Format = None,
     field: bulk.Field = None,
+    labels: bulk.Labels = False,
+    last_turn_only: bulk.LastTurnOnly = False,
+    bad_records: bulk.BadRecords = None,
     chat_template: ChatTemplate = None,
     add_generation_prompt: bulk.GenerationPrompt = True,
     pool_type: pool_flags.PoolType = None,
@@ -46,24 +50,33 @@ def encode(
     extra_config: pool_flags.ExtraConfig = None,
     ray_address: pool_flags.RayAddress = None,
 ) -> None:
-    """Print the token ids of a text, or with --input those of each line of a file."""
+    """Print the token ids of a text, or with --input those of each record of a data set."""
     pool = pool_type, pool_size, extra_config, ray_address
-    if source is None:
-        if any(flag is not None for flag in (output, form, field, chat_template, *pool)):
-            raise InvalidInput("The flags for a whole file need --input FILE.", param="input")
+    if not inputs:
+        switches = (labels or None, last_turn_only or None)
+        _refuse_data_set_flags(output, form, field, bad_records, chat_template, *switches, *pool)
         tokenizer = Tokenizer.load(model, revision=revision)
         _encode_one(tokenizer, read_input(text, file), add_special_tokens, as_json)
         return
-    if text is not None or file is not None:
-        raise InvalidInput("Give --input, or else a text or --file, not both.", param="input")
-    if form == "text" and field is not None:
-        raise InvalidInput("--field is for JSON Lines. Leave out --format text.", param="field")
-    options = pool_flags.pool_options(*pool)
-    renderer = Renderer(
-        Tokenizer.load(model, revision=revision), chat_template=template_source(chat_template)
+    recipe = Recipe(
+        format=form,
+        field=field,
+        add_special_tokens=add_special_tokens,
+        add_generation_prompt=add_generation_prompt,
+        makes="labels" if labels else "prompts",
+        last_turn_only=last_turn_only,
     )
-    recipe = Recipe(form, field, add_special_tokens, add_generation_prompt)
-    bulk.encode_file(TokenizerPool(renderer, **options), source, output, recipe)
+    bulk.check_flags(recipe, has_one_text=text is not None or file is not None)
+    files = bulk.name_files(inputs, output, bad_records)
+    options = pool_flags.pool_options(*pool)
+    tokenizer = Tokenizer.load(model, revision=revision)
+    totals = bulk.run_job(bulk.new_pool(tokenizer, chat_template, options), files, recipe)
+    bulk.print_encoded(totals, core_of(tokenizer).info.context_length)
+
+
+def _refuse_data_set_flags(*values: object) -> None:
+    if any(value is not None for value in values):
+        raise InvalidInput("The flags for a data set need --input FILE.", param="input")
 
 
 def _encode_one(tokenizer: Tokenizer, text: str, add_special_tokens: bool, as_json: bool) -> None:
@@ -105,13 +118,40 @@ def count(
     add_special_tokens: Special = True,
     as_json: AsJson = False,
     revision: Revision = None,
+    inputs: bulk.Inputs = None,
+    form: bulk.Format = None,
+    field: bulk.Field = None,
+    bad_records: bulk.BadRecords = None,
+    max_model_len: bulk.MaxModelLen = None,
+    chat_template: ChatTemplate = None,
+    add_generation_prompt: bulk.GenerationPrompt = True,
+    pool_type: pool_flags.PoolType = None,
+    pool_size: pool_flags.PoolSize = None,
+    extra_config: pool_flags.ExtraConfig = None,
+    ray_address: pool_flags.RayAddress = None,
 ) -> None:
-    """Print how many tokens a text has."""
+    """Print how many tokens a text has, or with --input how long a data set's records are."""
+    pool = pool_type, pool_size, extra_config, ray_address
+    if not inputs:
+        _refuse_data_set_flags(form, field, bad_records, max_model_len, chat_template, *pool)
+        tokenizer = Tokenizer.load(model, revision=revision)
+        _count_one(tokenizer, read_input(text, file), add_special_tokens, as_json)
+        if file and format_of(file) not in (None, "text"):
+            warn(f"{file} is counted as one text. To count its records, pass it with --input.")
+        return
+    recipe = Recipe(form, field, add_special_tokens, add_generation_prompt, makes="counts")
+    bulk.check_flags(recipe, has_one_text=text is not None or file is not None)
+    files = bulk.name_files(inputs, None, bad_records)
+    options = pool_flags.pool_options(*pool)
     tokenizer = Tokenizer.load(model, revision=revision)
-    total = len(tokenizer.encode(read_input(text, file), add_special_tokens=add_special_tokens))
-    limit = core_of(tokenizer).info.context_length
+    totals = bulk.run_job(bulk.new_pool(tokenizer, chat_template, options), files, recipe)
+    bulk.print_counts(totals, max_model_len or core_of(tokenizer).info.context_length, as_json)
+
+
+def _count_one(tokenizer: Tokenizer, text: str, add_special_tokens: bool, as_json: bool) -> None:
+    total = len(tokenizer.encode(text, add_special_tokens=add_special_tokens))
     if as_json:
-        print_json({"count": total, "max_model_len": limit})
+        print_json({"count": total, "max_model_len": core_of(tokenizer).info.context_length})
     else:
         print(total)
 

@@ -1,0 +1,64 @@
+"""File formats and compressions, by their suffixes, and the libraries that read them."""
+
+import bz2
+import gzip
+import importlib
+import lzma
+from pathlib import Path
+from typing import Any, BinaryIO, Literal, cast
+
+from tokenlane.errors import InvalidInput
+
+Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet"]
+_FORMATS: dict[str, Format] = {
+    ".txt": "text",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".parquet": "parquet",
+    ".pq": "parquet",
+}
+_COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+
+
+def format_of(path: Path | None) -> Format | None:
+    """By the last suffix that is not a compression's."""
+    if path is None:
+        return None
+    if path.suffix.lower() in _COMPRESSIONS:
+        path = path.with_suffix("")
+    return _FORMATS.get(path.suffix.lower())
+
+
+def through_compression(file: BinaryIO, path: Path | None, mode: Literal["rb", "wb"]) -> BinaryIO:
+    """The file itself, unless its suffix names a compression."""
+    stream: object
+    match path.suffix.lower() if path else "":
+        case ".gz":
+            # The header gets no name and no time, so the same ids give the same file.
+            stream = gzip.GzipFile("", mode, compresslevel=6, fileobj=file, mtime=0)
+        case ".bz2":
+            stream = bz2.BZ2File(file, mode)
+        case ".xz":
+            stream = lzma.LZMAFile(file, mode)  # noqa: SIM115
+        case ".zst" | ".zstd" if mode == "rb":
+            stream = data_library("pyarrow", "Zstandard").CompressedInputStream(file, "zstd")
+        case ".zst" | ".zstd":
+            stream = data_library("pyarrow", "Zstandard").CompressedOutputStream(file, "zstd")
+        case _:
+            stream = file
+    return cast(BinaryIO, stream)
+
+
+def data_library(module: str, purpose: str) -> Any:
+    """A module of the `data` extra."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = module.partition(".")[0]
+        raise InvalidInput(
+            f"{purpose} needs {package}. Install tokenlane's extra named data, or run: "
+            f"pip install {package}"
+        ) from error

@@ -1,0 +1,141 @@
+"""The shapes in which data sets keep a text, a chat or a preference, each to one `Record`."""
+
+import json
+from typing import Any, NamedTuple
+
+from tokenlane.errors import InvalidInput
+
+# A text, or a list of messages.
+Content = str | list[Any]
+
+_USUAL_FIELDS = ("text", "prompt", "messages")
+# These hold the content of a record that has none of the usual ones.
+_OTHER_FIELDS = ("conversations", "conversation", "instruction", "chosen")
+CONTENT_FIELDS = (*_USUAL_FIELDS, *_OTHER_FIELDS)
+KNOWN_FIELDS = (
+    *CONTENT_FIELDS,
+    *("id", "custom_id", "body", "completion", "rejected", "input", "output", "system", "tools"),
+    *("tool_choice", "documents", "reasoning_effort", "chat_template", "chat_template_kwargs"),
+    *("add_generation_prompt", "continue_final_message", "max_prompt_tokens", "overflow"),
+)
+_SHAREGPT_ROLES = {"human": "user", "observation": "tool", "function_response": "tool"}
+_SHAREGPT_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model"), "assistant")
+
+
+class Record(NamedTuple):
+    # It is None for a preference whose answers each hold the prompt too.
+    content: Content | None
+    # What follows the content: nothing, a completion, or a chosen and a rejected answer.
+    # Only training reads them, so they are not checked yet.
+    answers: tuple[object, ...]
+    # The record's other fields, such as `tools`.
+    fields: dict[str, Any]
+
+
+def read_record(value: object, field: str | None) -> Record:
+    """`field` names the one field to encode, in place of the shapes that we know."""
+    if not isinstance(value, dict):
+        return Record(as_content(value), (), {})
+    if "custom_id" in value and isinstance(value.get("body"), dict):
+        value = _from_batch_line(value, field)
+    if field is None:
+        return _known_shape(value)
+    if value.get(field) is None:
+        raise _no_value(value, (field,))
+    return Record(as_content(value[field]), (), value)
+
+
+def _known_shape(record: dict[str, Any]) -> Record:
+    found = [name for name in _USUAL_FIELDS if record.get(name) is not None]
+    is_preference = record.get("chosen") is not None and record.get("rejected") is not None
+    if len(found) > 1 and not is_preference:
+        has = " and ".join(map(repr, found))
+        raise InvalidInput(f"It has {has}. Name one of {list(record)!r:.200} with --field.")
+    found = found or [name for name in _OTHER_FIELDS if record.get(name) is not None]
+    if not found:
+        raise _no_value(record, _USUAL_FIELDS)
+    field = found[0]
+    answers: tuple[object, ...] = ()
+    if is_preference and field != "text":
+        answers = (record["chosen"], record["rejected"])
+    elif record.get("completion") is not None and field != "text":
+        answers = (record["completion"],)
+    elif record.get("output") is not None and field == "instruction":
+        answers = (record["output"],)
+    if field == "instruction":
+        return Record(_alpaca_question(record), answers, record)
+    if field == "chosen" and is_preference:
+        return Record(None, answers, record)
+    return Record(as_content(record[field]), answers, record)
+
+
+def _no_value(record: dict[str, Any], wanted: tuple[str, ...]) -> InvalidInput:
+    if null := next((name for name in wanted if name in record), None):
+        return InvalidInput(f"Its {null!r} is null.")
+    names = " or ".join(map(repr, wanted))
+    return InvalidInput(
+        f"It has no value for {names}. Name one of {list(record)!r:.200} with --field."
+    )
+
+
+def as_content(value: object) -> Content:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, dict) and ("role" in value or "from" in value):
+        value = [value]
+    if not isinstance(value, list):
+        shown = json.dumps(value, default=repr)
+        raise InvalidInput(f"Expected a text or a list of messages, not {shown:.40}.")
+    return [_from_sharegpt(turn) if _is_sharegpt(turn) else turn for turn in value]
+
+
+def _is_sharegpt(turn: object) -> bool:
+    return isinstance(turn, dict) and "role" not in turn and isinstance(turn.get("from"), str)
+
+
+def _from_sharegpt(turn: dict[str, Any]) -> dict[str, Any]:
+    message = dict(turn)
+    speaker = message.pop("from").lower()
+    if "value" not in message:
+        raise InvalidInput(f'Its turn from {speaker!r:.40} has no "value".')
+    said = message.pop("value")
+    if speaker != "function_call":
+        return message | {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": said}
+    called = parse_nested_json(said, "function_call")
+    functions = called if isinstance(called, list) else [called]
+    calls = [{"type": "function", "function": function} for function in functions]
+    return message | {"role": "assistant", "content": "", "tool_calls": calls}
+
+
+def _alpaca_question(record: dict[str, Any]) -> Content:
+    texts = [record["instruction"], record.get("input") or ""]
+    if not all(isinstance(text, str) for text in texts):
+        raise InvalidInput('Its "instruction" and "input" must be texts.')
+    return [{"role": "user", "content": "\n\n".join(filter(None, texts))}]
+
+
+def _from_batch_line(line: dict[str, Any], field: str | None) -> dict[str, Any]:
+    """A line of OpenAI's batch files. Its request is the record, under the line's id."""
+    if field in line or any(name in line for name in _USUAL_FIELDS):
+        return line
+    url = str(line.get("url"))
+    if url.endswith(("/responses", "/messages")):
+        raise InvalidInput(f"A request to {url:.40} is rendered by the server. Post it there.")
+    request: dict[str, Any] = line["body"] | {"id": line["custom_id"]}
+    if url.endswith("/embeddings"):
+        request["text"] = request.get("input")
+    return request
+
+
+def parse_nested_json(value: object, name: str) -> object:
+    """Data sets often keep a nested value as JSON text. An empty cell is no value."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value.strip() or "null")
+    except (ValueError, RecursionError) as error:
+        raise InvalidInput(f"Its {name} is not valid JSON ({error}).") from None
+
+
+def role_of(message: object) -> object:
+    return message.get("role") if isinstance(message, dict) else None
