@@ -15,7 +15,7 @@ SUITES := test-beside test-light test-lowest test-newest
 # Tests start hundreds of processes, and each would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-backends test-versions $(SUITES) test-all lint clean
+.PHONY: run test test-backends test-versions $(SUITES) test-all lint docs clean
 
 run: $(ENVS)/run/.ready
 	exec $(ENVS)/run/bin/tokenlane serve "$(MODEL)" $(ARGS)
@@ -42,6 +42,12 @@ lint: $(ENVS)/light/.ready
 	$(ENVS)/light/bin/mypy
 	$(ENVS)/light/bin/lint-imports
 
+# The site lands in build/site. A broken link or anchor is an error.
+docs: $(ENVS)/docs/.ready
+	rm -rf build/manual && mkdir -p build/manual
+	cp -R README.md CONTRIBUTING.md LICENSE docs examples build/manual
+	PATH="$(abspath $(ENVS))/docs/bin:$$PATH" zensical build --clean --strict
+
 clean:
 	rm -rf $(ENVS)
 
@@ -58,6 +64,10 @@ endef
 # What a user gets from a plain install.
 $(ENVS)/run/.ready: pyproject.toml | $(UV)
 	$(call install,-e .)
+	touch $@
+
+$(ENVS)/docs/.ready: pyproject.toml | $(UV)
+	$(call install,--group docs)
 	touch $@
 
 # tokenizers 1.x, without transformers.

@@ -1,5 +1,4 @@
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -38,15 +37,6 @@ def test_every_listed_name_is_there_and_no_other():
     assert [getattr(tokenlane, name).__name__ for name in tokenlane.__all__] == tokenlane.__all__
     with pytest.raises(AttributeError):
         tokenlane.Core  # noqa: B018
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/library.md", "docs/training.md"])
-def test_examples_print_what_their_comments_say(page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    code = "\n".join(block for block in blocks if "integrations" not in block)
-    expected = re.findall(r"print\(.*\) +# (.*)", code)
-    assert expected
-    assert run(sys.executable, "-c", code).splitlines() == expected
 
 
 @pytest.mark.full

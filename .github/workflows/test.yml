@@ -20,7 +20,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, test, test-beside, test-versions, test-all]
+        target: [lint, docs, test, test-beside, test-versions, test-all]
     steps:
       - uses: actions/checkout@v4
         with:
@@ -32,7 +32,7 @@ jobs:
         if: matrix.target == 'test-all' || matrix.target == 'test-versions'
         uses: mamba-org/setup-micromamba@v2
       - name: Keep the small models that tests fetch
-        if: matrix.target != 'lint'
+        if: startsWith(matrix.target, 'test')
         uses: actions/cache@v4
         with:
           path: ~/.cache/huggingface/hub
