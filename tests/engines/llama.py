@@ -1,10 +1,11 @@
-"""A real llama-server on loopback, with SmolLM2's weights."""
+"""A real llama-server on loopback, and GGUF files with real weights for it."""
 
 import json
 import shutil
 import subprocess
 import time
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import httpx
 import pytest
@@ -36,6 +37,48 @@ def write_gguf(path):
             tensor = tensor.reshape(count, 2, -1, tensor.shape[1]).swapaxes(1, 2).flatten(0, 2)
         tensor = tensor.half() if tensor.ndim == 2 else tensor.float()
         writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), tensor.numpy())
+    _finish(writer)
+
+
+def write_bert_gguf(path, hub_id):
+    import gguf
+    from huggingface_hub import hf_hub_download
+    from safetensors.numpy import load_file
+
+    config = json.loads(Path(hf_hub_download(hub_id, "config.json")).read_text())
+    writer = gguf.GGUFWriter(path, "bert")
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_layer_norm_eps(config["layer_norm_eps"])
+    writer.add_causal_attention(False)
+    writer.add_token_type_count(config["type_vocab_size"])
+    tokens = Path(hf_hub_download(hub_id, "vocab.txt")).read_text().split("\n")[:-1]
+    writer.add_tokenizer_model("bert")
+    writer.add_token_list(list(map(_as_llama_cpp_spells, tokens)))
+    writer.add_eos_token_id(tokens.index("[SEP]"))
+    writer.add_add_eos_token(True)
+    # A cross-encoder's head is these two layers.
+    head = {"pooler.dense": "cls", "classifier": "cls.output"}
+    is_reranker = config["architectures"] == ["BertForSequenceClassification"]
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.BERT, config["num_hidden_layers"])
+    for name, tensor in load_file(hf_hub_download(hub_id, "model.safetensors")).items():
+        layer, _, part = name.removeprefix("bert.").rpartition(".")
+        if part != "position_ids" and (is_reranker or layer not in head):
+            writer.add_tensor(f"{head.get(layer) or names.get_name(layer)}.{part}", tensor)
+    _finish(writer)
+
+
+def _as_llama_cpp_spells(token):
+    """It marks the start of a word, where WordPiece marks what follows the start."""
+    if token.startswith("[") and token.endswith("]"):
+        return token
+    return token.removeprefix("##") if token.startswith("##") else f"▁{token}"
+
+
+def _finish(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -1,7 +1,8 @@
 """llama.cpp's server, through /completion."""
 
+import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import PurePosixPath
 from typing import Any
@@ -11,7 +12,16 @@ from msgspec import Struct
 
 from tokenlane.constraints.matcher import Matcher
 from tokenlane.constraints.schemas import subschemas
-from tokenlane.engines.engine import Busy, PromptReport, Sampling, Step, Steps, refuse, with_report
+from tokenlane.engines.engine import (
+    Busy,
+    PromptReport,
+    Sampling,
+    Step,
+    Steps,
+    TextPair,
+    refuse,
+    with_report,
+)
 from tokenlane.engines.http import Events, Refused
 from tokenlane.engines.remote import RemoteEngine
 from tokenlane.engines.resume import BANNED
@@ -86,6 +96,7 @@ class _Text(Struct):
 
 
 _EVENTS = msgspec.json.Decoder(_Event)
+_log = logging.getLogger("tokenlane")
 
 
 class LlamaCppEngine(RemoteEngine):
@@ -94,6 +105,7 @@ class LlamaCppEngine(RemoteEngine):
     call_grammar = "gbnf"
     _ids_by_bytes: Mapping[bytes, int] = {}
     _adapter_ids: Mapping[str, int] = {}
+    _has_warned_of_types = False
 
     async def start(self, tokenizer: Tokenizer | None) -> int | None:
         context = await super().start(tokenizer)
@@ -101,6 +113,17 @@ class LlamaCppEngine(RemoteEngine):
             table = self._core.vocabulary().bytes
             self._ids_by_bytes = {data: i for i, data in enumerate(table) if not data.isascii()}
         return context
+
+    async def score(
+        self, pairs: Sequence[TextPair], adapter: str | None, headers: Mapping[str, str]
+    ) -> list[float]:
+        if any(pairs[0].type_ids) and not self._has_warned_of_types:
+            self._has_warned_of_types = True
+            _log.warning(
+                "llama.cpp has no token types, which this model's pairs use, so its scores can be "
+                "far from the model's own. Use another engine, or a reranker built on XLM-R."
+            )
+        return await super().score(pairs, adapter, headers)
 
     async def _look_at_model(self) -> None:
         props = await self._http.call("/props", None, _Props)

@@ -1,0 +1,148 @@
+"""Embeddings and reranking through a remote engine: what it is sent, and what comes back."""
+
+import json
+
+import openai
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.engines.serving import replayed
+from tests.serving import serve
+from tests.support import folder, load, tricky_text
+from tokenlane import Renderer
+from tokenlane.service.rerank import RerankRequest, fitted_pairs
+
+CONTEXT = 16
+
+
+def answer(body):
+    """A vector begins with its input's length, and a score is the document's. Both are shuffled."""
+    if "input" in body:
+        data = [{"index": i, "embedding": [len(ids), 0, 4]} for i, ids in enumerate(body["input"])]
+        return [json.dumps({"data": data[::-1]}).encode()]
+    scored = enumerate(map(len, body["documents"]))
+    results = [{"index": index, "relevance_score": score} for index, score in scored]
+    return [json.dumps({"results": results[::-1]}).encode()]
+
+
+@pytest.fixture(scope="module")
+def _bert():
+    with replayed("bert", "--max-model-len", CONTEXT) as front:
+        yield front
+
+
+@pytest.fixture
+def bert(_bert):
+    _bert.engine.script = answer
+    _bert.engine.bodies.clear()
+    return _bert
+
+
+def embed(front, given, **options):
+    return front.client.embeddings.create(model="", input=given, extra_body=options)
+
+
+def rerank(front, documents, query="hello", **options):
+    return front.server.post("/v1/rerank", json={"query": query, "documents": documents, **options})
+
+
+@pytest.mark.parametrize(
+    ("given", "sent"),
+    [
+        ("hello", [[101, 7592, 102]]),
+        (["hello", "ok ok"], [[101, 7592, 102], [101, 7929, 7929, 102]]),
+        ([5, 6], [[5, 6]]),
+        ([[5], [6, 7]], [[5], [6, 7]]),
+    ],
+)
+@pytest.mark.parametrize("encoding", ["float", "base64"])
+def test_the_engine_gets_ids_and_vectors_keep_their_order(bert, given, sent, encoding):
+    options = {"encoding_format": "float"} if encoding == "float" else {}
+    # Unless it is told otherwise, the client asks for base64 and decodes it.
+    reply = bert.client.embeddings.create(model="", input=given, **options)
+    assert bert.engine.bodies == [{"input": sent}]
+    assert [item.embedding for item in reply.data] == [[len(ids), 0, 4] for ids in sent]
+    assert reply.usage.prompt_tokens == sum(map(len, sent))
+
+
+def test_a_long_input_is_refused_unless_it_may_be_cut(bert):
+    text = "hello " + "ok " * 30
+    with pytest.raises(openai.BadRequestError, match=str(CONTEXT)):
+        embed(bert, text)
+    embed(bert, text, truncate_prompt_tokens=-1)
+    embed(bert, text, truncate_prompt_tokens=3, truncation_side="left")
+    assert [body["input"] for body in bert.engine.bodies] == [
+        [[101, 7592, *[7929] * (CONTEXT - 3), 102]],
+        [[101, 7929, 102]],
+    ]
+
+
+def test_an_input_may_fill_the_context(bert):
+    assert embed(bert, [5] * CONTEXT).data[0].embedding[0] == CONTEXT
+
+
+def test_a_shortened_vector_keeps_its_length(bert):
+    assert embed(bert, "hello", dimensions=2).data[0].embedding == [5, 0]
+    with pytest.raises(openai.BadRequestError, match="have 3"):
+        embed(bert, "hello", dimensions=4)
+
+
+@pytest.mark.parametrize("given", [[], [[]], ["a", 1], [10**6]])
+def test_an_input_that_has_no_vector_is_refused(bert, given):
+    with pytest.raises(openai.BadRequestError, match="input"):
+        embed(bert, given)
+    assert not bert.engine.bodies
+
+
+def test_a_large_batch_goes_in_parts(bert):
+    lengths = [1 + index % 7 for index in range(600)]
+    reply = embed(bert, [[5] * length for length in lengths])
+    assert [item.embedding[0] for item in reply.data] == lengths
+    assert len(bert.engine.bodies) == 2
+
+
+def test_an_engine_that_cannot_embed_gives_a_400(bert):
+    bert.engine.script = lambda body: [501, b"{}"]
+    with pytest.raises(openai.BadRequestError, match="does not offer /v1/embeddings"):
+        embed(bert, "hello")
+
+
+def test_a_missing_vector_is_an_error(bert):
+    bert.engine.script = lambda body: answer({"input": body["input"][1:]})
+    with pytest.raises(openai.InternalServerError, match="one result for each"):
+        embed(bert, ["a", "b"])
+
+
+def test_documents_come_back_best_first(bert):
+    reply = rerank(bert, ["ab", {"text": "abcd"}, "abc"], top_n=2).json()
+    assert reply["results"] == [
+        {"index": 1, "relevance_score": 4, "document": {"text": "abcd"}},
+        {"index": 2, "relevance_score": 3, "document": {"text": "abc"}},
+    ]
+
+
+def test_the_engine_gets_text_that_is_cut_to_fit(bert):
+    long = "Ok " * 30
+    [result] = rerank(bert, [long]).json()["results"]
+    rerank(bert, [long], max_tokens_per_doc=2)
+    assert [body["documents"] for body in bert.engine.bodies] == [[long[:35]], ["Ok Ok"]]
+    assert result["document"]["text"] == long
+
+
+@settings(max_examples=60)
+@given(tricky_text(), tricky_text(), st.integers(6, 20), st.sampled_from(["bert", "roberta"]))
+def test_a_cut_pair_fits_when_an_engine_encodes_it_again(query, document, limit, name):
+    request = RerankRequest(query=query, documents=[document])
+    [pair] = fitted_pairs(Renderer(load(name)), request, limit)
+    assert query.startswith(pair.query)
+    assert document.startswith(pair.document)
+    again = load(name).encode(pair.query, pair=pair.document)
+    assert len(again) <= len(pair.ids) <= limit
+
+
+def test_with_no_engine_the_error_says_so():
+    with serve(folder("bert")) as server:
+        response = server.post("/v1/embeddings", json={"input": "a"})
+    assert response.status_code == 400
+    assert "--engine" in response.json()["error"]["message"]
