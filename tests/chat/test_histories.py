@@ -20,8 +20,7 @@ from tokenlane.chat.renderer import chat_format_of, control_ids
 from tokenlane.chat.templates import budget
 
 HI = says("user", "Hi")
-# This one needs variables of its own in every render.
-TEMPLATES = [path for path in data_files("templates/*.jinja") if "firefunction" not in path.id]
+TEMPLATES = data_files("templates/*.jinja")
 WITH_CALLS = (
     "{% for m in messages %}{{ m.role }}:{{ m.content }}{% for c in m.tool_calls or [] %}"
     "{% for key, value in c.function.arguments.items() %}({{ key }}={{ value }}){% endfor %}"

@@ -117,7 +117,7 @@ def allowed_ids(matcher, tok):
 def random_walk(tok, form, next_ids, accept, seed, opening=()):
     """A reply in a vocabulary of bytes. It leans to the format's markers, so that values end."""
     rng = random.Random(seed)
-    wishes = [*form.markers, *"\"']}),:1", "\n</parameter>", *form.ignore]
+    wishes = [*form.markers, *"\"']}),:1>/", "\n</parameter>", *form.ignore]
     wishes = [encode(tok, wish) for wish in sorted(wishes)]
     ids, wish = [], list(opening)
     for _ in range(4000):

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from tests.formats.vectors import FAMILIES
+from tests.formats.vectors import FAMILIES, marker_tokens
 from tests.released.samples import MODEL
 from tests.reply.replies import TOOLS, encode, run, start
 from tokenlane import Tokenizer
@@ -21,7 +21,9 @@ REPLIES = [
 @functools.cache
 def tiny():
     """One token for each byte and each marker."""
-    return Tokenizer.load(MODEL)
+    released = Tokenizer.load(MODEL)
+    newer = [marker for marker in marker_tokens() if released.token_id(marker) is None]
+    return released.with_added_tokens(newer, special=False)
 
 
 def begin(name, prompt=""):

@@ -75,6 +75,36 @@ def solar(call_id, name, arguments):
     return f"{header}<|tool_call:args|>{arguments}<|tool_call:end|>"
 
 
+def kimi_k3(name, index, *arguments):
+    pairs = "".join(
+        f'<|open|>argument key="{key}" type="{kind}"<|sep|>{value}<|close|>argument<|sep|>'
+        for key, kind, value in arguments
+    )
+    return f'<|open|>call tool="{name}" index="{index}"<|sep|>{pairs}<|close|>call<|sep|>'
+
+
+def minimax_m3(text):
+    return text.replace("<", "]<]minimax[>[<")
+
+
+def step_3(name, pairs=""):
+    invoke = f'<steptml:invoke name="{name}">\n{pairs}</steptml:invoke>'
+    return f"<｜tool_call_begin｜>function<｜tool_sep｜>{invoke}<｜tool_call_end｜>\n"
+
+
+def hunyuan(suffix, separator):
+    text = (
+        f"<think>Hm</think>Ok🦉<tool_calls>\n<tool_call>f{separator}\n{KEYS_AND_VALUES}</tool_call>\n"
+        f"<tool_call>g{separator}\n</tool_call>\n</tool_calls>"
+    )
+    return [full(text.replace(">", f"{suffix}>"))]
+
+
+KEYS_AND_VALUES = (
+    "<arg_key>s</arg_key>\n<arg_value>é</arg_value>\n"
+    "<arg_key>n</arg_key>\n<arg_value>2</arg_value>\n"
+)
+LONGCAT_THOUGHT = "<longcat_think>\nHm\n</longcat_think>\n"
 FENCED_F = f"function<｜tool▁sep｜>f\n```json\n{ARGS}\n```"
 FENCED_G = "function<｜tool▁sep｜>g\n```json\n{}\n```"
 ANALYSIS = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant"
@@ -325,11 +355,153 @@ FAMILIES = {
         ["<|CHATBOT_TOKEN|>"],
         [full(f"Ok🦉\nAction:\n```json\n{COHERE}\n```", reasoning="")],
     ),
+    "kimi_k3": Family(
+        [["<|open|>", "<|sep|>", "<|end_of_msg|>"]],
+        ['<|open|>message role="assistant"<|sep|>'],
+        [
+            full(
+                "<|open|>think<|sep|>Hm<|close|>think<|sep|>"
+                "<|open|>response<|sep|>Ok🦉<|close|>response<|sep|><|open|>tools<|sep|>"
+                + kimi_k3("f", 1, ("s", "string", "é"), ("n", "number", 2))
+                + kimi_k3("g", 2)
+                + "<|close|>tools<|sep|><|close|>message<|sep|>"
+            )
+        ],
+        ("<|end_of_msg|>",),
+    ),
+    "minimax_m3": Family(
+        [["]<]minimax[>["]],
+        ["]~b]ai\n"],
+        [
+            full(
+                "<mm:think>Hm</mm:think>Ok🦉"
+                + minimax_m3(
+                    '<tool_call>\n<invoke name="f"><n>2</n><a><item>é</item></a></invoke>\n'
+                    '<invoke name="g"></invoke>\n</tool_call>'
+                ),
+                calls=(("f", '{"n": 2, "a": ["é"]}'), G),
+            )
+        ],
+    ),
+    "step_3": Family(
+        [["<steptml:invoke"]],
+        ["<|BOT|>assistant\n"],
+        [
+            full(
+                f"{THOUGHT}Ok🦉<｜tool_calls_begin｜>\n"
+                + step_3(
+                    "f",
+                    '<steptml:parameter name="s">é</steptml:parameter>\n'
+                    '<steptml:parameter name="n">2</steptml:parameter>\n',
+                )
+                + f"{step_3('g')}<｜tool_calls_end｜>"
+            )
+        ],
+    ),
+    "ernie": Family(
+        [["<global_setting>", "<response>"]],
+        [CHATML],
+        [
+            full(
+                f"{THOUGHT}<response>\nOk🦉\n</response>\n\n<tool_call>\n{CALL_F}\n</tool_call>\n"
+                f"\n<tool_call>\n{CALL_G}\n</tool_call>\n"
+            ),
+            full(f"{THOUGHT}\n<tool_call>\n{CALL_F}\n</tool_call>\n", content="", calls=(F,)),
+        ],
+    ),
+    "longcat": Family(
+        [["<longcat_tool_call>"]],
+        ["<longcat_assistant>", " ASSISTANT:"],
+        [
+            full(
+                f"{LONGCAT_THOUGHT}Ok🦉<longcat_tool_call>\n{CALL_F}\n</longcat_tool_call>"
+                f"<longcat_tool_call>\n{CALL_G}\n</longcat_tool_call>"
+            )
+        ],
+    ),
+    "longcat_2": Family(
+        [["<longcat_arg_key>"]],
+        ["<longcat_assistant>"],
+        [
+            full(
+                f"{LONGCAT_THOUGHT}Ok🦉<longcat_tool_call>f\n"
+                + KEYS_AND_VALUES.replace("arg_", "longcat_arg_")
+                + "</longcat_tool_call>\n<longcat_tool_call>g\n</longcat_tool_call>"
+            )
+        ],
+    ),
+    "olmo_3": Family(
+        [["<function_calls>", "<functions>"]],
+        [CHATML],
+        [full(f'{THOUGHT}Ok🦉<function_calls>f(s="é", n=2)\ng()</function_calls>')],
+    ),
+    "internlm": Family(
+        [["<|action_start|>"]],
+        [CHATML],
+        [
+            full(
+                f"{THOUGHT}Ok🦉<|action_start|><|plugin|>\n{CALL_F}<|action_end|>"
+                f"<|action_start|><|plugin|>\n{CALL_G}<|action_end|>"
+            ),
+            Reply(
+                f'<|action_start|> <|plugin|>\n{{"name": "f", "parameters": {ARGS}}}<|action_end|>'
+            ),
+        ],
+    ),
+    "function_gemma": Family(
+        [["<start_function_call>"]],
+        ["<start_of_turn>model\n", "<end_function_response>"],
+        [
+            full(
+                "Ok🦉<start_function_call>call:f{s:<escape>é<escape>,n:2}<end_function_call>"
+                "<start_function_call>call:g{}<end_function_call>",
+                reasoning="",
+            )
+        ],
+        ("<end_of_turn>", "<start_function_response>"),
+    ),
+    "hunyuan": Family(
+        [["<tool_calls>", "<|extra_0|>"]],
+        ["<|extra_0|>"],
+        [
+            full(
+                f"<think>\nHm\n</think>\n<answer>\nOk🦉<tool_calls>[{BOTH}]</tool_calls>\n</answer>"
+            ),
+            Reply("<think>\n\n</think>\n<answer>\n助手：Ok🦉\n</answer>", "Ok🦉", calls=()),
+        ],
+    ),
+    "hunyuan_3_preview": Family(
+        [["<tool_sep>"]], ["<｜hy_Assistant｜>"], hunyuan("", "<tool_sep>")
+    ),
+    "hunyuan_3": Family(
+        [[":opensource", "<tool_sep"]],
+        ["<｜hy_Assistant:opensource｜>"],
+        hunyuan(":opensource", "<tool_sep>"),
+    ),
+    "hunyuan_4": Family(
+        [[":opensource", "<arg_key"]],
+        ["<｜hy_start:opensource｜>assistant<｜hy_middle:opensource｜>"],
+        hunyuan(":opensource", ""),
+    ),
+    "firefunction": Family(
+        [["functools[", "<|start_header_id|>"]],
+        LLAMA_TURNS,
+        [full(f"Ok🦉 functools[{BOTH}]", reasoning="")],
+    ),
+    "phi_4_mini": Family(
+        [["functools[", "<|assistant|>"], ["<|/tool|>"]],
+        ["<|assistant|>"],
+        [
+            full(f"Ok🦉<|tool_call|>[{BOTH}]<|/tool_call|>", reasoning=""),
+            Reply(f"functools[{CALL_F}]"),
+        ],
+    ),
 }
 
 _ONE_TOKEN = re.compile(
     r"<\|[^<>]+>|<\w+\|>|<｜(?!DSML)[^<>]+｜>|｜DSML｜|\[/?[A-Z_]+\]"
-    r"|</?(?:\w+:)?(?:think|tool_call|arg_key|arg_value)>"
+    r"|</?(?:\w+:|longcat_)?(?:think|tool_call|arg_key|arg_value)>|<\w+:opensource>|</\w+:opensource>"
+    r"|\]<\]minimax\[>\[|<\w+_(?:function_call|function_response|of_turn)>|<escape>"
 )
 
 

@@ -25,6 +25,7 @@ def with_marker_tokens():
         *("<think>", "</think>", "<tool_call>", "</tool_call>", "｜DSML｜", '<|"|>', "<|channel>"),
         *("<|tool_call>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "<|channel|>", "<|message|>"),
         *("<|start|>", "<|end|>", "<|begin|>", "<|python_tag|>", "<｜tool▁sep｜>"),
+        *("<|open|>", "<|close|>", "<|sep|>", "]<]minimax[>["),
     }
     markers |= {
         marker

@@ -300,7 +300,7 @@ def test_a_bare_value_finds_its_type_under_the_root(parameters):
 MARKERS = [
     "|".join(map(re.escape, marker_tokens())),
     r"<[^<>]+>",
-    r"<[^<>=]+=\"?|```(?:json)?|>>>|call:|functions\.",
+    r"<[^<>=]+=\"?|```(?:json)?|>>>|call:|functools|functions\.",
 ]
 
 
@@ -323,10 +323,11 @@ def is_well_formed(text, calls, meant):
     if [arguments for _, arguments in calls] == [arguments for _, arguments in meant]:
         return True  # Only a name differs, and it is a name that the text has.
     [(_, arguments), *rest] = calls
-    value = arguments.get("s", "")
-    closers = len(re.findall(r"</(?:arg_value|(?:｜DSML｜ ?)?parameter)>", value))
+    [value] = [arguments[key] for key in arguments if arguments[key] != meant[0][1][key]]
+    value = "".join(value)
+    closers = re.findall(r"</[^<>]*(?:arg_value|parameter)[^<>]*>|<\|close\|>", value)
     # The value holds a doubled marker, or else a closer and a value whose opener is gone.
-    holds_marker = closers == 1 or value == "<arg_value>é"
+    holds_marker = len(closers) == 1 or re.fullmatch(r"<[^/<>]+>[é2]", value)
     return holds_marker and value in text and rest == meant[1:]
 
 

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import NoReturn
 
 from tokenlane.errors import InvalidInput
-from tokenlane.formats.patterns import AT_START, SLOT, bodies, split, words
+from tokenlane.formats.patterns import AT_START, SLOT, bodies, split, tag_prefix, words
 
 MAX_PATTERNS = 16
 MAX_PATTERN_CHARS = 256
@@ -14,7 +14,7 @@ MAX_SLOTS = 3
 # Each field that lists strings, and the body slots of which each string must hold one.
 _LISTS = {
     "reasoning": ("text",),
-    "calls": ("call", "arguments", "pairs", "keywords", "object"),
+    "calls": ("call", "arguments", "pairs", "elements", "keywords", "object"),
     "call_lists": ("calls",),
     "pairs": ("value", "string", "json"),
     "name_keys": (),
@@ -93,6 +93,8 @@ class ReplyFormat:
             _refuse(f"calls needs {{name}} before the arguments in {pattern!r}")
         if body == "pairs" and not self.pairs:
             _refuse(f"pairs must say how one argument of {pattern!r} is written")
+        if body == "elements" and not tag_prefix(pattern):
+            _refuse(f"{pattern!r} needs a marker and then a closing tag after {{elements}}")
         for start in [split(outer).head for outer in self.call_lists] or [head]:
             if not (start.startswith(AT_START) or _begins_with_marker(start)):
                 _refuse(f'{start!r} must begin with a marker, or with "^" for the reply\'s start')

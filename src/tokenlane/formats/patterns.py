@@ -9,9 +9,13 @@ from typing import NamedTuple
 
 # Short slots, which are part of a marker.
 SLOT = re.compile(r"\{(name|id|key|skip)\}")
-_BODY = re.compile(r"\{(text|calls|call|arguments|pairs|keywords|object|value|string|json)\}")
+_BODY = re.compile(
+    r"\{(text|calls|call|arguments|pairs|elements|keywords|object|value|string|json)\}"
+)
 # A pattern that begins with this counts only before any content.
 AT_START = "^"
+# The name of each element of a list, inside `{elements}`.
+LIST_ITEM = "item"
 
 
 class Pattern(NamedTuple):
@@ -22,6 +26,11 @@ class Pattern(NamedTuple):
 
 def split(pattern: str) -> Pattern:
     return Pattern(*_BODY.split(pattern))
+
+
+def tag_prefix(call: str) -> str:
+    """What stands before each tag of `{elements}`: the same as before the call's closing tag."""
+    return split(call).tail.rpartition("</")[0].strip()
 
 
 def bodies(pattern: str) -> list[str]:

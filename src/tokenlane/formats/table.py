@@ -211,6 +211,101 @@ SOLAR = ReplyFormat(
     turn_starts="<|begin|>assistant",
 )
 
+KIMI_K3 = ReplyFormat(
+    "kimi_k3",
+    reasoning="<|open|>think<|sep|>{text}<|close|>think<|sep|>",
+    call_lists="<|open|>tools<|sep|>{calls}<|close|>tools<|sep|>",
+    calls='<|open|>call tool="{name}" index="{skip}"<|sep|>{pairs}<|close|>call<|sep|>',
+    pairs=[
+        f'<|open|>argument key="{{key}}" type="{kind}"<|sep|>{body}<|close|>argument<|sep|>'
+        for body, kinds in [
+            ("{string}", ["string"]),
+            ("{json}", ["number", "boolean", "null", "array", "object"]),
+        ]
+        for kind in kinds
+    ],
+    fillers=[str(index) for index in range(1, 17)],
+    ignore=("<|open|>response<|sep|>", "<|close|>response<|sep|>", "<|close|>message<|sep|>"),
+    ends="<|end_of_msg|>",
+    turn_starts='<|open|>message role="assistant"<|sep|>',
+)
+MINIMAX_M3 = ReplyFormat(
+    "minimax_m3",
+    reasoning="<mm:think>{text}</mm:think>",
+    call_lists="]<]minimax[>[<tool_call>{calls}]<]minimax[>[</tool_call>",
+    calls=']<]minimax[>[<invoke name="{name}">{elements}]<]minimax[>[</invoke>',
+    turn_starts="]~b]ai\n",
+)
+STEP_3 = replace(
+    THINK,
+    name="step_3",
+    call_lists="\n<｜tool_calls_begin｜>{calls}<｜tool_calls_end｜>",
+    calls='<｜tool_call_begin｜> function <｜tool_sep｜> <steptml:invoke name="{name}">{pairs}'
+    "</steptml:invoke> <｜tool_call_end｜>",
+    pairs='<steptml:parameter name="{key}">{value}</steptml:parameter>',
+    turn_starts="<|BOT|>assistant\n",
+)
+ERNIE = replace(
+    HERMES, name="ernie", ignore=("^<response>\n", "\n</response>\n"), turn_starts=_CHATML
+)
+LONGCAT = ReplyFormat(
+    "longcat",
+    reasoning="<longcat_think>\n{text}\n</longcat_think>\n",
+    calls="\n<longcat_tool_call> {call} </longcat_tool_call>",
+    turn_starts=("<longcat_assistant>", "ASSISTANT:"),
+)
+LONGCAT_2 = replace(
+    LONGCAT,
+    name="longcat_2",
+    calls="\n<longcat_tool_call> {name}{pairs}</longcat_tool_call>",
+    pairs="<longcat_arg_key>{key}</longcat_arg_key> <longcat_arg_value>{value}</longcat_arg_value>",
+    turn_starts="<longcat_assistant>",
+)
+OLMO_3 = replace(
+    THINK,
+    name="olmo_3",
+    call_lists="<function_calls>{calls}</function_calls>",
+    calls="{name}{keywords}",
+    separator="\n",
+    turn_starts=_CHATML,
+)
+INTERNLM = replace(
+    THINK,
+    name="internlm",
+    calls="<|action_start|> <|plugin|> {call} <|action_end|>",
+    turn_starts=_CHATML,
+)
+FUNCTION_GEMMA = ReplyFormat(
+    "function_gemma",
+    calls="<start_function_call>call:{name}{object}<end_function_call>",
+    quote="<escape>",
+    ends=("<end_of_turn>", "<start_function_response>"),
+    turn_starts=("<start_of_turn>model\n", "<end_function_response>"),
+)
+
+
+def _hunyuan(name: str, suffix: str, turn_start: str, *, has_separator: bool) -> ReplyFormat:
+    """From Hunyuan 3 on, every marker of a release ends in the same suffix."""
+    separator = f" <tool_sep{suffix}>" if has_separator else ""
+    return ReplyFormat(
+        name,
+        reasoning=f"<think{suffix}>{{text}}</think{suffix}>",
+        call_lists=f"<tool_calls{suffix}>{{calls}}</tool_calls{suffix}>",
+        calls=f"<tool_call{suffix}> {{name}}{separator}{{pairs}}</tool_call{suffix}>",
+        pairs=f"<arg_key{suffix}>{{key}}</arg_key{suffix}> "
+        f"<arg_value{suffix}>{{value}}</arg_value{suffix}>",
+        turn_starts=turn_start,
+    )
+
+
+HUNYUAN_3_PREVIEW = _hunyuan("hunyuan_3_preview", "", "<｜hy_Assistant｜>", has_separator=True)
+HUNYUAN_3 = _hunyuan(
+    "hunyuan_3", ":opensource", "<｜hy_Assistant:opensource｜>", has_separator=True
+)
+HUNYUAN_4 = _hunyuan(
+    "hunyuan_4", ":opensource", "assistant<｜hy_middle:opensource｜>", has_separator=False
+)
+
 # These write a JSON list of calls, and differ in what surrounds it.
 GRANITE_3 = replace(
     THINK, name="granite_3", call_lists="<|tool_call|> [{calls}]", calls="{call}", separator=","
@@ -253,6 +348,28 @@ COMMAND_R = replace(
     call_lists="\nAction: ```json [{calls}] ```",
     ignore=(),
 )
+HUNYUAN = replace(
+    GRANITE_3,
+    name="hunyuan",
+    call_lists="<tool_calls> [{calls}] </tool_calls>",
+    # With tools, the prompt asks for answers that begin with the word for "Assistant:".
+    ignore=("^<answer>\n", "^助手：", "\n</answer>"),
+    turn_starts="<|extra_0|>",
+)
+FIREFUNCTION = replace(
+    GRANITE_3,
+    name="firefunction",
+    reasoning=(),
+    call_lists=" functools[{calls}]",
+    turn_starts=_LLAMA,
+)
+PHI_4_MINI = replace(
+    FIREFUNCTION,
+    name="phi_4_mini",
+    # The first is the model's own, and vLLM's template asks for the second.
+    call_lists=("<|tool_call|> [{calls}] <|/tool_call|>", "functools[{calls}]"),
+    turn_starts="<|assistant|>",
+)
 
 # A template has the first format whose signs are all in its source.
 SIGNS: tuple[tuple[ReplyFormat, tuple[str, ...]], ...] = (
@@ -262,6 +379,22 @@ SIGNS: tuple[tuple[ReplyFormat, tuple[str, ...]], ...] = (
     (DEEPSEEK_V3, ("<｜tool▁sep｜>", "```json")),
     (DEEPSEEK_V31, ("<｜tool▁sep｜>",)),
     (KIMI_K2, ("<|tool_call_argument_begin|>",)),
+    (KIMI_K3, ("<|open|>", "<|sep|>", "<|end_of_msg|>")),
+    (MINIMAX_M3, ("]<]minimax[>[",)),
+    (STEP_3, ("<steptml:invoke",)),
+    (ERNIE, ("<global_setting>", "<response>")),
+    (LONGCAT_2, ("<longcat_arg_key>",)),
+    (LONGCAT, ("<longcat_tool_call>",)),
+    (OLMO_3, ("<function_calls>", "<functions>")),
+    (INTERNLM, ("<|action_start|>",)),
+    (FUNCTION_GEMMA, ("<start_function_call>",)),
+    (HUNYUAN_3, (":opensource", "<tool_sep")),
+    (HUNYUAN_4, (":opensource", "<arg_key")),
+    (HUNYUAN_3_PREVIEW, ("<tool_sep>",)),
+    (HUNYUAN, ("<tool_calls>", "<|extra_0|>")),
+    (FIREFUNCTION, ("functools[", "<|start_header_id|>")),
+    (PHI_4_MINI, ("functools[", "<|assistant|>")),
+    (PHI_4_MINI, ("<|/tool|>",)),
     (MINIMAX_M2, ("<minimax:tool_call>",)),
     (SEED, ("<seed:tool_call>",)),
     (GLM, ("<arg_key>", "<tool_call>")),
@@ -281,7 +414,7 @@ SIGNS: tuple[tuple[ReplyFormat, tuple[str, ...]], ...] = (
     (COMMAND_R, ("<|CHATBOT_TOKEN|>", "Action:", "tool_name")),
     (GIGACHAT, ("<|role_sep|>", "function")),
     (GRANITE_3, ("<|tool_call|>", "<|start_of_role|>")),
-    # Others, as Hunyuan, use this tag around something else than a JSON object.
+    # Others, as the small Hunyuan models, use this tag around something else than a JSON object.
     (HERMES, ("<tool_call>", 'arguments":')),
     (HERMES, ("<tool_call>", 'arguments\\":')),
     (FUNCTIONARY, ("<function=", "<|start_header_id|>")),

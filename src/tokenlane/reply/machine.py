@@ -6,7 +6,8 @@ from weakref import WeakKeyDictionary
 
 from tokenlane.errors import InvalidInput
 from tokenlane.formats import ReplyFormat, detect
-from tokenlane.formats.patterns import words
+from tokenlane.formats.patterns import split, tag_prefix, words
+from tokenlane.reply.arguments.elements import Tags
 from tokenlane.reply.rules import FALLS_TO, Mode, Rules, rules_for
 from tokenlane.reply.scanner import Rule, Scanner
 from tokenlane.reply.stand_ins import StandIns
@@ -38,6 +39,7 @@ class Machine:
         self.stand_ins = stand_ins
         self.parse_tools = parse_tools
         self.quote = stand_ins.as_sampled(reply_format.quote)
+        self.tags = _tags(reply_format, stand_ins)
         # The markers that end a `{skip}` in a call's head, which may hold any special token.
         self.skip_ends = {
             stand_ins.as_sampled(call.rpartition("{skip}")[2])[:1]
@@ -102,6 +104,17 @@ def _as_json_list(form: ReplyFormat) -> ReplyFormat:
         name_keys="name",
         argument_keys="arguments",
     )
+
+
+def _tags(form: ReplyFormat, stand_ins: StandIns) -> Tags | None:
+    """The markers of `{elements}`, if the format has that."""
+    call = next((call for call in form.calls if split(call).body == "elements"), None)
+    if call is None:
+        return None
+    closers = [word for pattern in (call, *form.call_lists) for word in words(split(pattern).tail)]
+    next_call = [f"{word} " for word in words(call)[:1]]
+    call_ends = tuple(map(stand_ins.as_sampled, closers + next_call))
+    return Tags(stand_ins.as_sampled(tag_prefix(call)), call_ends)
 
 
 def _markers(form: ReplyFormat, parse_tools: bool) -> list[str]:

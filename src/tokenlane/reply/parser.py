@@ -7,11 +7,12 @@ call has begun, what cannot be read stays in its arguments as written, so that t
 import os
 import re
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from json.encoder import encode_basestring
 from typing import Any, Literal
 
 from tokenlane.reply import conditions
+from tokenlane.reply.arguments.elements import Elements
 from tokenlane.reply.arguments.envelope import Envelope
 from tokenlane.reply.arguments.json_value import JsonValue
 from tokenlane.reply.arguments.loose import Loose
@@ -19,7 +20,7 @@ from tokenlane.reply.arguments.schema import DeclaredTools
 from tokenlane.reply.arguments.value import Value
 from tokenlane.reply.arguments.wrapper import Wrapper
 from tokenlane.reply.machine import Machine
-from tokenlane.reply.parser_state import ParserState, Unnamed
+from tokenlane.reply.parser_state import Body, ParserState, Unnamed
 from tokenlane.reply.rules import FALLS_TO
 from tokenlane.reply.scanner import SPACES, Marker, Rule
 
@@ -78,12 +79,20 @@ class Parser:
     def in_call(self) -> bool:
         return self.state.mode in _IN_CALL and not self.state.unnamed
 
+    @property
+    def awaits_tag(self) -> bool:
+        """Whether the text so far ends in the marker that precedes an element's tag."""
+        body, tags = self.state.body, self.machine.tags
+        return isinstance(body, Elements) and tags is not None and body.held.endswith(tags.prefix)
+
     def go_to(self, state: ParserState) -> bool:
         """Take over a state from outside, and say whether this parser can go on from it."""
         self.state = state
         if state.in_json_list and not self.machine.json_list:
             return False
         self._read_as_json_list(state.in_json_list)
+        if isinstance(state.body, Elements) and not self.machine.tags:
+            return False
         if state.mode == "body":
             return state.body is not None and self.machine.parse_tools
         return state.mode in self._scanners.rules and not (state.body or state.unnamed)
@@ -104,6 +113,8 @@ class Parser:
         body = state.body
         if isinstance(body, Loose) and body.open_quote and not body.held:
             return "arguments", _ESCAPED | {body.open_quote[0]}
+        if isinstance(body, Elements) and body.value and body.value.is_string and not body.held:
+            return "arguments", self._chars_ending_element
         if isinstance(body, Envelope):
             body = body.item if body.passing else None
         if isinstance(body, JsonValue) and (body.in_string or body.depth) and not body.escaped:
@@ -113,6 +124,11 @@ class Parser:
     @cached_property
     def _chars_ending_value(self) -> frozenset[str]:
         return _ESCAPED | self._scanners["value"].first_chars
+
+    @cached_property
+    def _chars_ending_element(self) -> frozenset[str]:
+        assert self.machine.tags
+        return _ESCAPED | {self.machine.tags.prefix[0]}
 
     def _holds(self, rule: Rule, match: re.Match[str]) -> bool:
         return conditions.holds(rule, match, self.state, self._tools)
@@ -230,6 +246,9 @@ class Parser:
             state.mode, state.padding = "pairs", " "
         elif body == "arguments":
             state.mode, state.body, state.padding = "body", JsonValue(), " "
+        elif body == "elements":
+            state.mode, state.body = "body", Elements()
+            self._write("{")
         else:
             state.mode, state.body = "body", Loose(self.machine.quote, "{", wants_key=True)
             self._write("{")
@@ -260,7 +279,7 @@ class Parser:
         self._read_as_json_list(False)
         self._emit("".join(unnamed.text))
 
-    def _read(self, body: JsonValue | Envelope | Loose, text: str) -> str:
+    def _read(self, body: Body, text: str) -> str:
         state = self.state
         if isinstance(body, Envelope):
             arguments, rest = body.read(text, self._format)
@@ -271,6 +290,10 @@ class Parser:
                 arguments = ""
         elif isinstance(body, Loose):
             arguments, rest = body.read(text, self._is_text)
+        elif isinstance(body, Elements):
+            assert self.machine.tags
+            types_at = partial(self._tools.types_at, state.name)
+            arguments, rest = body.read(text, self.machine.tags, types_at)
         else:
             arguments, rest = body.read(text)
         self._write(arguments)
@@ -332,7 +355,9 @@ class Parser:
         state = self.state
         if self.in_call and not state.has_arguments:
             self._write("{}")
-        elif state.mode == "pairs":
+        elif state.mode == "pairs" or (
+            isinstance(state.body, Elements) and state.body.is_between_arguments
+        ):
             self._write("}")
         if state.wrapper:
             self._send(state.wrapper.unwrap(self._tools.keys_of(state.name)))

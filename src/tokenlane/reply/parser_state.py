@@ -4,6 +4,7 @@ from typing import Annotated
 
 import msgspec
 
+from tokenlane.reply.arguments.elements import Elements
 from tokenlane.reply.arguments.envelope import Envelope
 from tokenlane.reply.arguments.json_value import JsonValue
 from tokenlane.reply.arguments.loose import Loose, Short
@@ -12,6 +13,8 @@ from tokenlane.reply.arguments.wrapper import Wrapper
 from tokenlane.reply.rules import Mode
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**32)]
+# A reader of all the arguments of a call.
+Body = JsonValue | Envelope | Loose | Elements
 
 
 class Unnamed(msgspec.Struct):
@@ -37,7 +40,7 @@ class ParserState(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True
     name: str = ""
     has_arguments: bool = False
     unnamed: Unnamed | None = None
-    body: JsonValue | Envelope | Loose | None = None
+    body: Body | None = None
     wrapper: Wrapper | None = None
     # The declared keys that the call has had, and its open value.
     keys: list[str] = []

@@ -156,6 +156,9 @@ class ReplyReader(Stream):
         if stand_in := self._stand_ins.by_id.get(token_id):
             decoder.at_start = False
             return decoder.flush() + stand_in
+        if self.parser.awaits_tag and decoder.skips(token_id):
+            # A key can make a tag that is a special token, as `<filename>` is for MiniMax.
+            return self._core.spelling(token_id)
         if self.parser.state.held and decoder.skips(token_id):
             return GAP
         return decoder.push(token_id)

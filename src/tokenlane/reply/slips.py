@@ -10,6 +10,7 @@ from tokenlane.formats.patterns import SLOT, words
 # Whitespace parts two markers, except inside a tag.
 _MARKER = re.compile(r"(?:<[^<>]*>|\S)+")
 _NAMESPACE = re.compile(r"(\w+)[.:]\{name\}(?:[.:]\{id\})?")
+_TOKEN = re.compile(r"<\|\w+\|>")
 _PREFIXED_TAG = re.compile(r"(</?)(\S+) (.+)")
 
 
@@ -68,7 +69,12 @@ def from_key_on(head: str) -> list[str]:
 
 
 def of_closing_tag(tag: str) -> list[str]:
-    """A tag such as `</｜DSML｜ parameter>`, with its prefix left out or doubled."""
+    """A tag such as `</｜DSML｜ parameter>`, with its prefix left out or doubled.
+
+    Of a tag such as `<|close|>argument<|sep|>`, either token may be all that is left.
+    """
+    if len(tokens := _TOKEN.findall(tag)) > 1:
+        return tokens
     found = _PREFIXED_TAG.fullmatch(tag)
     if not found or SLOT.search(tag):
         return []

@@ -61,6 +61,8 @@ def _tojson(
     sort_keys: bool = False,
 ) -> Any:
     """Unlike Jinja's own, it keeps key order and escapes neither HTML nor non-ASCII text."""
+    if isinstance(value, Iterator):  # As after `map`.
+        value = [context.budget.made(item) for item in value]
     options = (ensure_ascii, indent, separators, sort_keys)
     if (indent or separators) and (len(repr(options)) > 80 or indent not in _INDENTS):
         raise Overrun.because("it gives tojson a huge indent or separator")

@@ -11,6 +11,7 @@ from jinja2.runtime import Context
 from jinja2.utils import missing
 
 from tokenlane.chat.cache import Cache
+from tokenlane.chat.templates import rewrites
 from tokenlane.chat.templates.budget import Budget, Overrun
 from tokenlane.chat.templates.sandbox import Refusal, Sandbox, runtime
 from tokenlane.errors import InvalidInput
@@ -41,7 +42,7 @@ class Template:
             raise _invalid(f"has {len(source)} characters, and the limit is {MAX_SOURCE_CHARS}")
         self._sandbox = sandbox = _sandbox()
         try:
-            tree = sandbox.parse(source)
+            tree = rewrites.parse(sandbox, source)
             self.names = {node.name for node in tree.find_all(nodes.Name)}
             # Every string that the template can write, and those that it cuts out of other text.
             self.literals = _literals(tree)

@@ -22,19 +22,20 @@ from tokenlane.constraints.calls.shapes import members, shapes, standalone
 from tokenlane.constraints.calls.values import (
     BARE_KEY_CHARS,
     COMMA,
+    ElementValues,
     PythonValues,
     QuotedValues,
     bare_key,
     bare_string,
     check_object,
     in_order,
+    tag_key,
     unlisted_key,
 )
 from tokenlane.constraints.schemas import Schema
 from tokenlane.formats import ReplyFormat
 from tokenlane.formats.patterns import SLOT, Pattern, split
 
-_KEY = re.compile(r'[^<>"\n]{1,128}')
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 
 
@@ -46,6 +47,8 @@ def arguments(form: ReplyFormat, body: str, schema: Schema, root: Schema) -> Par
     if body == "object":
         values = QuotedValues(root, form.quote) if form.quote else PythonValues(root)
         return Rule(choice(map(values.of_shape, objects)))
+    if body == "elements":
+        return Rule(choice(map(ElementValues(root, form).members, objects)))
     if body == "keywords":
         return Rule(choice(_keywords(shape, root) for shape in objects))
     return choice(map(_Pairs(form, root).of_object, objects))
@@ -83,16 +86,15 @@ class _Pairs:
         first = split(form.pairs[0])
         self._for_text = patterns.get("string", first)
         self._for_json = patterns.get("json", first)
+        self._patterns = [split(pair) for pair in form.pairs]
         self._markers = _ending_a_value(form)
 
     def of_object(self, shape: Schema) -> Part:
         check_object(shape)
         listed, others = members(shape)
-        items = []
-        for key, schema, is_required in listed:
-            if not _KEY.fullmatch(key) or key != key.strip():
-                raise Inexpressible(f"the key {key!r:.60} cannot stand in a tag")
-            items.append((self._pair(Text(key), schema), is_required))
+        items = [
+            (self._pair(tag_key(key), schema), is_required) for key, schema, is_required in listed
+        ]
         other = None
         if others is not False:
             other = self._pair(Rule(unlisted_key(shape, BARE_KEY_CHARS)), others)
@@ -114,11 +116,18 @@ class _Pairs:
                 ways += self._printed(others)
             values[self._for_json].append(sequence(choice(ways), Text(closer, True)))
         ways = [
-            sequence(_head(pattern.head, key), choice(parts))
+            sequence(self._heads(pattern, key), choice(parts))
             for pattern, parts in values.items()
             if parts
         ]
         return sequence(choice(ways), SPACES)
+
+    def _heads(self, like: Pattern, key: Part) -> Part:
+        """A format may name each JSON type in a head of its own."""
+        alike = [
+            each for each in self._patterns if (each.body, each.tail) == (like.body, like.tail)
+        ]
+        return choice(_head(each.head, key) for each in alike)
 
     def _text(self, shape: Schema, closer: str, rivals: list[Schema]) -> Part:
         """`rivals` are the other types that the parser could take this text for."""

@@ -71,17 +71,21 @@ class Replies:
         """Calls and nothing else. `ends` are the tokens that may end them, besides the end ids."""
         form = self._format
         # Where reasoning is a message of its own, the calls begin another.
-        new_turn = [Text(start, True) for start in form.turn_starts if start in form.ignore]
-        closers = [spelled(marker) for marker in form.ignore if marker.startswith("\n")]
+        before = [start for start in form.turn_starts if start in form.ignore]
+        after: list[str] = []
+        if form.call_lists and not before:
+            # Markers that frame an answer may also stand around the calls, with nothing in them.
+            before = [marker for marker in form.ignore if not SLOT.search(marker)]
+            after = [marker for marker in before if not marker.startswith(AT_START)]
         endings = [Text(end, True) for end in ends]
         return sequence(
-            optional(choice(new_turn)) if new_turn else EMPTY,
+            *(optional(spelled(marker)) for marker in before),
             SPACES,
             self._calls_after(
                 [[spelled(s, self._slots) for s in self._starts(each)] for each in self._forms]
             ),
             optional(Text("\n")),
-            optional(choice(closers)) if closers else EMPTY,
+            *(optional(spelled(marker)) for marker in after),
             optional(choice(endings)) if endings else EMPTY,
         )
 
@@ -96,6 +100,11 @@ class Replies:
         # A marker with no word in it opens a call only if a tool's name follows.
         no_name = Rule(other_start(self._names, ANY_CHAR))
         prose = [sequence(until[trigger], no_name) for trigger in triggers if _is_weak(trigger)]
+        prose += [
+            sequence(until[trigger], Text(rest, True))
+            for trigger in triggers
+            for rest in self._other_markers_after(trigger)
+        ]
         beginnings = self._beginnings()
         if not (self._single or beginnings):
             return sequence(Repeat(choice(calls + prose)), text)
@@ -227,9 +236,10 @@ class Replies:
     def _triggers(self, start: str) -> list[tuple[str, str]]:
         """Each spelling of a start up to its first telling word, and the pattern that is left."""
         form = self._format
-        # A token that begins every message tells nothing.
-        for token in re.findall(r"<[^<>]+>", "".join(form.ignore)):
-            start = start.removeprefix(token)
+        if not form.call_lists:
+            # Each call is a message, and a token that begins every message tells nothing.
+            for token in re.findall(r"<[^<>]+>", "".join(form.ignore)):
+                start = start.removeprefix(token)
         literal = SLOT.split(start)[0]
         # A space inside a tag does not end a word.
         found = list(re.finditer(r"(?:<[^<>]*>?|[^\s<=])+=?|=", literal))
@@ -238,6 +248,13 @@ class Replies:
         if (closing := literal.find(">", 0, end)) > 0 and literal.startswith("<"):
             end = closing + 1
         return [(text, start[end:]) for text in _spellings(literal[:end])]
+
+    def _other_markers_after(self, trigger: str) -> list[str]:
+        """One token may open calls, reasoning and the answer, as Kimi K3's `<|open|>` does."""
+        form = self._format
+        markers = [word for pattern in (*form.reasoning, *form.ignore) for word in words(pattern)]
+        rests = (marker.removeprefix(trigger) for marker in markers if marker.startswith(trigger))
+        return list(dict.fromkeys(rests))
 
     def _beginnings(self) -> list[str]:
         """Texts that begin a call at a reply's start, and are content anywhere else."""

@@ -28,6 +28,8 @@ from tokenlane.constraints.calls.parts import (
 )
 from tokenlane.constraints.calls.shapes import members, shapes
 from tokenlane.constraints.schemas import Schema
+from tokenlane.formats import ReplyFormat
+from tokenlane.formats.patterns import LIST_ITEM, tag_prefix
 
 # A key that is not quoted has none of the characters that could end it.
 BARE_KEY_CHARS = ANY_CHAR.without(CONTROLS).without(" \"'\\<>()[]{},:=")
@@ -44,6 +46,7 @@ _NUMBER_KEYWORDS = (
     "multipleOf",
 )
 _BARE_KEY = re.compile(r"""[^][(){},:=<>"'\n]{1,128}""")
+_TAG_KEY = re.compile(r'[^<>"\n]{1,128}')
 _OBJECT_KEYWORDS = ("patternProperties", "minProperties", "maxProperties")
 _MAX_KEY_CHARS = 64
 
@@ -73,9 +76,9 @@ class Values(ABC):
             case "string":
                 return self.string(shape)
             case "array":
-                return self._bracketed("[", self._items(shape), "]")
+                return self.bracketed("[", self._items(shape), "]")
             case "object":
-                return self._bracketed("{", self.members(shape), "}")
+                return self.bracketed("{", self.members(shape), "}")
         return self.number(shape)
 
     def constant(self, value: object) -> Part:
@@ -83,30 +86,36 @@ class Values(ABC):
             case str():
                 return self.string_constant(value)
             case list():
-                items = [(self.constant(item), True) for item in value]
-                return self._bracketed("[", in_order(items, None, self.comma), "]")
+                items = [(self.item(self.constant(item)), True) for item in value]
+                return self.bracketed("[", in_order(items, None, self.comma), "]")
             case dict():
                 items = [
-                    (sequence(self.key(key), COLON, self.constant(item)), True)
+                    (self.member(self.key(key), self.constant(item)), True)
                     for key, item in value.items()
                 ]
-                return self._bracketed("{", in_order(items, None, self.comma), "}")
+                return self.bracketed("{", in_order(items, None, self.comma), "}")
         return Text(json.dumps(value))
 
     def members(self, shape: Schema) -> Part:
         self.check_object(shape)
         listed, others = members(shape)
         items = {
-            key: (sequence(self.key(key), COLON, self.value(schema)), is_required)
+            key: (self.member(self.key(key), self.value(schema)), is_required)
             for key, schema, is_required in listed
         }
         other = None
         if others is not False:
-            other = sequence(self.other_key(shape), COLON, self.value(others))
+            other = self.member(self.other_key(shape), self.value(others))
         return choice(
             in_order([items[key] for key in order], other, self.comma)
             for order in self.orders(list(items))
         )
+
+    def member(self, key: Part, value: Part) -> Part:
+        return sequence(key, COLON, value)
+
+    def item(self, value: Part) -> Part:
+        return value
 
     def orders(self, keys: list[str]) -> list[list[str]]:
         return [keys]
@@ -139,16 +148,17 @@ class Values(ABC):
         first = first[:most]
         items: Part = EMPTY
         if rest is not False and not first:
-            return separated(self.value(rest), self.comma, least, most)
+            return separated(self.item(self.value(rest)), self.comma, least, most)
         if rest is not False and most != len(first):
-            more = sequence(self.comma, self.value(rest))
+            more = sequence(self.comma, self.item(self.value(rest)))
             items = Repeat(more, max(least - len(first), 0), most and most - len(first))
         for at in reversed(range(len(first))):
-            items = sequence(self.comma if at else EMPTY, self.value(first[at]), items)
+            item = self.item(self.value(first[at]))
+            items = sequence(self.comma if at else EMPTY, item, items)
             items = items if at < least else optional(items)
         return items
 
-    def _bracketed(self, opener: str, inside: Part, closer: str) -> Part:
+    def bracketed(self, opener: str, inside: Part, closer: str) -> Part:
         return sequence(Text(opener), self.padding, inside, self.padding, Text(closer))
 
 
@@ -210,6 +220,52 @@ class QuotedValues(Values):
         return unlisted_key(shape, BARE_KEY_CHARS)
 
 
+class ElementValues(Values):
+    """Nested elements. Each value ends with the prefix of its closing tag, since text must."""
+
+    comma = EMPTY
+
+    def __init__(self, root: Schema, form: ReplyFormat) -> None:
+        super().__init__(root)
+        self._prefix = tag_prefix(form.calls[0])
+        self._end = Text(self._prefix, True)
+        self._outer_tags = re.findall(r"</(\w+)>", "".join((*form.calls, *form.call_lists)))
+
+    def member(self, key: Part, value: Part) -> Part:
+        return sequence(self._end, Text("<"), key, Text(">"), value, Text("</"), key, Text(">"))
+
+    def item(self, value: Part) -> Part:
+        return self.member(Text(LIST_ITEM), value)
+
+    def bracketed(self, opener: str, inside: Part, closer: str) -> Part:
+        return sequence(inside, self._end)
+
+    def constant(self, value: object) -> Part:
+        if isinstance(value, str | list | dict):
+            return super().constant(value)
+        return sequence(super().constant(value), self._end)
+
+    def number(self, shape: Schema) -> Part:
+        return sequence(super().number(shape), self._end)
+
+    def string(self, shape: Schema) -> Part:
+        return bare_string(shape, (self._prefix,), self._prefix)
+
+    def string_constant(self, text: str) -> Part:
+        if self._prefix in text:
+            raise Inexpressible(f"one of its values holds {self._prefix}")
+        return sequence(Text(text), self._end)
+
+    def key(self, key: str) -> Part:
+        if key.startswith("/"):
+            raise Inexpressible(f"the key {key!r:.60} cannot stand in a tag")
+        return tag_key(key)
+
+    def other_key(self, shape: Schema) -> Part:
+        """No grammar can make a free key's two tags agree. But neither may close the call."""
+        return unlisted_key(shape, BARE_KEY_CHARS.without("/"), self._outer_tags)
+
+
 def in_order(items: Sequence[tuple[Part, bool]], other: Part | None, separator: Part) -> Part:
     """Items in their order, each required or not, and then any number of the `other`."""
     later = [sequence(separator, item) for item, _ in items]
@@ -238,9 +294,16 @@ def bare_key(key: str) -> Part:
     return Text(key)
 
 
-def unlisted_key(shape: Schema, alphabet: Chars) -> Part:
+def tag_key(key: str) -> Part:
+    if not _TAG_KEY.fullmatch(key) or key != key.strip():
+        raise Inexpressible(f"the key {key!r:.60} cannot stand in a tag")
+    return Text(key)
+
+
+def unlisted_key(shape: Schema, alphabet: Chars, reserved: Sequence[str] = ()) -> Part:
     """A listed key must have its own schema's value, so no other key may equal it."""
-    listed = [f"{key}\0" for key in (*shape.get("properties", ()), *shape.get("required", ()))]
+    taken = (*shape.get("properties", ()), *shape.get("required", ()), *reserved)
+    listed = [f"{key}\0" for key in taken]
     return sequence(other_start(listed, alphabet), Lexeme(Repeat(alphabet, 0, _MAX_KEY_CHARS)))
 
 

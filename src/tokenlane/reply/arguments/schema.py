@@ -54,13 +54,15 @@ class DeclaredTools:
 
     def types_of(self, name: str, key: str) -> list[str]:
         """The JSON types of one argument. There are none where the schema does not say."""
+        return self.types_at(name, (key,))
+
+    def types_at(self, name: str, path: Iterable[str | int]) -> list[str]:
+        """The same for a value inside the arguments, found by its keys and its indices."""
         root = self._schemas.get(name)
-        branches = _branches(root, [root])
-        if key in self.keys_of(name):
-            own = [_get(_get(branch, "properties"), key) for branch in branches]
-        else:
-            own = [_get(branch, "additionalProperties") for branch in branches]
-        schemas = _branches(root, [schema for schema in own if schema])
+        schemas = _branches(root, [root])
+        for step in path:
+            inner = _members(schemas, step) if isinstance(step, str) else _items(schemas, step)
+            schemas = _branches(root, [schema for schema in inner if schema])
         return sorted({found for schema in schemas for found in _types(schema)} - {""})
 
     def _listed_keys(self, name: str) -> frozenset[str] | None:
@@ -89,6 +91,23 @@ def _branches(root: Any, schemas: list[Any]) -> list[Any]:
             if isinstance(reference := schema.get("$ref"), str):
                 schemas.append(_follow(root, reference))
     return schemas
+
+
+def _members(objects: list[Any], key: str) -> list[Any]:
+    listed = [_get(_get(schema, "properties"), key) for schema in objects]
+    if any(schema is not None for schema in listed):
+        return listed
+    return [_get(schema, "additionalProperties") for schema in objects]
+
+
+def _items(arrays: list[Any], index: int) -> list[Any]:
+    found = []
+    for schema in arrays:
+        rest = _get(schema, "items")
+        # Older drafts list a tuple's schemas under `items`.
+        first = _list(_get(schema, "prefixItems")) or _list(rest)
+        found.append(first[index] if 0 <= index < len(first) else rest)
+    return found
 
 
 def _types(schema: Any) -> Iterator[str]:
