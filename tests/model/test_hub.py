@@ -7,10 +7,11 @@ import time
 import pytest
 from huggingface_hub import constants
 
+from tests import makers
 from tests.model.mock_hub import serving
 from tests.model.writers import safetensors, tiny_gguf, tiny_tokenizer, write_folder
 from tests.support import HUB
-from tokenlane import LoadError, Tokenizer, inspect_model
+from tokenlane import LoadError, Renderer, Tokenizer, inspect_model
 from tokenlane.model import hub_client
 from tokenlane.model.load import load_model
 
@@ -46,6 +47,30 @@ def test_only_needed_files_are_fetched_and_only_once(hub):
 def test_older_files_are_fetched_when_there_is_no_tokenizer_json(hub):
     hub.files = {"vocab.txt": "[UNK]\n[CLS]\n[SEP]\ntea\n", "added_tokens.json": {"cup": 4}}
     assert Tokenizer.load(NAME).encode("Tea cup") == [1, 3, 4, 2]
+
+
+@pytest.mark.parametrize("family", ["mistral_v13", "kimi_k3"])
+def test_a_makers_own_files_chat_by_name_and_then_offline(hub, monkeypatch, tmp_path, family):
+    if family == "kimi_k3":
+        files = makers.kimi_files(3000)
+    else:
+        files = {"tekken.json": makers.small_tekken("v13"), "params.json": {"dim": 8}}
+    chat = [{"role": "user", "content": "Who hoots?"}]
+    expected = Renderer(Tokenizer.load(write_folder(tmp_path / "local", files))).render(chat).ids
+    hub.files = files | {"tokenization_kimi.py": "", "consolidated.safetensors": ""}
+    assert Renderer(Tokenizer.load(NAME)).render(chat).ids == expected
+    assert sorted(hub.fetched) == sorted(files)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert Renderer(Tokenizer.load(NAME)).render(chat).ids == expected
+    assert inspect_model(NAME).built_in_template == family
+
+
+@pytest.mark.parametrize("template", [None, "{{ messages }}"])
+def test_tekken_beside_a_tokenizer_json_is_fetched_only_to_choose_a_template(hub, template):
+    hub.files["tekken.json"] = makers.small_tekken("v13")
+    hub.files["tokenizer_config.json"] = {"chat_template": template}
+    assert load_model(NAME).info.built_in_template == (None if template else "mistral_v13")
+    assert ("tekken.json" in hub.fetched) == (template is None)
 
 
 def test_new_commit_replaces_the_cached_one(hub):

@@ -137,6 +137,8 @@ def test_parquet_output_has_the_rows_of_json_lines(tmp_path):
         written(numbered + RECORDS)
     with pytest.raises(InvalidInput, match="has 'id'"):
         written(TEXTS + RECORDS)
+    with pytest.raises(InvalidInput, match="compresses itself"):
+        run_job(Files([tmp_path / "in.jsonl"], tmp_path / "out.parquet.gz"))
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in.jsonl", "out.parquet"]
 
 

@@ -27,9 +27,13 @@ def format_of(path: Path | None) -> Format | None:
     """By the last suffix that is not a compression's."""
     if path is None:
         return None
-    if path.suffix.lower() in _COMPRESSIONS:
+    if is_compressed(path):
         path = path.with_suffix("")
     return _FORMATS.get(path.suffix.lower())
+
+
+def is_compressed(path: Path) -> bool:
+    return path.suffix.lower() in _COMPRESSIONS
 
 
 def through_compression(file: BinaryIO, path: Path | None, mode: Literal["rb", "wb"]) -> BinaryIO:

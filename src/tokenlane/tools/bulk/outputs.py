@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from tokenlane.errors import InvalidInput
-from tokenlane.tools.bulk.formats import format_of, through_compression
+from tokenlane.tools.bulk.formats import format_of, is_compressed, through_compression
 from tokenlane.tools.bulk.parquet_output import ParquetOutput
 
 # These name a descriptor that is already open, even where a plain file is behind it.
@@ -24,6 +24,10 @@ def open_output(
 
     A file gets its name only when the block ends without an error. `columns` is for Parquet.
     """
+    if path and format_of(path) == "parquet" and is_compressed(path):
+        raise InvalidInput(
+            f"Parquet compresses itself. Name the output {path.stem}.", param="output"
+        )
     with ExitStack() as cleanup:
         with _writing(path):
             final = _file_to_replace(path, inputs) if path else None
