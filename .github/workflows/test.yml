@@ -31,6 +31,9 @@ jobs:
       - name: Install micromamba, which brings llama.cpp and the newest Python
         if: matrix.target == 'test-all' || matrix.target == 'test-versions'
         uses: mamba-org/setup-micromamba@v2
+      - name: Install the proxies that tests put in front of the server
+        if: startsWith(matrix.target, 'test')
+        run: sudo apt-get update && sudo apt-get install -y haproxy nginx-light
       - name: Keep the small models that tests fetch
         if: startsWith(matrix.target, 'test')
         uses: actions/cache@v4
