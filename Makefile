@@ -15,10 +15,13 @@ SUITES := test-beside test-light test-lowest test-newest
 # Tests start hundreds of processes, and each would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-backends test-versions $(SUITES) test-all lint docs clean
+.PHONY: run chat test test-backends test-versions $(SUITES) test-all lint docs clean
 
 run: $(ENVS)/run/.ready
 	exec $(ENVS)/run/bin/tokenlane serve "$(MODEL)" $(ARGS)
+
+chat: $(ENVS)/chat/.ready
+	exec $(ENVS)/chat/bin/tokenlane serve "$(MODEL)" --engine local $(ARGS)
 
 test: test-light test-backends
 
@@ -68,6 +71,13 @@ $(ENVS)/run/.ready: pyproject.toml | $(UV)
 
 $(ENVS)/docs/.ready: pyproject.toml | $(UV)
 	$(call install,--group docs)
+	touch $@
+
+# What the local engine needs. torch is the large part, so its progress is shown.
+$(ENVS)/chat/.ready: pyproject.toml | $(UV)
+	$(call install,-e '.[transformers]' pip)
+	$(@D)/bin/python -m pip install --no-compile '$(TORCH)'
+	$(UV) pip install --python $(@D) -e '.[local]'
 	touch $@
 
 # tokenizers 1.x, without transformers.
