@@ -60,6 +60,7 @@ def write_bert_gguf(path, hub_id):
     writer.add_token_list(list(map(_as_llama_cpp_spells, tokens)))
     writer.add_eos_token_id(tokens.index("[SEP]"))
     writer.add_add_eos_token(True)
+    writer.add_add_sep_token(False)
     # A cross-encoder's head is these two layers.
     head = {"pooler.dense": "cls", "classifier": "cls.output"}
     is_reranker = config["architectures"] == ["BertForSequenceClassification"]
