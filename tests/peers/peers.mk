@@ -65,9 +65,10 @@ $(ENVS)/makers/.ready: pyproject.toml | $(UV)
 	$(UV) pip install -q --python $(@D) --no-deps nemo-automodel vllm==0.35.0
 	touch $@
 
-# SGLang's own release, less what needs a GPU.
+# SGLang's own release, less what needs a GPU. It imports torchvision, which needs torch's full build.
 $(ENVS)/sglang/.ready: pyproject.toml | $(UV)
-	$(call install,-e '.[transformers]' sglang==1.0.1 triton pip \
+	$(call install,-e '.[transformers]' sglang==1.0.1 pip \
 		--excludes tests/peers/sglang-gpu-packages.txt --group test)
-	$(@D)/bin/python -m pip install -q --no-compile --no-warn-conflicts '$(VLLM_TORCH)'
+	$(@D)/bin/python -m pip install -q --no-compile --no-warn-conflicts \
+		torch==2.14.1 torchvision==0.29.1
 	touch $@
