@@ -7,6 +7,8 @@ A page's samples run in order, in one scratch folder:
 - `...` in an output stands for any text, and `MODEL` in a command for a small model.
 - `tokenlane serve` has its flags checked. It is started once a sample uses its address, with the
   `local` engine in place of one that is another program.
+- `make` is only asked whether it knows the target, and `make chat` stands for its server.
+- `claude` runs only in one test, which has no network but loopback.
 """
 
 import doctest
@@ -24,6 +26,8 @@ import pytest
 import typer
 
 import tokenlane
+from tests.peers.test_agent_programs import PROGRAMS
+from tests.peers.vllm_server import LOOPBACK_ONLY
 from tests.serving import serve
 from tests.support import HUB, needs_transformers
 from tokenlane import cli
@@ -36,7 +40,13 @@ RUN = {"tokenlane", "curl", "cat", "echo", "printf", "head", "python"}
 # These install or start other software. The tests of the package and of the peers do the same.
 TESTED_ELSEWHERE = {"pip", "git", "cd", "vllm", "llama-server", "claude", "codex", "docker"}
 # A sample that holds one of these words runs only where the package is installed.
-HEAVY = {"import mlx_lm": "mlx_lm", "from trl": "trl", "python examples/": "torch"}
+HEAVY = {
+    "import mlx_lm": "mlx_lm",
+    "from trl": "trl",
+    "import torch": "torch",
+    "python examples/": "torch",
+}
+LOCAL_ENGINE = [HUB["smollm2"], "--engine", "local"]
 
 
 def samples(page):
@@ -49,7 +59,8 @@ def runs():
         name = str(page.relative_to(ROOT))
         code = "".join(code for _, code in samples(page))
         yield pytest.param(page, id=name)
-        if "python examples/" in code or (ADDRESS in code and "--engine" in code):
+        has_an_engine = ADDRESS in code and ("--engine" in code or "make chat" in code)
+        if has_an_engine or "python examples/" in code:
             yield pytest.param(page, id=f"{name}-torch", marks=pytest.mark.full)
         for package in ("mlx_lm", "trl"):
             if package in code:
@@ -82,8 +93,9 @@ def assert_shows(output, expected, sample):
 class Reader:
     """Someone who follows a page from top to bottom."""
 
-    def __init__(self, cleanup):
+    def __init__(self, cleanup, also_runs):
         self._cleanup = cleanup
+        self._also_runs = also_runs
         self._variables = {"__name__": "__main__"}
         self._serve_command = [HUB["smollm2"]]
         self._address = None
@@ -101,16 +113,21 @@ class Reader:
         command = re.sub(r"(?<![\w=])MODEL\b", HUB["smollm2"], command)
         words = shlex.split(command.replace("\\\n", " ").split("<<")[0], comments=True)
         words = [word for word in words if not re.match(r"[A-Z_]+=|export$|&$", word)]
-        if not words or words[0] in TESTED_ELSEWHERE or words[:2] == ["python", "-m"]:
+        if not words or words[0] in TESTED_ELSEWHERE - self._also_runs:
+            return
+        if words[:2] == ["python", "-m"]:
             return
         if words[0] == "make":
             subprocess.run([*words, "--dry-run"], cwd=ROOT, check=True, capture_output=True)
+            if words[1] == "chat":
+                self._serve_command = LOCAL_ENGINE
+                self._address = None
         elif words[:2] == ["tokenlane", "serve"]:
             typer.main.get_command(cli.app).commands["serve"].make_context("serve", words[2:])
             self._serve_command = words[2:]
             self._address = None
         else:
-            assert words[0] in RUN, f"Add {words[0]} to RUN or to TESTED_ELSEWHERE."
+            assert words[0] in RUN | self._also_runs, f"Add {words[0]} to RUN or TESTED_ELSEWHERE."
             if can_run(command) and (command := self._addressed(command)) is not None:
                 self._run_in_a_shell(command, expected)
 
@@ -138,10 +155,21 @@ class Reader:
                 if not is_installed("torch"):
                     return None
                 if "local" not in command:
-                    command = [HUB["smollm2"], "--engine", "local"]
+                    command = LOCAL_ENGINE
             server = self._cleanup.enter_context(serve(*command))
             self._address = server.base_url.netloc.decode()
         return code.replace(ADDRESS, self._address)
+
+
+def follow(page, also_runs=frozenset()):
+    with ExitStack() as cleanup:
+        reader = Reader(cleanup, also_runs)
+        for language, code in samples(page):
+            if language == "python":
+                reader.run_python(code)
+            else:
+                for command, expected in commands(language, code):
+                    reader.run_command(command, expected)
 
 
 @needs_transformers
@@ -150,14 +178,26 @@ def test_samples_run_and_show_what_the_page_says(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("README.md", "examples"):
         (tmp_path / name).symlink_to(ROOT / name)
-    with ExitStack() as cleanup:
-        reader = Reader(cleanup)
-        for language, code in samples(page):
-            if language == "python":
-                reader.run_python(code)
-            else:
-                for command, expected in commands(language, code):
-                    reader.run_command(command, expected)
+    follow(page)
+
+
+@pytest.mark.peers
+def test_claude_code_answers_as_the_readme_says(tmp_path):
+    from huggingface_hub import constants, snapshot_download
+
+    assert is_installed("torch")
+    snapshot_download(HUB["smollm2"], allow_patterns=["*.json", "model.safetensors"])
+    settings = {
+        "HOME": tmp_path,
+        "PATH": f"{PROGRAMS}{os.pathsep}{os.environ['PATH']}",
+        "HF_HUB_CACHE": constants.HF_HUB_CACHE,
+        "HF_HUB_OFFLINE": "1",
+        "PYTHONPATH": ROOT,
+        "CLAUDE_CODE_EXTRA_BODY": '{"temperature": 0}',
+    }
+    code = "from tests.test_manual import ROOT, follow; follow(ROOT / 'README.md', {'claude'})"
+    command = [*LOOPBACK_ONLY, sys.executable, "-c", code]
+    subprocess.run(command, env=settings, cwd=tmp_path, check=True)
 
 
 def test_every_page_is_in_the_sites_menu():
