@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable
 from itertools import groupby
-from os.path import commonprefix
 
 _NOTHING = "(?!)"
 
@@ -18,12 +17,20 @@ def any_of(literals: Iterable[str]) -> str:
     return _trie(ordered, depth=0) if ordered else _NOTHING
 
 
+def common_start(first: str, second: str) -> str:
+    for length, (ours, theirs) in enumerate(zip(first, second, strict=False)):
+        if ours != theirs:
+            return first[:length]
+    return min(first, second, key=len)
+
+
 def _trie(ordered: list[str], depth: int) -> str:
     if len(ordered) == 1:
         return re.escape(ordered[0])
     if depth == 50:  # Python's regex parser recurses for each group.
         return f"(?:{'|'.join(map(re.escape, reversed(ordered)))})"
-    stem = commonprefix(ordered)  # noqa: RUF071 - these are not paths
+    # They are sorted, so all begin with what the first and the last share.
+    stem = common_start(ordered[0], ordered[-1])
     tails = [literal[len(stem) :] for literal in ordered]
     branches = [
         _trie(list(group), depth + 1) for first, group in groupby(tails, lambda t: t[:1]) if first
