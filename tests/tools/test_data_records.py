@@ -85,7 +85,9 @@ def test_training_data_without_labels_gets_one_warning(tmp_path, record, same_as
         {"prompt": [USER], "completion": [OWL]},
         {"prompt": [USER], "completion": "An owl."},
         {"prompt": "Who hoots?", "completion": [OWL]},
+        {"prompt": [USER], "response": "An owl.", "label": True},
         {"instruction": "Who hoots?", "output": "An owl."},
+        {"instruction": "Who hoots?", "context": "", "response": "An owl."},
     ],
 )
 def test_each_shape_of_a_chat_trains_on_its_reply(tmp_path, record):
@@ -150,6 +152,27 @@ def test_a_preference_gives_both_sides(tmp_path, record):
 @pytest.mark.parametrize("record", [[USER], {"prompt": "a"}, {"prompt": "a", "completion": ""}])
 def test_a_record_with_nothing_to_train_on_is_bad(tmp_path, record):
     with pytest.raises(InvalidInput, match=r"(?i)^Line 1: .*nothing to train"):
+        rows_of(tmp_path, record, makes="labels")
+
+
+def test_an_instructions_context_and_history_are_in_its_prompt(tmp_path):
+    record = {"instruction": "Who", "context": "hoots?", "history": [["Who hoots?", "A lark."]]}
+    chat = [USER, LARK, {"role": "user", "content": "Who\n\nhoots?"}]
+    assert rows_of(tmp_path, record) == [row(Renderer(load("smollm2")).render(chat).ids)]
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        ({"prompt": "a", "completion": "b", "label": False}, '"label" is false'),
+        ({"prompt": "a", "completion": "b", "label": "FALSE"}, '"label" is false'),
+        ({"instruction": "a", "output": "b", "history": ["cd"]}, '"history" must be a list of'),
+        ({"custom_id": "1", "url": "/v1/embeddings", "body": {"input": ["a"]}}, r'not \["a"\]'),
+        ({"prompt": [1, 2], "completion": "b"}, r"a text or a list of messages, not \[1, 2\]"),
+    ],
+)
+def test_a_record_that_would_teach_the_wrong_thing_is_bad(tmp_path, record, cause):
+    with pytest.raises(InvalidInput, match=cause):
         rows_of(tmp_path, record, makes="labels")
 
 

@@ -15,9 +15,14 @@ CONTENT_FIELDS = (*_USUAL_FIELDS, *_OTHER_FIELDS)
 KNOWN_FIELDS = (
     *CONTENT_FIELDS,
     *("id", "custom_id", "body", "completion", "rejected", "input", "output", "system", "tools"),
+    *("response", "context", "history", "label"),
     *("tool_choice", "documents", "reasoning_effort", "chat_template", "chat_template_kwargs"),
     *("add_generation_prompt", "continue_final_message", "max_prompt_tokens", "overflow"),
 )
+_ANSWER_FIELDS = {
+    "prompt": ("completion", "response"),
+    "instruction": ("completion", "output", "response"),
+}
 _SHAREGPT_ROLES = {"human": "user", "observation": "tool", "function_response": "tool"}
 _SHAREGPT_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model"), "assistant")
 
@@ -55,18 +60,22 @@ def _known_shape(record: dict[str, Any]) -> Record:
     if not found:
         raise _no_value(record, _USUAL_FIELDS)
     field = found[0]
-    answers: tuple[object, ...] = ()
-    if is_preference and field != "text":
-        answers = (record["chosen"], record["rejected"])
-    elif record.get("completion") is not None and field != "text":
-        answers = (record["completion"],)
-    elif record.get("output") is not None and field == "instruction":
-        answers = (record["output"],)
+    if field == "text":
+        return Record(as_content(record[field]), (), record)
+    answers = (record["chosen"], record["rejected"]) if is_preference else _answer(record, field)
     if field == "instruction":
-        return Record(_alpaca_question(record), answers, record)
+        return Record(_alpaca_chat(record), answers, record)
     if field == "chosen" and is_preference:
         return Record(None, answers, record)
     return Record(as_content(record[field]), answers, record)
+
+
+def _answer(record: dict[str, Any], field: str) -> tuple[object, ...]:
+    """The one answer to the content in `field`, or nothing."""
+    for name in _ANSWER_FIELDS.get(field, ("completion",)):
+        if record.get(name) is not None:
+            return (record[name],)
+    return ()
 
 
 def _no_value(record: dict[str, Any], wanted: tuple[str, ...]) -> InvalidInput:
@@ -83,7 +92,8 @@ def as_content(value: object) -> Content:
         return value
     if isinstance(value, dict) and ("role" in value or "from" in value):
         value = [value]
-    if not isinstance(value, list):
+    # A batch's request may hold several texts, or ids.
+    if not isinstance(value, list) or (value and isinstance(value[0], str | int)):
         shown = json.dumps(value, default=repr)
         raise InvalidInput(f"Expected a text or a list of messages, not {shown:.40}.")
     return [_from_sharegpt(turn) if _is_sharegpt(turn) else turn for turn in value]
@@ -107,11 +117,22 @@ def _from_sharegpt(turn: dict[str, Any]) -> dict[str, Any]:
     return message | {"role": "assistant", "content": "", "tool_calls": calls}
 
 
-def _alpaca_question(record: dict[str, Any]) -> Content:
-    texts = [record["instruction"], record.get("input") or ""]
+def _alpaca_chat(record: dict[str, Any]) -> Content:
+    texts = [record["instruction"], record.get("input") or record.get("context") or ""]
     if not all(isinstance(text, str) for text in texts):
         raise InvalidInput('Its "instruction" and "input" must be texts.')
-    return [{"role": "user", "content": "\n\n".join(filter(None, texts))}]
+    history = parse_nested_json(record.get("history"), '"history"') or []
+    if not isinstance(history, list) or not all(map(_is_pair, history)):
+        raise InvalidInput('Its "history" must be a list of [question, answer] pairs.')
+    messages = []
+    for question, answer in history:
+        messages.append({"role": "user", "content": question})
+        messages.append({"role": "assistant", "content": answer})
+    return [*messages, {"role": "user", "content": "\n\n".join(filter(None, texts))}]
+
+
+def _is_pair(value: object) -> bool:
+    return isinstance(value, list) and len(value) == 2
 
 
 def _from_batch_line(line: dict[str, Any], field: str | None) -> dict[str, Any]:

@@ -130,6 +130,10 @@ def _training_row(renderer: Renderer, record: Record, recipe: Recipe) -> tuple[R
     is_bare_prompt = isinstance(record.content, str) and not record.answers
     if is_bare_prompt and recipe.field is None and record.fields.get("prompt") is not None:
         raise InvalidInput('It has nothing to train on: its "prompt" has no "completion".')
+    # A table has the word where JSON has the value.
+    is_unwanted = record.answers and str(record.fields.get("label")).lower() == "false"
+    if is_unwanted and recipe.makes == "labels":
+        raise InvalidInput('Its "label" is false, so its answer is one to avoid. Leave it out.')
     sequences = label(renderer, record, recipe.add_special_tokens, recipe.last_turn_only)
     row = {"input_ids": sequences[0].ids, "labels": sequences[0].labels}
     if len(sequences) == 2:
