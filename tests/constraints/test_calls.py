@@ -1,5 +1,6 @@
 """Grammars for tool calls in each model's own format."""
 
+import functools
 import json
 import re
 
@@ -30,7 +31,7 @@ from tests.reply.test_round_trip import documented
 from tests.support import data_files
 from tokenlane import InvalidInput, ReplyFormat
 from tokenlane.constraints.calls import regexes
-from tokenlane.constraints.calls.lark import as_lark
+from tokenlane.constraints.calls.lark import allows_unicode_escapes, as_lark
 from tokenlane.constraints.calls.parts import Lexeme
 from tokenlane.formats.table import FORMATS
 
@@ -86,9 +87,11 @@ def test_what_a_template_writes_is_allowed_if_it_is_valid(template):
     renderer = round_trip.renderer_for(template, tok)
     ask = [{"role": "user", "content": "Go."}]
 
+    dumps = functools.partial(json.dumps, ensure_ascii=allows_unicode_escapes())
+
     def reply(*calls):
         listed = [
-            {"id": f"call0000{at}", "function": {"name": name, "arguments": json.dumps(arguments)}}
+            {"id": f"call0000{at}", "function": {"name": name, "arguments": dumps(arguments)}}
             for at, (name, arguments) in enumerate(calls)
         ]
         turn = {"role": "assistant", "content": "", "tool_calls": listed}

@@ -5,7 +5,10 @@ time, and free text is one lexeme together with the marker that ends it.
 """
 
 import json
+import re
 from collections.abc import Collection, Mapping
+from functools import cache
+from importlib.metadata import version
 from itertools import groupby
 
 from tokenlane.constraints.calls.parts import (
@@ -26,11 +29,6 @@ from tokenlane.constraints.calls.parts import (
 from tokenlane.constraints.grammar import quoted
 
 _ANY_TEXT = "/(?s:.*)/"
-# Some templates indent their JSON, and some escape what is not ASCII.
-_JSON_OPTIONS = {
-    "whitespace_pattern": rf"[ \n\t\r]{{1,{MAX_SPACES}}}",
-    "json_allow_general_unicode_escapes": True,
-}
 
 
 def as_lark(part: Part, added_ids: Mapping[str, int], end_ids: Collection[int]) -> str:
@@ -76,7 +74,7 @@ class _Writer:
             case Repeat(inner, least, most):
                 return _repeated(self.name(inner), least, most)
             case Json(schema):
-                return "%json " + json.dumps(schema | {"x-guidance": _JSON_OPTIONS})
+                return "%json " + json.dumps(schema | {"x-guidance": _json_options()})
             case Free():
                 return self._free(part)
             case OtherToken(excluded):
@@ -106,6 +104,20 @@ class _Writer:
         ids = sorted(set(self._added_ids.values()) - banned - set(self._end_ids))
         runs = [[i for _, i in run] for _, run in groupby(enumerate(ids), lambda x: x[1] - x[0])]
         return f"<[{','.join(f'{run[0]}-{run[-1]}' for run in runs)}]>" if runs else ""
+
+
+@cache
+def allows_unicode_escapes() -> bool:
+    """The llguidance that vLLM 0.35 pins lacks this option. A model must then write é itself."""
+    return tuple(map(int, re.findall(r"\d+", version("llguidance")))) >= (1, 9, 1)
+
+
+def _json_options() -> dict[str, object]:
+    """Some templates indent their JSON, and some escape what is not ASCII."""
+    options: dict[str, object] = {"whitespace_pattern": rf"[ \n\t\r]{{1,{MAX_SPACES}}}"}
+    if allows_unicode_escapes():
+        options["json_allow_general_unicode_escapes"] = True
+    return options
 
 
 def _literal(runs: list[str | int]) -> str:
