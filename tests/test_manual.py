@@ -38,7 +38,8 @@ ADDRESS = "127.0.0.1:8000"
 # The programs that a sample may run here.
 RUN = {"tokenlane", "curl", "cat", "echo", "printf", "head", "python"}
 # These install or start other software. The tests of the package and of the peers do the same.
-TESTED_ELSEWHERE = {"pip", "git", "cd", "vllm", "llama-server", "claude", "codex", "docker"}
+TESTED_ELSEWHERE = {"pip", "git", "cd", "docker"}
+TESTED_ELSEWHERE |= {"vllm", "sglang", "llama-server", "claude", "codex"}
 # A sample that holds one of these words runs only where the package is installed.
 HEAVY = {
     "import mlx_lm": "mlx_lm",
