@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.engines.replay import ReplayEngine
-from tests.peers.vllm_server import ENVS, LOOPBACK_ONLY
+from tests.peers.isolated import ENVS, LOOPBACK_ONLY
 from tests.protocols import agent
 from tests.serving import serve
 from tests.support import folder, load

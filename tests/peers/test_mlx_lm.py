@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.peers.vllm_server import with_weights
+from tests.peers.isolated import with_weights
 from tests.support import HUB, folder, tricky_text
 from tokenlane import InvalidInput
 

@@ -1,14 +1,27 @@
 """`--engine vllm`, in front of a vLLM that generates."""
 
+from contextlib import contextmanager
+
 import pytest
 
+from tests.engines import encoders
 from tests.engines.proofs import GREEDY, Proofs
 from tests.engines.serving import QUESTION, Front, eventually
-from tests.peers.vllm_server import generating, with_weights
+from tests.peers.images import check_image_chats, one_tile_smolvlm
+from tests.peers.isolated import with_weights
+from tests.peers.vllm_server import generating
 from tests.serving import serve
 from tests.support import HUB, load
 
 pytestmark = [pytest.mark.peers, pytest.mark.timeout(1800)]
+
+
+@contextmanager
+def in_front(model, vllm):
+    flags = ("--engine", "vllm", "--engine-url", vllm.base_url, "--trust-request-chat-template")
+    with serve(model, *flags) as server:
+        assert "cannot be checked" not in server.log.read_text()
+        yield Front(server)
 
 
 class TestSmolLM2(Proofs):
@@ -21,10 +34,8 @@ class TestSmolLM2(Proofs):
     @pytest.fixture(scope="class")
     @staticmethod
     def front(vllm):
-        flags = ("--engine", "vllm", "--engine-url", vllm.base_url, "--trust-request-chat-template")
-        with serve(HUB["smollm2"], *flags) as server:
-            assert "cannot be checked" not in server.log.read_text()
-            yield Front(server)
+        with in_front(HUB["smollm2"], vllm) as front:
+            yield front
 
     @pytest.fixture(scope="class")
     @staticmethod
@@ -54,3 +65,26 @@ class TestSmolLM2(Proofs):
             next(stream)
             eventually(is_busy)
         eventually(lambda: not is_busy())
+
+
+def test_images_give_the_logprobs_of_its_own_chat(tmp_path):
+    model = one_tile_smolvlm(tmp_path)
+    flags = ("--enable-scale-out", "--max-model-len", 2048, "--skip-mm-profiling")
+    with generating(model, *flags) as vllm, in_front(model, vllm) as front:
+        check_image_chats(front, vllm)
+
+
+def test_vectors_equal_sentence_transformers():
+    with (
+        generating(with_weights(encoders.EMBEDDER)) as vllm,
+        in_front(encoders.EMBEDDER, vllm) as front,
+    ):
+        encoders.check_embeddings(front, 1e-4)
+
+
+def test_scores_equal_sentence_transformers():
+    with (
+        generating(with_weights(encoders.RERANKER)) as vllm,
+        in_front(encoders.RERANKER, vllm) as front,
+    ):
+        assert encoders.scores_of(front) == pytest.approx(encoders.reference_scores(), abs=1e-2)

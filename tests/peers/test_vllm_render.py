@@ -1,12 +1,16 @@
 """vLLM's own release, rendering with and without our tokenizer modes."""
 
 import copy
+import io
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from PIL import Image
 
+from tests.chat.test_images import asks
 from tests.peers.vllm_server import rendering
+from tests.serving import serve
 from tests.support import folder
 
 pytestmark = [pytest.mark.peers, pytest.mark.timeout(1200)]
@@ -80,3 +84,20 @@ def test_vllm_makes_no_pool_of_copies_and_xgrammar_accepts_the_tokenizer():
     assert type(maybe_make_thread_pool(copy.copy(again), 4)) is type(again)
     assert (again.max_token_id, again.truncation_side) == (49151, "left")
     assert xgrammar.TokenizerInfo.from_huggingface(tok).stop_token_ids == [2]
+
+
+def test_hashes_and_places_of_images_equal_vllms():
+    def picture(mode, kind="PNG", **options):
+        file = io.BytesIO()
+        Image.new(mode, (40, 30)).save(file, kind, **options)
+        return file.getvalue()
+
+    pictures = [*map(picture, ("RGB", "RGBA", "L", "P")), picture("RGB", "JPEG")]
+    pictures.append(picture("RGB", transparency=(0, 0, 0)))
+    model = folder("smolvlm")
+    with rendering(model) as vllm, serve(model, "--mm-hasher-algorithm", "blake3") as ours:
+        for each in pictures:
+            body = {"messages": [asks("What is it?", each)], "mm_payload": "none"}
+            expected, found = (server.post(CHAT, json=body).json() for server in (vllm, ours))
+            assert found["token_ids"] == expected["token_ids"]
+            assert found["features"]["mm_hashes"] == expected["features"]["mm_hashes"]

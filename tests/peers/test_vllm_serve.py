@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.peers.vllm_server import generating, with_weights
+from tests.peers.isolated import with_weights
+from tests.peers.vllm_server import generating
 from tests.support import HUB
 
 pytestmark = [pytest.mark.peers, pytest.mark.timeout(1800)]
