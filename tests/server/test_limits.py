@@ -1,9 +1,10 @@
 import json
+import re
 import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 
 import pytest
 from hypothesis import given, settings
@@ -11,8 +12,10 @@ from hypothesis import strategies as st
 
 from tests.serving import serve
 from tests.support import folder, load
+from tokenlane import InvalidInput
 from tokenlane.server.api.openai.bodies import ChatRequest, CompletionRequest
 from tokenlane.server.api.vllm.tokenize import TokenizeRequest
+from tokenlane.service import long_runs
 
 HUGE = "The lamp, 20480 ways. " * 190_000
 
@@ -143,3 +146,36 @@ def test_a_port_in_use_ends_start_up_with_the_cause(smollm2):
     done = subprocess.run([sys.executable, "-m", "tokenlane", *command], capture_output=True)
     assert done.returncode == 1
     assert done.stderr.startswith(b"tokenlane: Cannot listen")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda text: {"prompt": text},
+        lambda text: {"inputs": text},
+        lambda text: {"messages": [{"role": "user", "content": [{"type": "text", "text": text}]}]},
+    ],
+)
+def test_a_huge_text_with_no_breaks_is_refused(smollm2, body):
+    response = smollm2.post("/tokenize", json=body("a gene: " + "ACGT" * 2**20 + "A."))
+    assert response.status_code == 400
+    assert "4,194,304 characters in a row" in response.json()["error"]["message"]
+
+
+@given(st.text("ab ,", max_size=24))
+def test_only_a_run_past_the_limit_is_refused(text):
+    is_long = re.search("[ab]{5}", text)
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        pytest.raises(InvalidInput) if is_long else nullcontext(),
+    ):
+        patch.setattr(long_runs, "MAX_RUN_CHARS", 4)
+        long_runs.check_runs(text, "prompt")
+
+
+def test_a_huge_image_is_no_run_of_text():
+    image = {"type": "image_url", "image_url": {"url": "data:;base64," + "A" * 2**23}}
+    message = {"role": "user", "content": [image]}
+    long_runs.check_runs_in_messages([json.dumps(message).encode()])
+    with pytest.raises(InvalidInput):
+        long_runs.check_runs_in_messages([json.dumps({"content": "A" * 2**23}).encode()])

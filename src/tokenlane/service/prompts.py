@@ -17,6 +17,7 @@ from tokenlane.id_runs import Run
 from tokenlane.prompt import Prompt, count_ids, new_prompt, runs_of
 from tokenlane.service.checks import needs_tokenizer
 from tokenlane.service.limits import ContextExceeded, PromptLimits
+from tokenlane.service.long_runs import MAX_RUN_CHARS, check_runs, check_runs_in_messages
 from tokenlane.service.request import Chat, Texts
 from tokenlane.tokenizer.backends import Span
 from tokenlane.tokenizer.checks import check_ids, check_text
@@ -38,6 +39,8 @@ class Rendered(Struct, frozen=True):
 
 def render_chat(renderer: Renderer, chat: Chat, limits: PromptLimits, trusted: bool) -> Rendered:
     """`trusted` lets the messages spell control tokens."""
+    if chat.size > MAX_RUN_CHARS:
+        check_runs_in_messages(chat.messages)
     kept = limits.kept
     fit = limits.fit
     truncates_later = kept is not None and fit.overflow == "error"
@@ -134,6 +137,7 @@ def _encode_text(
     offsets = None
     if isinstance(given, str):
         check_text(given, texts.param)
+        check_runs(given, texts.param)
         if limits.kept is None and (limit := limits.limit) is not None:
             fewest = core_of(tokenizer).fewest_ids(len(given), limit)
             limits.check(fewest, texts.param, is_exact=False)

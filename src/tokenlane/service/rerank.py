@@ -10,6 +10,7 @@ from tokenlane.errors import InvalidInput
 from tokenlane.pool.pool import run
 from tokenlane.service.checks import check_prompt_count
 from tokenlane.service.limits import PromptLimits
+from tokenlane.service.long_runs import check_runs
 from tokenlane.service.model import ServedModel
 from tokenlane.service.request import Fit
 from tokenlane.tokenizer.checks import check_text, check_texts
@@ -57,9 +58,11 @@ def fitted_pairs(renderer: Renderer, request: RerankRequest, limit: int | None) 
             param="truncate_prompt_tokens",
         )
     check_text(request.query, "query")
+    check_runs(request.query, "query")
     query = _Text(core, request.query, request.max_query_tokens)
     pairs = []
     for text in check_texts(request.documents, "documents"):
+        check_runs(text, "documents")
         document = _Text(core, text, request.max_document_tokens)
         kept = (len(query.ids), len(document.ids))
         if room is not None:

@@ -12,6 +12,7 @@ from tokenlane.server.errors import HttpError
 from tokenlane.server.parts import encode
 from tokenlane.server.routing import Call, Route
 from tokenlane.service.checks import check_prompt_count
+from tokenlane.service.long_runs import check_runs
 from tokenlane.tokenizer.checks import check_texts
 from tokenlane.tokenizer.tokenizer import core_of
 
@@ -66,6 +67,7 @@ def _tokens_json(renderer: Renderer, texts: list[str], add_special_tokens: bool)
     after = added(core.pipeline.suffix_ids)
     rows = []
     for text in check_texts(texts, "inputs"):
+        check_runs(text, "inputs")
         byte_at = [0, *accumulate(len(char.encode()) for char in text)]
         ids, spans = core.encode_with_offsets(text, "all")
         tokens = [
