@@ -71,9 +71,10 @@ class Proofs:
         [choice] = front.chat(
             temperature=0, max_tokens=160, return_token_ids=True, **options
         ).choices
-        assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
+        written = load("smollm2").decode(choice.token_ids)
+        assert (choice.finish_reason, choice.message.content) == ("tool_calls", None), written
         jsonschema.validate(json.loads(choice.message.tool_calls[0].function.arguments), SCHEMA)
-        assert signs.split()[0] in load("smollm2").decode(choice.token_ids)
+        assert signs.split()[0] in written
 
     def test_a_strict_tool_binds_only_a_reply_that_opens_a_call(self, front, own_reply):
         strict = {"type": "function", "function": FIND["function"] | {"strict": True}}
@@ -143,9 +144,9 @@ class Proofs:
     def test_bias_and_penalties_reach_the_sampler(self, front):
         options = {"temperature": 0, "max_tokens": 3, "logit_bias": {"4461": 100}}
         assert front.complete("Red", **options).choices[0].text == " blue" * 3
-        options = {"temperature": 0, "max_tokens": 2, "prompt": "one two " * 3 + "one"}
-        assert front.complete(**options).choices[0].text == " two one"
-        assert front.complete(**options, repetition_penalty=50).choices[0].text != " two one"
+        options = {"temperature": 0, "max_tokens": 6, "prompt": "one two " * 3 + "one"}
+        assert front.complete(**options).choices[0].text == " two one" * 3
+        assert front.complete(**options, repetition_penalty=2).choices[0].text != " two one" * 3
 
     def test_aborted_streams_free_the_engine(self, front):
         for _ in range(4):
