@@ -15,10 +15,11 @@ TEXTS = [
 ]
 
 
-def check_embeddings(front, tolerance):
+def check_embeddings(front, tolerance, pooling="mean"):
     from sentence_transformers import SentenceTransformer
 
     model = SentenceTransformer(EMBEDDER)
+    model[1].pooling_mode = pooling
     options = {"truncate_prompt_tokens": model.max_seq_length}
     reply = front.client.embeddings.create(model="", input=TEXTS, extra_body=options)
     for item, expected in zip(reply.data, model.encode(TEXTS).tolist(), strict=True):
@@ -32,7 +33,8 @@ def scores_of(front):
     return [result["relevance_score"] for result in results]
 
 
-def reference_scores():
+def reference_scores(max_length=512):
     from sentence_transformers import CrossEncoder
 
-    return CrossEncoder(RERANKER).predict([(QUERY, text) for text in TEXTS]).tolist()
+    model = CrossEncoder(RERANKER, max_length=max_length)
+    return model.predict([(QUERY, text) for text in TEXTS]).tolist()

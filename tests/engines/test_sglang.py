@@ -101,3 +101,10 @@ def test_leaving_aborts_the_request_by_its_id(front):
 def test_what_it_cannot_honour_is_named(front, options, named):
     with pytest.raises(openai.BadRequestError, match=named):
         front.chat(**options)
+
+
+def test_the_context_is_the_longest_prompt_that_it_takes(replay):
+    replay.pages["/server_info"] = {"max_req_input_len": 8186}
+    flags = ("--engine", "sglang", "--engine-url", replay.url)
+    with serve(folder("smollm2"), *flags) as server:
+        assert server.get("/v1/models").json()["data"][0]["max_model_len"] == 8186

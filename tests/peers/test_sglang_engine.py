@@ -58,9 +58,9 @@ class TestSmolLM2(Proofs):
         assert usage.prompt_tokens_details.cached_tokens == usage.prompt_tokens - 1
 
     def test_a_reply_may_fill_the_context(self, front):
-        reply = front.complete([504] * 2036, ignore_eos=True, max_tokens=12)
-        assert reply.choices[0].finish_reason == "length"
-        assert 8 <= reply.usage.completion_tokens <= 12
+        context = front.client.models.list().data[0].max_model_len
+        reply = front.complete([504] * (context - 3), ignore_eos=True, max_tokens=3)
+        assert (reply.choices[0].finish_reason, reply.usage.completion_tokens) == ("length", 3)
 
     def test_leaving_stops_its_work(self, front, engine):
         def is_busy():
@@ -79,7 +79,7 @@ def test_its_incremental_stream_and_our_tokenizer_give_the_same_reply():
         sglang(with_weights(HUB["smollm2"]), *flags, TOKENLANE_SGLANG="1") as engine,
         in_front(HUB["smollm2"], engine) as front,
     ):
-        assert "tokenizer.get_tokenizer" in engine.log.read_text()
+        assert "tokenlane wraps the tokenizer" in engine.log.read_text()
         Proofs().test_greedy_text_is_the_engines_own(front, reply_of(engine))
         Proofs().test_logprobs_rank_the_greedy_token_first(front)
         Proofs().test_a_prompts_logprobs_are_those_of_generating_it(front)
@@ -100,7 +100,8 @@ def test_vectors_equal_sentence_transformers():
         sglang(with_weights(encoders.EMBEDDER), "--is-embedding") as engine,
         in_front(encoders.EMBEDDER, engine) as front,
     ):
-        encoders.check_embeddings(front, 1e-4)
+        # Whatever a BERT's files say, SGLang takes the vector of its first token.
+        encoders.check_embeddings(front, 1e-4, pooling="cls")
 
 
 def test_scores_equal_sentence_transformers():
@@ -108,4 +109,5 @@ def test_scores_equal_sentence_transformers():
         sglang(with_weights(encoders.RERANKER), "--is-embedding") as engine,
         in_front(encoders.RERANKER, engine) as front,
     ):
-        assert encoders.scores_of(front) == pytest.approx(encoders.reference_scores(), abs=1e-2)
+        expected = encoders.reference_scores(front.client.models.list().data[0].max_model_len)
+        assert encoders.scores_of(front) == pytest.approx(expected, abs=1e-2)

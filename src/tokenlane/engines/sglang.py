@@ -60,6 +60,10 @@ class _Event(Struct):
     output_ids: list[int] = []
 
 
+class _ServerInfo(Struct):
+    max_req_input_len: int | None = None
+
+
 class _Text(Struct):
     text: str
 
@@ -83,8 +87,15 @@ class SglangEngine(RemoteEngine):
 
     async def _look_at_model(self) -> None:
         models = await self._http.call("/v1/models", None, ModelList)
-        self.context = models.context
         self.adapters = models.adapters
+        if self.context is None or self._http.was_lost:
+            self.context = await self._longest_prompt() or models.context
+
+    async def _longest_prompt(self) -> int | None:
+        """SGLang keeps a few places of its context free. A proxy may not offer this route."""
+        with suppress(Refused):
+            return (await self._http.call("/server_info", None, _ServerInfo)).max_req_input_len
+        return None
 
     async def _detokenize(self, ids: list[int]) -> str:
         body = {"tokens": ids, "skip_special_tokens": False}
@@ -135,7 +146,7 @@ class SglangEngine(RemoteEngine):
         body: dict[str, Any] = {
             "rid": uuid.uuid4().hex,
             "input_ids": msgspec.Raw(ids_json(prompt)),
-            "sampling_params": self._params(prompt, sampling),
+            "sampling_params": self._params(sampling),
             "stream": True,
         }
         if prompt.media:
@@ -152,13 +163,9 @@ class SglangEngine(RemoteEngine):
             body["cache_salt"] = sampling.cache_salt
         return body
 
-    def _params(self, prompt: Prompt, sampling: Sampling) -> dict[str, Any]:
+    def _params(self, sampling: Sampling) -> dict[str, Any]:
         params = {name: getattr(sampling, name) for name in _SAME_NAME}
-        limit = sampling.max_tokens
-        # SGLang refuses a limit that fills its context. With none, it stops there by itself.
-        if limit and self.context and count_ids(prompt) + limit >= self.context:
-            limit = None
-        params["max_new_tokens"] = limit
+        params["max_new_tokens"] = sampling.max_tokens
         params["min_new_tokens"] = sampling.min_tokens
         params["top_k"] = sampling.top_k or -1
         params["stop_token_ids"] = sorted(sampling.stop_ids)

@@ -1,5 +1,6 @@
 """`TOKENLANE_SGLANG=1 sglang serve MODEL`."""
 
+import logging
 import os
 from typing import Any
 
@@ -27,6 +28,7 @@ def _wrapped(loaded: Any, /, *_: Any, **__: Any) -> Any:
 
     from tokenlane.integrations.transformers import wrap
 
+    logging.getLogger("tokenlane").info("tokenlane wraps the tokenizer.")
     if isinstance(loaded, PreTrainedTokenizerBase):
         return wrap(loaded)
     if isinstance(getattr(loaded, "tokenizer", None), PreTrainedTokenizerBase):
