@@ -69,7 +69,7 @@ class Proofs:
         signs = SIGNS_OF_CALLS[name]
         options = {"tools": [FIND], "tool_choice": FIND, "chat_template": template_with(signs)}
         [choice] = front.chat(
-            temperature=0, max_tokens=160, return_token_ids=True, **options
+            temperature=0, max_tokens=260, return_token_ids=True, **options
         ).choices
         written = load("smollm2").decode(choice.token_ids)
         assert (choice.finish_reason, choice.message.content) == ("tool_calls", None), written

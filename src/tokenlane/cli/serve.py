@@ -123,6 +123,7 @@ def serve(
         shutdown_seconds=shutdown_timeout,
         allowed_origins=tuple(allowed_origins or ()),
         max_body_bytes=max_body_bytes,
+        history_bytes=(segment_cache_mib << 20) // 4,
         keep_alive_seconds=keep_alive_timeout,
     )
 

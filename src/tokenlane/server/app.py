@@ -14,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 from tokenlane.pool.pool import MustWait
 from tokenlane.server.answer import Answer
 from tokenlane.server.errors import Disconnected, HttpError, error_body, http_error, schema_error
+from tokenlane.server.histories import Histories
 from tokenlane.server.logs import log_request
 from tokenlane.server.metrics import Metrics
 from tokenlane.server.parts import encode, encode_in_parts
@@ -48,6 +49,7 @@ class App:
             for path, route in self._routes.items()
             if route.request
         }
+        self._histories = Histories(http.history_bytes)
         self._api_keys = [key.encode() for key in http.api_keys]
         self._held_bytes = 0
 
@@ -157,7 +159,7 @@ class App:
 
     def _handle(self, route: Route, call: Call, body: bytes) -> Coroutine[Any, Any, Any]:
         try:
-            request = self._decoders[route.path](body.removeprefix(BOM_UTF8))
+            request = self._histories.read(body.removeprefix(BOM_UTF8), self._decoders[route.path])
         except (ValueError, RecursionError) as error:
             encoding = call.headers.get(b"content-encoding", b"identity").decode("latin-1")
             if encoding != "identity":
