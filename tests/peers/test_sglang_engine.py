@@ -14,6 +14,8 @@ from tests.serving import serve
 from tests.support import HUB
 
 pytestmark = [pytest.mark.peers, pytest.mark.timeout(1800)]
+# With its prefix cache on, SGLang gives BERT wrong vectors, or crashes.
+FOR_BERT = ("--is-embedding", "--disable-radix-cache")
 
 
 @contextmanager
@@ -97,7 +99,7 @@ def test_images_give_the_logprobs_of_its_own_chat(tmp_path):
 
 def test_vectors_equal_sentence_transformers():
     with (
-        sglang(with_weights(encoders.EMBEDDER), "--is-embedding") as engine,
+        sglang(with_weights(encoders.EMBEDDER), *FOR_BERT) as engine,
         in_front(encoders.EMBEDDER, engine) as front,
     ):
         # Whatever a BERT's files say, SGLang takes the vector of its first token.
@@ -106,7 +108,7 @@ def test_vectors_equal_sentence_transformers():
 
 def test_scores_equal_sentence_transformers():
     with (
-        sglang(with_weights(encoders.RERANKER), "--is-embedding") as engine,
+        sglang(with_weights(encoders.RERANKER), *FOR_BERT) as engine,
         in_front(encoders.RERANKER, engine) as front,
     ):
         expected = encoders.reference_scores(front.client.models.list().data[0].max_model_len)
