@@ -1,6 +1,5 @@
 """Grammars for tool calls in each model's own format."""
 
-import functools
 import json
 import re
 
@@ -87,18 +86,18 @@ def test_what_a_template_writes_is_allowed_if_it_is_valid(template):
     renderer = round_trip.renderer_for(template, tok)
     ask = [{"role": "user", "content": "Go."}]
 
-    dumps = functools.partial(json.dumps, ensure_ascii=allows_unicode_escapes())
-
     def reply(*calls):
         listed = [
-            {"id": f"call0000{at}", "function": {"name": name, "arguments": dumps(arguments)}}
+            {"id": f"call0000{at}", "function": {"name": name, "arguments": json.dumps(arguments)}}
             for at, (name, arguments) in enumerate(calls)
         ]
         turn = {"role": "assistant", "content": "", "tool_calls": listed}
         prompt, text = round_trip.written(renderer, ask, turn, TOOLS)
         return prompt, text.partition("<|im_end|>")[0]
 
-    prompt, _ = reply(VALID[0])
+    prompt, text = reply(VALID[0])
+    if "\\u" in text and not allows_unicode_escapes():
+        pytest.skip("this llguidance takes no escaped characters")
     form = prompt.reply_format
     grammar = written(tok, form)
     forced = compiler(tok).compile(lark=grammar.lark, reply_format=grammar.after_reasoning)

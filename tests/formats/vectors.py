@@ -97,6 +97,8 @@ def hunyuan(suffix, separator):
         f"<think>Hm</think>Ok🦉<tool_calls>\n<tool_call>f{separator}\n{KEYS_AND_VALUES}</tool_call>\n"
         f"<tool_call>g{separator}\n</tool_call>\n</tool_calls>"
     )
+    if not separator:  # Hunyuan 4 writes no newlines either.
+        text = text.replace("\n", "")
     return [full(text.replace(">", f"{suffix}>"))]
 
 
@@ -441,10 +443,10 @@ FAMILIES = {
         [
             full(
                 f"{THOUGHT}Ok🦉<|action_start|><|plugin|>\n{CALL_F}<|action_end|>"
-                f"<|action_start|><|plugin|>\n{CALL_G}<|action_end|>"
+                f"<|action_start|> <|plugin|>\n{CALL_G}<|action_end|>"
             ),
             Reply(
-                f'<|action_start|> <|plugin|>\n{{"name": "f", "parameters": {ARGS}}}<|action_end|>'
+                f'<|action_start|><|plugin|>\n{{"name": "f", "parameters": {ARGS}}}<|action_end|>'
             ),
         ],
     ),

@@ -1,4 +1,4 @@
-"""Changes to the trees of templates that could not write tool calls as they are."""
+"""Changes to the trees of templates that could not write tool calls, or would be very slow."""
 
 from jinja2 import Environment, nodes
 from jinja2.visitor import NodeTransformer
@@ -19,7 +19,51 @@ def parse(environment: Environment, source: str) -> nodes.Template:
             tree.body[:0] = environment.parse(_FIREFUNCTION_DEFAULTS).body
     if ".append(" in source:
         _Queues(environment).visit(tree)
+    namespaces = {ref.name for ref in tree.find_all(nodes.NSRef)} - {"loop"}
+    for loop in tree.find_all(nodes.For):
+        _end_search_early(loop, namespaces)
     return tree
+
+
+def _end_search_early(loop: nodes.For, namespaces: set[str]) -> None:
+    """Give a loop the `break` that its author did without.
+
+    For each message, Gemma 4 and gpt-oss look through all the others, and go on looking after they
+    have found what they sought. That takes time in the square of the messages.
+    """
+    match loop:
+        case nodes.For(
+            target=nodes.Name(name=item),
+            iter=nodes.Call(node=nodes.Name(name="range")) | nodes.Getitem(arg=nodes.Slice()),
+            body=[nodes.If() as branch],
+            test=None,
+            else_=[],
+        ):
+            last = _last_branch(branch, namespaces - {item})
+            if last is not None:
+                last.append(nodes.Break(lineno=branch.lineno))
+
+
+def _last_branch(branch: nodes.If, namespaces: set[str]) -> list[nodes.Node] | None:
+    """Of an `if` that is a loop's whole body, the branch after which no round has any effect."""
+    match branch:
+        # A flag turns the body off, and so nothing can clear that flag again.
+        case nodes.If(test=nodes.Getattr(node=nodes.Name(name=name)), body=[]):
+            last = branch.body
+        case nodes.If(
+            test=nodes.Not(node=nodes.Getattr(node=nodes.Name(name=name))), elif_=[], else_=[]
+        ):
+            last = branch.else_
+        # The body can only set a flag, and has set it.
+        case nodes.If(
+            body=[nodes.Assign(target=nodes.NSRef(name=name), node=nodes.Const())],
+            elif_=[],
+            else_=[],
+        ) if not branch.find(nodes.Call):
+            last = branch.body
+        case _:
+            return None
+    return last if name in namespaces else None
 
 
 class _Queues(NodeTransformer):
