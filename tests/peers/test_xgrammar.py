@@ -33,11 +33,13 @@ def matcher_for(form, tools, lazy):
 def walk(matcher, form, seed, opening=()):
     size = tiny().vocab_size
     mask = pytest.importorskip("xgrammar").allocate_token_bitmask(1, size)
+    # xgrammar lets a string hold any token. A reply would be cut off at these, as at any length.
+    ends = set(map(tiny().token_id, form.ends)) - tiny().end_ids
 
     def allowed_ids():
         matcher.fill_next_token_bitmask(mask)
         words = mask[0].tolist()
-        return [at for at in range(size) if words[at // 32] >> at % 32 & 1]
+        return [at for at in range(size) if words[at // 32] >> at % 32 & 1 and at not in ends]
 
     matcher.reset()
     return random_walk(tiny(), form, allowed_ids, matcher.accept_token, seed, opening)

@@ -144,9 +144,13 @@ def other_start(words: Iterable[str], alphabet: Chars) -> Part:
     return choice([*ways, alphabet.without("".join(word[0] for word in listed))])
 
 
+def tokens_in(marker: str, added_ids: Mapping[str, int]) -> list[str]:
+    return [token for token in added_ids if token in marker and token.split() == [token]]
+
+
 def pieces(marker: str, added_ids: Mapping[str, int]) -> list[str | int]:
     """A marker as runs of plain text and the ids of added tokens."""
-    tokens = any_of(token for token in added_ids if token in marker and token.split() == [token])
+    tokens = any_of(tokens_in(marker, added_ids))
     return [
         added_ids[part] if at % 2 else part
         for at, part in enumerate(re.split(f"({tokens})", marker))

@@ -28,7 +28,7 @@ from tokenlane.constraints.calls.parts import (
 from tokenlane.constraints.calls.regexes import regex
 from tokenlane.constraints.schemas import Schema
 from tokenlane.formats import ReplyFormat
-from tokenlane.formats.patterns import AT_START, SLOT, split, tag_prefix, words
+from tokenlane.formats.patterns import AT_START, SLOT, split, words
 
 _NAME = re.compile(r"[\w./:\-]{1,128}")
 _CALL_ID = Rule(Lexeme(regex(r"[\w-]{1,40}")))
@@ -236,10 +236,6 @@ class Replies:
     def _triggers(self, start: str) -> list[tuple[str, str]]:
         """Each spelling of a start up to its first telling word, and the pattern that is left."""
         form = self._format
-        if self._body == "elements":  # One token begins every tag, and nothing else.
-            prefix = tag_prefix(form.calls[0])
-            if start.startswith(prefix):
-                return [(prefix, start.removeprefix(prefix))]
         if not form.call_lists:
             # Each call is a message, and a token that begins every message tells nothing.
             for token in re.findall(r"<[^<>]+>", "".join(form.ignore)):

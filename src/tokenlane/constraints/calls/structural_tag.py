@@ -16,6 +16,7 @@ from tokenlane.constraints.calls.parts import (
     Sequence,
     Text,
     pieces,
+    tokens_in,
 )
 
 Format = dict[str, Any]
@@ -42,7 +43,9 @@ def _format(part: Part, added_ids: Mapping[str, int]) -> Format:
         case Json(schema):
             return {"type": "json_schema", "json_schema": schema, "max_whitespace_cnt": MAX_SPACES}
         case Free(excluded, closer) if not exact_shape(part):
-            free = {"type": "any_text", "excludes": list(excluded)}
+            # If a marker's token could also pass as text, xgrammar would never find that marker.
+            tokens = [token for marker in excluded for token in tokens_in(marker, added_ids)]
+            free = {"type": "any_text", "excludes": list(dict.fromkeys([*excluded, *tokens]))}
             return _sequence([free, *map(_literal, pieces(closer, added_ids))])
     return {"type": "grammar", "grammar": as_gbnf(part, added_ids, XGRAMMAR_TOKEN)}
 
