@@ -496,6 +496,10 @@ FAMILIES = {
         [
             full(f"Ok🦉<|tool_call|>[{BOTH}]<|/tool_call|>", reasoning=""),
             Reply(f"functools[{CALL_F}]"),
+            Reply(
+                f"<|tool_call|>{CALL_F}<|/tool_call|><|tool_call|>{CALL_G}<|/tool_call|>",
+                calls=(F, G),
+            ),
         ],
     ),
 }

@@ -30,7 +30,7 @@ PARSERS = {
     "step_3": ("step3", "step3"),
 }
 # vLLM loses ERNIE's calls after an answer, takes only one call of InternLM's, and knows only
-# Phi-4 mini's second spelling.
+# one of Phi-4 mini's spellings.
 REPLY = {"ernie": 1, "internlm": 1, "phi_4_mini": 1}
 
 

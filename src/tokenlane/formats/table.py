@@ -366,8 +366,12 @@ FIREFUNCTION = replace(
 PHI_4_MINI = replace(
     FIREFUNCTION,
     name="phi_4_mini",
-    # The first is the model's own, and vLLM's template asks for the second.
-    call_lists=("<|tool_call|> [{calls}] <|/tool_call|>", "functools[{calls}]"),
+    # llama.cpp's template asks for the second, and vLLM's for the third.
+    call_lists=(
+        "<|tool_call|> [{calls}] <|/tool_call|>",
+        "<|tool_call|>{calls}<|/tool_call|>",
+        "functools[{calls}]",
+    ),
     turn_starts="<|assistant|>",
 )
 
