@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.harness import Row, in_env, median_seconds, real_text
+from benchmarks.harness import Row, data, in_env, median_seconds, real_text
 from benchmarks.workloads import Chat, short_chats
 from tokenlane import Renderer, Tokenizer
 
@@ -57,6 +57,11 @@ def resident_mib(model: str) -> list[float]:
     return sizes
 
 
+def many_messages(model: str, template: str, turns: int) -> float:
+    renderer = Renderer(Tokenizer.load(model), chat_template=Path(template).read_text())
+    return 1e3 * median_seconds(lambda c: renderer.render(**c), growing_chat(turns, turns + 6, 80))
+
+
 def run(model: Path) -> Iterator[Row]:
     theirs = in_env("beside", with_transformers, model)
     for env, backend in (("beside", "tokenizers"), ("beside", "auto"), ("light", "auto")):
@@ -66,5 +71,9 @@ def run(model: Path) -> Iterator[Row]:
     larger = in_env("light", next_turn, model, "auto", 1000)
     for unit in ("ms", "MiB"):
         yield Row("Next turn of 1,000", larger[unit], "of 100", ours[unit], unit)
+    # As it is written, this template searches the history again for each message.
+    if template := data("templates", "google-gemma-4-31B-it.jinja"):
+        few, many = (in_env("light", many_messages, model, template, n) for n in (240, 960))
+        yield Row("Gemma 4's template, 960 short turns", many, "240 turns", few, "ms", at_most=5)
     early, late = in_env("light", resident_mib, model)
     yield Row("Memory after 200,000 requests", late, "after 100,000", early, "MiB", at_most=1.05)

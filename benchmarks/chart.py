@@ -10,9 +10,11 @@ from benchmarks.harness import ROOT
 # A bar's label, and how the row that it shows begins.
 GROUPS = {
     "Server CPU a request, against vLLM's Rust front end": {
-        "Short chats": "Short chats, 1 at once: CPU a request |",
-        "Agent turns with tools": "Agent turns, 1 at once: CPU a request |",
-        "Next turn of a long chat": "Next turn of a long chat, 1 at once: CPU a request |",
+        "Short chats, 32 at once": "Short chats, 32 at once: CPU |",
+        "A long prompt never seen": "A long prompt never seen: CPU |",
+        "Agent turns with tools": "Agent turns: CPU |",
+        "Next turn of a long chat": "Next turn of a long chat: CPU |",
+        "32 long chats taking turns": "32 long chats taking turns: CPU |",
     },
     "Time a call, against transformers": {
         "Encode 32 KB": "Encode 32 KB on tokenizers-1 |",
