@@ -26,8 +26,8 @@ import pytest
 import typer
 
 import tokenlane
+from tests.peers.isolated import LOOPBACK_ONLY
 from tests.peers.test_agent_programs import PROGRAMS
-from tests.peers.vllm_server import LOOPBACK_ONLY
 from tests.serving import serve
 from tests.support import HUB, needs_transformers
 from tokenlane import cli
@@ -39,7 +39,7 @@ ADDRESS = "127.0.0.1:8000"
 RUN = {"tokenlane", "curl", "cat", "echo", "printf", "head", "python"}
 # These install or start other software. The tests of the package and of the peers do the same.
 TESTED_ELSEWHERE = {"pip", "git", "cd", "docker"}
-TESTED_ELSEWHERE |= {"vllm", "sglang", "llama-server", "claude", "codex"}
+TESTED_ELSEWHERE |= {"vllm", "sglang", "llama-server", "lm_eval", "claude", "codex"}
 # A sample that holds one of these words runs only where the package is installed.
 HEAVY = {
     "import mlx_lm": "mlx_lm",
