@@ -177,3 +177,35 @@ def test_any_of_the_servers_keys_works_in_either_header():
             assert client.messages.count_tokens(**options).input_tokens == 35
         with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
             anthropic.Anthropic(base_url=url, api_key="c").messages.count_tokens(**options)
+
+
+@pytest.mark.parametrize("arguments", ['{"city": "Oslo", "unit": "cel', "[1]}\n</tool_call>"])
+def test_a_broken_call_is_marked_alike_whole_and_streamed(front, arguments):
+    front.engine.says('<tool_call>\n{"name": "weather", "arguments": ' + arguments)
+    options = {"model": "m", "max_tokens": 99, "messages": [ASK], "tools": [MESSAGES_TOOL]}
+    with claude(front).messages.stream(**options) as stream:
+        streamed = stream.get_final_message().content[-1].input
+    assert streamed == create(front, **options).content[-1].input
+    assert list(streamed) == ["INVALID_JSON"]
+
+
+def test_a_prefill_cannot_have_an_output_format(front):
+    wanted = {"format": {"type": "json_schema", "schema": {"type": "object"}}}
+    prefill = {"role": "assistant", "content": '{"a": "'}
+    with pytest.raises(anthropic.BadRequestError, match="from the reply's start"):
+        create(front, messages=[ASK, prefill], output_config=wanted)
+
+
+def test_a_documents_title_and_context_reach_the_prompt(front):
+    source = {"type": "text", "media_type": "text/plain", "data": "Rain."}
+    document = {"type": "document", "source": source, "title": "Oslo", "context": "Today"}
+    text = prompt(front, messages=[{"role": "user", "content": [document]}])
+    assert "Oslo\n\nToday\n\nRain." in text
+
+
+def test_errors_advise_only_what_this_protocol_has(front):
+    use = {"type": "tool_use", "id": "a", "name": "weather", "input": {}}
+    with pytest.raises(anthropic.BadRequestError, match="End with a user"):
+        create(front, messages=[ASK, {"role": "assistant", "content": [use]}])
+    with pytest.raises(anthropic.BadRequestError, match="or drop older turns"):
+        create(front, messages=[{"role": "user", "content": "a " * 9000}])

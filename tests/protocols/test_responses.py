@@ -179,3 +179,25 @@ def test_truncation_drops_whole_turns_and_is_counted(front):
 def test_what_cannot_work_says_what_to_send(front, options, advice):
     with pytest.raises(openai.BadRequestError, match=advice):
         create(front, **options)
+
+
+def test_truncation_takes_a_limit_beyond_the_context(front):
+    turns = [{"role": role, "content": "a " * 1000} for role in ("user", "assistant") * 5]
+    body = {"input": turns[:-1], "max_output_tokens": 10**6}
+    refusal = front.server.post("/v1/responses/render", json=body).json()
+    assert 'set truncation to "auto"' in refusal["error"]["message"]
+    rendered = front.server.post("/v1/responses/render", json=body | {"truncation": "auto"})
+    assert 3000 < len(rendered.json()["token_ids"]) <= 4096
+
+
+def test_an_allowed_tool_must_be_offered(front):
+    choice = {"type": "allowed_tools", "tools": [{"type": "function", "name": "b"}]}
+    body = {"input": "Hi", "tools": [{"type": "function", "name": "a"}], "tool_choice": choice}
+    assert "allows 'b'" in front.server.post("/v1/responses", json=body).json()["error"]["message"]
+
+
+def test_a_repeated_request_id_repeats_no_items_id(front):
+    front.engine.says("Yes")
+    options = {"json": {"input": "Hi"}, "headers": {"x-request-id": "same"}}
+    first, second = (front.server.post("/v1/responses", **options).json() for _ in range(2))
+    assert first["output"][0]["id"] != second["output"][0]["id"]

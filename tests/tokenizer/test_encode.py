@@ -31,6 +31,7 @@ DIGESTS = {
     "smolvlm": "4b35cc6d7d12a3c2",
     "t5": "e964b18b099e1d87",
     "bert": "8a3170c7a0e05527",
+    "minilm": "8a3170c7a0e05527",
     "xlm-roberta": "cbcb142cd69855f7",
     "roberta": "c6c83ec24b1ca8ed",
     "qwen3": "c19ae044f77f5d42",

@@ -49,6 +49,13 @@ class HttpError(Exception):
         if status in (429, 503):
             self.headers[b"retry-after"] = b"1"
 
+    def reworded(self, advice: dict[str, str]) -> str:
+        """The message, with a protocol's own words in place of advice that it cannot follow."""
+        message = self.message
+        for general, own in advice.items():
+            message = message.replace(general, own)
+        return message
+
 
 class ErrorDetail(msgspec.Struct):
     message: str

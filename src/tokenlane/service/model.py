@@ -246,10 +246,16 @@ class ServedModel:
         self.facts = replace(self.facts, context=context)
 
     def _limits(self, request: GenerationRequest) -> PromptLimits:
-        reserved = request.max_tokens
-        if reserved is None or not request.fit.reserves_max_tokens:
-            reserved = 1
-        return PromptLimits(request.fit, self.facts.context, reserved)
+        fit = request.fit
+        context = self.facts.context
+        reserved = 1 if request.max_tokens is None else request.max_tokens
+        if not fit.reserves_max_tokens:
+            if fit.overflow == "error":
+                reserved = 1
+            elif context and reserved >= context:
+                # No prompt leaves that much room, so the prompt and the reply get half each.
+                reserved = context // 2
+        return PromptLimits(fit, context, reserved)
 
     async def _encode(self, texts: Texts, limits: PromptLimits) -> list[Rendered]:
         count = len(texts.prompts)

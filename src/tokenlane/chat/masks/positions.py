@@ -4,10 +4,10 @@ import re
 from bisect import bisect_left, bisect_right
 from difflib import SequenceMatcher
 from itertools import accumulate, pairwise
-from os.path import commonprefix
 
 from tokenlane.chat.masks.trace import Span
 from tokenlane.tokenizer.core import Core
+from tokenlane.tokenizer.literals import common_start
 
 _PIECE = re.compile(r"[^<>\[\]\n]+|.", re.DOTALL)
 
@@ -32,7 +32,7 @@ def moved(spans: list[Span], old: str, new: str) -> list[Span]:
             return new_starts[index]
         before = old[old_starts[index - 1] : old_starts[index]]
         after = new[new_starts[index - 1] : new_starts[index]]
-        shared = len(commonprefix([before, after]))  # noqa: RUF071 - these are not paths
+        shared = len(common_start(before, after))
         offset = at - old_starts[index - 1]
         if offset > shared:
             offset = max(shared, len(after) - (len(before) - offset))

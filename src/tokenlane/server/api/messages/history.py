@@ -45,6 +45,8 @@ class Image(Struct, tag="image"):
 
 class Document(Struct, tag="document"):
     source: TextSource | Base64Source | UrlSource
+    title: str | None = None
+    context: str | None = None
 
 
 class ToolReference(Struct, tag="tool_reference"):
@@ -154,8 +156,10 @@ def _assistant_message(blocks: list[Block]) -> Object:
 
 def _part(block: Block) -> Object:
     match block:
-        case Text(text) | Document(TextSource(text)) | ToolReference(text):
+        case Text(text) | ToolReference(text):
             return text_part(text)
+        case Document(TextSource(text), title, context):
+            return text_part("\n\n".join(filter(None, (title, context, text))))
         case Image(Base64Source(media_type, data)):
             return image_part(f"data:{media_type};base64,{data}")
         case Image(UrlSource(url)):

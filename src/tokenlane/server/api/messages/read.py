@@ -120,6 +120,11 @@ def read_messages(call: Call, body: CountTokensRequest) -> GenerationRequest:
         cache_salt=body.cache_salt,
     )
     formats = {"output_config": config.format, "output_format": body.output_format}
+    if chat.continue_final_message and any(formats.values()):
+        raise InvalidInput(
+            "An output format must hold from the reply's start. End with a user's message.",
+            param="messages",
+        )
     return GenerationRequest(
         model=body.model,
         input=chat,

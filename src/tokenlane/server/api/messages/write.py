@@ -1,5 +1,7 @@
 """A reply's events as an Anthropic message, whole or streamed, and errors in Anthropic's shape."""
 
+import secrets
+
 import msgspec
 
 from tokenlane.reply.events import Block, BlockEnd, BlockStart, Delta, Finish, Part, Transcript
@@ -22,6 +24,11 @@ _ERROR_TYPES = {
     504: "timeout_error",
     _OVERLOADED: "overloaded_error",
 }
+# Advice that names an option of the chat route, and what this protocol's clients can do.
+_ADVICE = {
+    'pass overflow="drop_oldest"': "drop older turns",
+    "Turn continue_final_message off": "End with a user's message",
+}
 # For each kind of block, the type of its deltas and the field that holds their text.
 _DELTAS = {
     "reasoning": (b"thinking_delta", b"thinking"),
@@ -41,7 +48,7 @@ def error_body(error: HttpError) -> Object:
     if error.status == 503:
         error.status = _OVERLOADED
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": error.message}}
+    return {"type": "error", "error": {"type": kind, "message": error.reworded(_ADVICE)}}
 
 
 class MessageWriter(Writer):
@@ -49,13 +56,15 @@ class MessageWriter(Writer):
 
     def __init__(self, call: Call, plan: Plan) -> None:
         self._usage = call.usage
-        self._id = f"msg_{call.request_id}"
+        self._id = f"msg_{secrets.token_hex(12)}"
         self._model = plan.adapter or call.model.name
         self._context = plan.facts.context
         self._transcript = Transcript()
         self._has_started = False
         # The place of the open block among the message's.
         self._index = -1
+        # Clients make a valid input out of half of one, so a call's is held until it is whole.
+        self._arguments: list[str] = []
 
     def add(self, update: Update) -> None:
         self._transcript.add(update.events)
@@ -68,9 +77,10 @@ class MessageWriter(Writer):
     def stream(self, update: Update) -> bytes:
         sent = b"" if self._has_started else self.ping()
         for event in update.events:
-            if type(event) is Delta:
-                kind, field = _DELTAS[event.block.kind]
-                sent += _DELTA % (self._index, kind, field, encode(event.text))
+            if type(event) is Delta and event.block.kind == "call":
+                self._arguments.append(event.text)
+            elif type(event) is Delta:
+                sent += self._delta(event.block, event.text)
             elif type(event) is BlockStart:
                 self._index += 1
                 start = {"index": self._index, "content_block": _empty_block(event.block)}
@@ -96,10 +106,18 @@ class MessageWriter(Writer):
         message = self._message([]) | {"stop_reason": None, "stop_sequence": None}
         return server_event("message_start", {"message": message}) + ping
 
+    def _delta(self, block: Block, text: str) -> bytes:
+        kind, field = _DELTAS[block.kind]
+        return _DELTA % (self._index, kind, field, encode(text))
+
     def _block_end(self, block: Block) -> bytes:
         stop = server_event("content_block_stop", {"index": self._index})
-        if block.kind != "reasoning":
+        if block.kind == "content":
             return stop
+        if block.kind == "call":
+            given = _input_of("".join(self._arguments))
+            self._arguments.clear()
+            return self._delta(block, encode(given).decode()) + stop
         return _DELTA % (self._index, b"signature_delta", b"signature", encode(_SIGNATURE)) + stop
 
     def _message(self, content: list[Object]) -> Object:
@@ -153,8 +171,12 @@ def _whole_block(part: Part) -> Object:
         return block | {"thinking": part.text, "signature": _SIGNATURE}
     if part.block.kind == "content":
         return block | {"text": part.text}
+    return block | {"input": _input_of(part.text)}
+
+
+def _input_of(arguments: str) -> Object:
     try:
-        return block | {"input": _decode_object(part.text)}
+        return _decode_object(arguments)
     except (ValueError, RecursionError):
         # The input must be an object, and this is the one that Anthropic suggests for such text.
-        return block | {"input": {"INVALID_JSON": part.text}}
+        return {"INVALID_JSON": arguments}

@@ -25,7 +25,7 @@ from tokenlane.server.parts import encode
 from tokenlane.server.routing import Call
 from tokenlane.service.request import Chat, Fit, GenerationRequest, Grammar, SamplingOptions
 
-_DROPS_TURNS = Fit(overflow="drop_oldest")
+_DROPS_TURNS = Fit(overflow="drop_oldest", reserves_max_tokens=False)
 _KEEPS_ALL = Fit(reserves_max_tokens=False)
 _WHOLE_HISTORY = "Send the whole conversation in input, with the output items of each response."
 # The fields that need a server which stores things, and what to do without one.

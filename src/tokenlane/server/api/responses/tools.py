@@ -92,6 +92,11 @@ def choose(tools: Tools, choice: str | Object | None) -> tuple[JsonTools | None,
             return tools.json, choice
         case {"type": "allowed_tools", "tools": list(allowed)}:
             names = set(map(_chosen_name, allowed))
+            if unknown := names - {None, *tools.origins}:
+                raise InvalidInput(
+                    f"tool_choice allows {unknown.pop()!r:.100}, which is not among the tools.",
+                    param="tool_choice",
+                )
             offered = msgspec.json.decode(tools.json or b"[]")
             kept = [tool for tool in offered if tool_name(tool) in names]
             return tools_json(kept), str(choice.get("mode") or "auto")

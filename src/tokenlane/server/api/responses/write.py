@@ -1,5 +1,6 @@
 """A reply's events as a response, whole or streamed, and errors in OpenAI's shape."""
 
+import secrets
 import time
 
 from msgspec import Raw
@@ -26,11 +27,12 @@ from tokenlane.service.plan import Plan
 
 # What this protocol calls the parameters that errors name.
 _PARAMS = {"messages": "input", "max_tokens": "max_output_tokens"}
+_ADVICE = {'pass overflow="drop_oldest"': 'set truncation to "auto"'}
 
 
 def error_body(error: HttpError) -> Object:
     detail = {
-        "message": error.message,
+        "message": error.reworded(_ADVICE),
         "type": "server_error" if error.status >= 500 else "invalid_request_error",
         "param": _PARAMS.get(error.param or "", error.param),
         "code": "context_length_exceeded" if error.is_too_long else None,
@@ -41,7 +43,7 @@ def error_body(error: HttpError) -> Object:
 class ResponseWriter(Writer):
     def __init__(self, call: Call, body: ResponsesRequest, plan: Plan, tools: Tools) -> None:
         self._usage = call.usage
-        self._id = call.request_id
+        self._id = secrets.token_hex(12)
         self._origins = tools.origins
         self._seals_reasoning = body.includes("reasoning.encrypted_content")
         self._items: list[Item] = []
