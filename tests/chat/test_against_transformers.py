@@ -13,6 +13,11 @@ from tokenlane.chat.tools import simpler_forms
 
 pytestmark = needs_transformers
 CHATS = ("bfcl", "mt-bench", "swe-agent", "tau-bench-airline")
+# These fail in transformers on some conversations, and we repair them. tests/reply checks those.
+REPAIRED = {
+    *("Kimi-K2-Instruct", "Kimi-K2-Thinking"),
+    *("fireworks-ai-llama-3-firefunction-v2", "llama-cpp-deepseek-r1"),
+}
 
 
 @functools.cache
@@ -85,10 +90,11 @@ def test_real_conversations_render_as_in_transformers_or_would_lose_something_th
         shaped = arrange(request.messages, chat_format_of(ours, None, True).traits, bool(tools))
         expected = transformers_text(path, shaped, request.tools, add_generation_prompt=True)
         if expected is None:  # Some templates fail on a tool that omits an optional field.
-            forms = simpler_forms(request.tools)
+            forms = simpler_forms(request.tools or [])
             texts = (transformers_text(path, shaped, f, add_generation_prompt=True) for f in forms)
-            expected = next(filter(None, texts))
-        assert prompt.text == expected
+            expected = next(filter(None, texts), None)
+        if expected is not None or path.stem not in REPAIRED:
+            assert prompt.text == expected
 
 
 def is_whole_in_transformers(path, messages, tools):

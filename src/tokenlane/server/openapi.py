@@ -9,7 +9,7 @@ import msgspec
 
 from tokenlane.once import Once
 from tokenlane.server.api.fields import Object
-from tokenlane.server.errors import ErrorResponse
+from tokenlane.server.errors import ErrorResponse, error_body
 from tokenlane.server.routing import Call, Route
 
 
@@ -26,6 +26,7 @@ def with_openapi(routes: Sequence[Route], root_path: str) -> list[Route]:
 def _document(routes: Sequence[Route]) -> Object:
     types = [
         ErrorResponse,
+        Object,
         *(t for r in routes for t in _choices(r.request) + _choices(r.response)),
     ]
     found, components = msgspec.json.schema_components(
@@ -60,6 +61,8 @@ def _operation(route: Route, schemas: dict[Any, Object]) -> Object:
     content: Object = {media_type: {} for media_type in route.media_types}
     if route.response is not None:
         content |= as_json(route.response)
+    # A route of another API gives errors in that API's shape.
+    error = ErrorResponse if route.error_body is error_body else Object
     operation: Object = {
         "operationId": route.handler.__name__,
         "summary": route.handler.__doc__ or "",
@@ -67,7 +70,7 @@ def _operation(route: Route, schemas: dict[Any, Object]) -> Object:
         "security": [] if route.public else [{}, {"apiKey": []}],
         "responses": {
             "200": {"description": "Success.", "content": content},
-            "default": {"description": "An error.", "content": as_json(ErrorResponse)},
+            "default": {"description": "An error.", "content": as_json(error)},
         },
     }
     if tail := route.path.partition("{")[2].rstrip("}"):
