@@ -31,6 +31,8 @@ ABOVE_BACKENDS := tests/engines tests/protocols tests/server tests/released/test
 test-backends: $(ENVS)/beside/.ready
 	$(ENVS)/beside/bin/$(PYTEST) $(addprefix --ignore=,$(ABOVE_BACKENDS)) $(ARGS)
 
+# The conformance tests take long, and `make test` has run them.
+test-versions: export TOKENLANE_TEST_DATA :=
 test-versions: test-lowest test-newest
 
 $(SUITES): test-%: $(ENVS)/%/.ready
