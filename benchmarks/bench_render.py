@@ -1,5 +1,7 @@
 """The next turn of a long conversation in the library, and how time and memory grow."""
 
+import statistics
+import time
 import tracemalloc
 from collections.abc import Iterator
 from pathlib import Path
@@ -57,9 +59,18 @@ def resident_mib(model: str) -> list[float]:
     return sizes
 
 
-def many_messages(model: str, template: str, turns: int) -> float:
+def many_messages(model: str, template: str) -> list[float]:
+    """Milliseconds at 240 turns and at 960, timed by turns because the machine's speed varies."""
     renderer = Renderer(Tokenizer.load(model), chat_template=Path(template).read_text())
-    return 1e3 * median_seconds(lambda c: renderer.render(**c), growing_chat(turns, turns + 6, 80))
+
+    def seconds(chat: Chat) -> float:
+        start = time.perf_counter()
+        renderer.render(**chat)
+        return time.perf_counter() - start
+
+    pairs = zip(growing_chat(240, 260, 80), growing_chat(960, 980, 80), strict=True)
+    rounds = [[seconds(chat) for chat in pair] for pair in pairs]
+    return [1e3 * statistics.median(side) for side in zip(*rounds, strict=True)]
 
 
 def run(model: Path) -> Iterator[Row]:
@@ -73,7 +84,7 @@ def run(model: Path) -> Iterator[Row]:
         yield Row("Next turn of 1,000", larger[unit], "of 100", ours[unit], unit)
     # As it is written, this template searches the history again for each message.
     if template := data("templates", "google-gemma-4-31B-it.jinja"):
-        few, many = (in_env("light", many_messages, model, template, n) for n in (240, 960))
+        few, many = in_env("light", many_messages, model, template)
         yield Row("Gemma 4's template, 960 short turns", many, "240 turns", few, "ms", at_most=5)
     early, late = in_env("light", resident_mib, model)
     yield Row("Memory after 200,000 requests", late, "after 100,000", early, "MiB", at_most=1.05)
