@@ -41,10 +41,6 @@ def _charged(
     return visit
 
 
-def _is_text(node: nodes.Expr) -> bool:
-    return isinstance(node, nodes.Const) and isinstance(node.value, str)
-
-
 def _is_plain(method: nodes.Getattr, call: nodes.Call, has_caller: bool) -> bool:
     unusual = has_caller or call.kwargs or call.dyn_args or call.dyn_kwargs
     return method.attr in PLAIN_METHODS and not unusual
@@ -81,27 +77,10 @@ class BoundedGenerator(ShortcutGenerator):
         terms = [rest, *reversed(terms)]
         name = self.temporary_identifier()
         self.write(f"({name} if type({name} := ")
-        if len(terms) > 2 and any(map(_is_text, terms)):
-            self._write_joined(terms, frame)
-        else:
-            for index, term in enumerate(terms):
-                self.write(" + " if index else "")
-                self.visit(term, frame)
+        for index, term in enumerate(terms):
+            self.write(" + " if index else "")
+            self.visit(term, frame)
         self.write(f") is str and len({name}) < {FREE_CHARS} else budget.made({name}))")
-
-    def _write_joined(self, terms: list[nodes.Expr], frame: Frame) -> None:
-        """Write a join if every term turns out to be a string, and otherwise a sum.
-
-        A sum of strings copies a long message once for each term, and a join only once.
-        """
-        values = [repr(t.as_const()) if _is_text(t) else self.temporary_identifier() for t in terms]
-        self.write(f"(''.join(({', '.join(values)})) if True")
-        for term, value in zip(terms, values, strict=True):
-            if not _is_text(term):
-                self.write(f" & (type({value} := ")
-                self.visit(term, frame)
-                self.write(") is str)")
-        self.write(f" else {' + '.join(values)})")
 
     def visit_Call(self, node: nodes.Call, frame: Frame, forward_caller: bool = False) -> None:
         function = node.node
