@@ -119,10 +119,10 @@ def generating(folder: Path, has_tools: bool) -> Iterator[Row]:
             name = "Next turn of a long chat, generating: CPU"
             yield Row(name, ours.cpu_ms, "rendering it", rendered.cpu_ms, "ms", at_most=1.25)
             if has_tools:
-                yield from protocols(first, second)
+                yield from protocols(engine, first, second)
 
 
-def protocols(first: Server, second: Server) -> Iterator[Row]:
+def protocols(engine: ReplayEngine, first: Server, second: Server) -> Iterator[Row]:
     spellings = {"/v1/responses": workloads.as_responses, "/v1/messages": workloads.as_messages}
     for offset, (path, spelled) in enumerate(spellings.items()):
         runs = []
@@ -130,6 +130,7 @@ def protocols(first: Server, second: Server) -> Iterator[Row]:
             chats = workloads.agent_turns(offset * RUNS + number)
             other = Side(first, [body_of(spelled(chat)) for chat in chats], path)
             runs.append(by_turns([other, Side(second, list(map(body_of, chats)), CHAT)]))
+            engine.bodies.clear()
         ours, chat = median_run(runs)
         name = f"Agent turns through `{path}`: CPU"
         yield Row(name, ours.cpu_ms, "the chat route", chat.cpu_ms, "ms", at_most=1.15)
