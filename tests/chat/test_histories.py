@@ -269,6 +269,8 @@ def test_the_limit_on_images_counts_those_that_are_kept():
 
 def test_more_messages_than_a_template_can_write_are_blamed_or_dropped(monkeypatch):
     monkeypatch.setattr(budget, "BASE_SECONDS", 0.05)
+    # Even a slow machine writes this few messages in that time.
+    monkeypatch.setattr("tokenlane.chat.chat_format._MANY_MESSAGES", 8)
     slow = "{% for m in messages %}{% for n in messages %}{% for o in messages %}{% endfor %}"
     slow += "{% endfor %}{{ m.content }} {% endfor %}"
     with pytest.raises(InvalidInput, match="Drop older turns") as caught:
