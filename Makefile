@@ -3,6 +3,8 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 TORCH ?= torch
 NEWEST_PYTHON ?= 3.15
+# The environment in which `make test` runs the whole suite: light or newest.
+LIGHT ?= light
 # How many processes run tests. Tests often wait for a server, so there is one more than cores.
 JOBS ?= $(shell expr $$(getconf _NPROCESSORS_ONLN) + 1)
 ENVS := .venvs
@@ -15,7 +17,7 @@ SUITES := test-beside test-light test-lowest test-newest
 # Tests start hundreds of processes, and each would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run chat test test-backends test-versions $(SUITES) test-all lint docs clean
+.PHONY: run chat test test-backends test-versions $(SUITES) test-full test-all lint docs clean
 
 run: $(ENVS)/run/.ready
 	exec $(ENVS)/run/bin/tokenlane serve "$(MODEL)" $(ARGS)
@@ -23,23 +25,29 @@ run: $(ENVS)/run/.ready
 chat: $(ENVS)/chat/.ready
 	exec $(ENVS)/chat/bin/tokenlane serve "$(MODEL)" --engine local $(ARGS)
 
-test: test-light test-backends
+test: test-$(LIGHT) test-backends
 
-# The suite beside transformers, less what lies far above a tokenizer's backend.
-ABOVE_BACKENDS := tests/engines tests/protocols tests/server tests/released/test_states.py \
-	tests/reply/test_calls.py tests/reply/test_slips.py
+# The tests that use transformers, or whose results could depend on the tokenizer's backend.
+NEAR_BACKENDS := tests/tokenizer tests/model tests/formats tests/integrations tests/test_manual.py \
+	tests/chat/test_against_transformers.py tests/chat/test_control_tokens.py \
+	tests/chat/test_examples.py tests/chat/test_images.py tests/chat/test_long_chats.py \
+	tests/chat/test_segment_cache.py tests/pool/test_fork.py tests/pool/test_pool.py \
+	tests/tools/test_doctor.py
 test-backends: $(ENVS)/beside/.ready
-	$(ENVS)/beside/bin/$(PYTEST) $(addprefix --ignore=,$(ABOVE_BACKENDS)) $(ARGS)
+	$(ENVS)/beside/bin/$(PYTEST) $(NEAR_BACKENDS) $(ARGS)
+
+test-versions: test-lowest test-newest
 
 # The conformance tests take long, and `make test` has run them.
-test-versions: export TOKENLANE_TEST_DATA :=
-test-versions: test-lowest test-newest
+test-lowest: export TOKENLANE_TEST_DATA :=
 
 $(SUITES): test-%: $(ENVS)/%/.ready
 	$(ENVS)/$*/bin/$(PYTEST) $(ARGS)
 
-test-all: $(ENVS)/full/.ready $(ENVS)/llama
-	PATH="$$PATH:$(abspath $(ENVS))/llama/bin" $(ENVS)/full/bin/pytest -q -m full $(ARGS)
+test-full: MARKS := full and not slow
+test-all: MARKS := (full or slow) and not peers
+test-full test-all: $(ENVS)/full/.ready $(ENVS)/llama
+	PATH="$$PATH:$(abspath $(ENVS))/llama/bin" $(ENVS)/full/bin/pytest -q -m "$(MARKS)" $(ARGS)
 
 lint: $(ENVS)/light/.ready
 	$(ENVS)/light/bin/ruff check .
@@ -101,8 +109,8 @@ $(ENVS)/lowest/.ready: pyproject.toml | $(UV)
 
 # The newest Python comes through micromamba. Without that, uv finds or downloads it.
 $(ENVS)/newest/.ready: pyproject.toml | $(UV) $(ENVS)/python
-	$(call install,-e . 'tokenizers>=1' --group test,$$(ls $(ENVS)/python/bin/python3 \
-		2> /dev/null || echo $(NEWEST_PYTHON)))
+	$(call install,-e . 'tokenizers>=1' mypy --group test --group makers,$$(ls \
+		$(ENVS)/python/bin/python3 2> /dev/null || echo $(NEWEST_PYTHON)))
 	touch $@
 
 $(ENVS)/python:

@@ -16,7 +16,7 @@ jobs:
   make:
     name: make ${{ matrix.target }}
     runs-on: ubuntu-latest
-    timeout-minutes: 25
+    timeout-minutes: 40
     strategy:
       fail-fast: false
       matrix:

@@ -30,6 +30,11 @@ SIGNS_OF_CALLS = {
     "python_list": "find( <|tool_call_start|>",
     "mistral": "[TOOL_CALLS] [ARGS]",
 }
+# The model takes hundreds of tokens to spell the markers of the other formats.
+FORMATS = [
+    name if name in ("gemma_4", "python_list") else pytest.param(name, marks=pytest.mark.slow)
+    for name in SIGNS_OF_CALLS
+]
 
 
 def template_with(signs):
@@ -64,7 +69,7 @@ class Proofs:
         assert choice.finish_reason == "tool_calls"
         jsonschema.validate(json.loads(choice.message.tool_calls[0].function.arguments), SCHEMA)
 
-    @pytest.mark.parametrize("name", SIGNS_OF_CALLS)
+    @pytest.mark.parametrize("name", FORMATS)
     def test_a_forced_call_is_in_the_formats_own_words(self, front, name):
         signs = SIGNS_OF_CALLS[name]
         options = {"tools": [FIND], "tool_choice": FIND, "chat_template": template_with(signs)}

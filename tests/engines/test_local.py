@@ -63,6 +63,7 @@ class TestSmolLM2(Proofs):
         with pytest.raises(openai.BadRequestError, match="no token to sample"):
             front.chat(**options)
 
+    @pytest.mark.slow
     def test_200_requests_with_bad_words_succeed_50_at_a_time(self, front):
         def next_word(_):
             return front.complete("One, two,", bad_words=["three"], temperature=0, max_tokens=1)

@@ -13,7 +13,7 @@ pytestmark = [needs_transformers, pytest.mark.filterwarnings("ignore:`max_length
 # The large vocabularies take seconds each to load.
 QUICK = ["gpt2", "smollm2", "t5", "bert", "roberta", "phi-3"]
 EVERY_MODEL = [
-    name if name in QUICK else pytest.param(name, marks=pytest.mark.full)
+    name if name in QUICK else pytest.param(name, marks=pytest.mark.slow)
     for name in [*HUB, *DATA_MODELS]
 ]
 

@@ -104,7 +104,7 @@ def test_absurd_claim_is_refused_before_it_costs_memory(tmp_path, start, message
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "gemma4", "llama", "t5", "bert"])
-@pytest.mark.parametrize("examples", [60, pytest.param(250, marks=pytest.mark.full)])
+@pytest.mark.parametrize("examples", [60, pytest.param(250, marks=pytest.mark.slow)])
 def test_corrupt_file_loads_or_gives_a_load_error(tmp_path, kind, examples):
     path = write_gguf(tmp_path / "m.gguf", {"llama.context_length": 8}, model=kind, **SMALL)
     sound = path.read_bytes()

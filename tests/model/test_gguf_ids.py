@@ -139,7 +139,7 @@ def real_text():
     return "".join(data("text", name).read_text()[5000:25000] for name in names)
 
 
-@pytest.mark.full
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "pre"),
     [

@@ -122,7 +122,7 @@ def test_a_bad_option_is_named(options):
 
 @pytest.mark.parametrize(
     ("kind", "cycles"),
-    [("thread", 100), ("process", 4), pytest.param("process", 100, marks=pytest.mark.full)],
+    [("thread", 100), ("process", 4), pytest.param("process", 100, marks=pytest.mark.slow)],
 )
 @in_loop
 async def test_opening_and_closing_leaks_nothing(kind, cycles, tmp_path):

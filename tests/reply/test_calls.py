@@ -50,7 +50,7 @@ SAMPLES = {
     '{"tool_name": "g", "parameters": {}}\n]\n```',
 }
 each_sample = pytest.mark.parametrize("name", SAMPLES)
-few_then_many = pytest.mark.parametrize("examples", [6, pytest.param(15, marks=pytest.mark.full)])
+few_then_many = pytest.mark.parametrize("examples", [6, pytest.param(15, marks=pytest.mark.slow)])
 
 
 def save(reply):

@@ -229,7 +229,7 @@ def test_bad_arguments_are_refused_and_the_stream_goes_on(tok):
     assert reply.message["content"] == ",,"
 
 
-@pytest.mark.parametrize("streams", [1500, pytest.param(10_000, marks=pytest.mark.full)])
+@pytest.mark.parametrize("streams", [1500, pytest.param(10_000, marks=pytest.mark.slow)])
 def test_interleaved_streams_stay_apart_and_leave_nothing_behind(tok, streams):
     prompt = Prompt.from_ids(encode(tok, f"{TURN}<think>"), tools=TOOLS, reply_format="hermes")
     script = '{0}</think>{0}🦉<tool_call>{{"name":"f","arguments":{{"n":{0}}}'

@@ -47,7 +47,7 @@ def test_each_shape_of_turn_comes_back(template):
     check(template, tokenizer_for(template), one_of_each_shape())
 
 
-@pytest.mark.full
+@pytest.mark.slow
 @each_template
 def test_many_turns_come_back(template):
     check(

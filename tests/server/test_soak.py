@@ -58,6 +58,7 @@ def test_mixed_load_gives_no_500_no_wrong_id_and_flat_memory():
     assert min(resident[-2:]) < max(resident[:2]) + 20, resident
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_500_and_no_answer_outside_the_document(qwen3, tmp_path):
     checks = "not_a_server_error,content_type_conformance,response_schema_conformance"
     command = [
