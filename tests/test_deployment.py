@@ -52,6 +52,7 @@ def build(root):
     return image
 
 
+@pytest.mark.slow
 def test_the_dockerfiles_steps_give_a_server(tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     image = build(tmp_path)

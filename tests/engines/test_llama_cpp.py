@@ -97,6 +97,7 @@ def test_its_own_stops_and_samplers_give_way_to_the_request(gguf):
         assert again.usage.prompt_tokens_details.cached_tokens == again.usage.prompt_tokens - 1
 
 
+@pytest.mark.slow
 def test_slots_that_run_out_of_their_shared_context_say_so(gguf):
     port = free_port()
     with llama_server(gguf, port, "-c", 512), in_front(HUB["smollm2"], port) as server:

@@ -74,6 +74,7 @@ class TestSmolLM2(Proofs):
         assert text != " three"
 
 
+@pytest.mark.slow
 def test_an_image_gets_the_answer_that_transformers_gives(tmp_path):
     from huggingface_hub import hf_hub_download
     from transformers import AutoModelForImageTextToText, AutoProcessor

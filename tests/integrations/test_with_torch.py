@@ -54,6 +54,7 @@ def test_torch_tensors_a_pipeline_and_generate():
     assert ours.decode(ids) == "One, two, three, four, five, six"
 
 
+@pytest.mark.slow
 def test_the_example_streams_an_answer_that_fits_its_schema():
     example = Path(__file__).parents[2] / "examples/own_loop.py"
     done = subprocess.run([sys.executable, example], capture_output=True, text=True, timeout=280)

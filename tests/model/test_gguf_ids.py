@@ -75,7 +75,7 @@ def test_llama_cpps_own_files(path):
         assert tok.decode(tok.encode(WIDER_SAMPLE, add_special_tokens=False)) == WIDER_SAMPLE
 
 
-@pytest.mark.full
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "pre"), [("qwen3", "qwen2"), ("llama-3.1", "llama-bpe")])
 def test_llama_cpps_cases_for_converted_files(tmp_path, name, pre):
     path = convert_to_gguf(folder(name), tmp_path / "m.gguf", pre)

@@ -14,7 +14,7 @@ from tests.serving import serve
 from tests.support import folder, load
 from tokenlane import Renderer
 
-pytestmark = pytest.mark.full
+pytestmark = pytest.mark.slow
 CHAT = "/v1/chat/completions/render"
 BAD = [b"{", b'{"messages": [{"role": 1}]}', b'{"prompt": "\\ud83e"}', b"[" * 9999, b"\xff"]
 
@@ -58,7 +58,6 @@ def test_mixed_load_gives_no_500_no_wrong_id_and_flat_memory():
     assert min(resident[-2:]) < max(resident[:2]) + 20, resident
 
 
-@pytest.mark.slow
 def test_schemathesis_finds_no_500_and_no_answer_outside_the_document(qwen3, tmp_path):
     checks = "not_a_server_error,content_type_conformance,response_schema_conformance"
     command = [
