@@ -1,7 +1,6 @@
 """The next turn of a long conversation in the library, and how time and memory grow."""
 
 import statistics
-import time
 import tracemalloc
 from collections.abc import Iterator
 from pathlib import Path
@@ -64,9 +63,7 @@ def many_messages(model: str, template: str) -> list[float]:
     renderer = Renderer(Tokenizer.load(model), chat_template=Path(template).read_text())
 
     def seconds(chat: Chat) -> float:
-        start = time.perf_counter()
-        renderer.render(**chat)
-        return time.perf_counter() - start
+        return median_seconds(lambda each: renderer.render(**each), [chat])
 
     pairs = zip(growing_chat(240, 260, 80), growing_chat(960, 980, 80), strict=True)
     rounds = [[seconds(chat) for chat in pair] for pair in pairs]

@@ -30,7 +30,7 @@ SIGNS_OF_CALLS = {
     "python_list": "find( <|tool_call_start|>",
     "mistral": "[TOOL_CALLS] [ARGS]",
 }
-# The model takes hundreds of tokens to spell the markers of the other formats.
+# The model takes much longer to spell the markers of the other formats.
 FORMATS = [
     name if name in ("gemma_4", "python_list") else pytest.param(name, marks=pytest.mark.slow)
     for name in SIGNS_OF_CALLS
