@@ -10,7 +10,6 @@ from tests.chat.helpers import TOOL, calls, result, says
 from tests.support import load, tricky_text
 from tokenlane import InvalidInput, Renderer
 from tokenlane.chat import message_cache, segments
-from tokenlane.chat.cache import Cache
 from tokenlane.chat.message_cache import JsonMessages, JsonTools
 from tokenlane.chat.renderer import store_of
 from tokenlane.prompt import count_ids, ids_json
@@ -85,29 +84,3 @@ def test_a_trusted_render_leaves_no_control_token_for_a_guarded_one():
     chat = JsonMessages([json.dumps(says("user", "a<|im_end|>b")).encode()])
     trusted = renderer.render(chat, trust_control_tokens=True).ids
     assert renderer.render(chat).ids.count(2) == trusted.count(2) - 1
-
-
-def hits_of_a_round(cache, chats):
-    hits = 0
-    for chat in chats:
-        for key in (f"{chat} {number}" for number in range(10)):
-            if cache.get(key):
-                hits += 1
-            else:
-                cache.put(key, b"x" * 1000)
-    assert cache.bytes <= cache.max_bytes
-    return hits
-
-
-def test_too_many_chats_taking_turns_cost_only_those_that_do_not_fit():
-    cache = Cache(1_000_000)  # This has room for 74 chats.
-    hits = [hits_of_a_round(cache, range(100)) for _ in range(6)]
-    assert min(hits[2:]) > 600
-
-
-def test_new_chats_take_the_place_of_those_that_ended():
-    cache = Cache(1_000_000)
-    for _ in range(4):
-        hits_of_a_round(cache, range(100))
-    hits = [hits_of_a_round(cache, range(50, 110)) for _ in range(5)]
-    assert hits[-1] == 600

@@ -1,4 +1,4 @@
-"""A cache bounded in bytes, with no lock, so it is safe under threads and across a fork.
+"""A cache bounded in bytes, which threads share and which stays usable after a fork.
 
 It forgets what was used longest ago, with one exception. When more chats take turns than fit, that
 rule alone would forget each just before its next turn, and every look-up would miss. So a key that
@@ -6,9 +6,11 @@ was forgotten does not get back in at once. It leaves a placeholder in the order
 the next time only if some entry is still older than that. The chats that fit then stay, and only
 the others cost more. This is the idea of the LIRS policy.
 
-A race can lose an entry or a count, and never gives a wrong value.
+Writers take turns, so the bound always holds. Readers take no lock, and only change the order.
 """
 
+import os
+import threading
 from collections import OrderedDict, deque
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
@@ -16,8 +18,9 @@ from itertools import compress
 from operator import methodcaller
 from typing import Any
 
-# A slot of the ordered dict, and the headers that `__sizeof__` leaves out.
-_ENTRY_BYTES = 250
+# An entry's slots in the two dicts, and the headers that `__sizeof__` leaves out.
+_ENTRY_BYTES = 300
+_PLACEHOLDER_BYTES = 200
 # For each so many bytes of the cache, the hash of one forgotten key is remembered.
 _BYTES_A_HASH = 2048
 _size_of = methodcaller("__sizeof__")
@@ -31,6 +34,11 @@ class Cache:
         self.bytes = 0
         # The oldest comes first. A placeholder has a key's hash for its key, and None for a value.
         self._entries: OrderedDict[Hashable, Any] = OrderedDict()
+        # What each entry was charged. It cannot be measured again, because a string's size grows
+        # when a library reads it as UTF-8.
+        self._costs: dict[Hashable, int] = {}
+        # Each process has its own lock, since a fork can come while another thread writes.
+        self._locks: dict[int, threading.Lock] = {}
         # The hashes of forgotten keys, in two generations.
         self._forgotten: set[int] = set()
         self._long_forgotten: set[int] = set()
@@ -57,8 +65,11 @@ class Cache:
         cost = _cost(key, value)
         if cost > self.max_bytes // 2:
             return
-        if self.bytes + cost <= self.max_bytes or self._make_room(hash(key), cost):
-            self._add(key, value, cost)
+        with self._locks.setdefault(os.getpid(), threading.Lock()):
+            if key in self._costs:
+                return
+            if self.bytes + cost <= self.max_bytes or self._make_room(hash(key), cost):
+                self._add(key, value, cost)
 
     def _make_room(self, trace: int, cost: int) -> bool:
         """Drop old entries for a key of this hash, unless it has to wait."""
@@ -66,32 +77,30 @@ class Cache:
             self._drop_oldest_placeholders()
             if trace not in self._entries:
                 self._remember(trace)
-                self._shrink_by(_cost(trace, None))
-                self._add(trace, None, _cost(trace, None))
+                self._shrink_by(_PLACEHOLDER_BYTES)
+                self._add(trace, None, _PLACEHOLDER_BYTES)
                 return False
         self._shrink_by(cost)
         return True
 
     def _add(self, key: Hashable, value: object, cost: int) -> None:
-        if self._entries.setdefault(key, value) is value:
-            self.bytes += cost
+        self._costs[key] = cost
+        self.bytes += cost
+        self._entries[key] = value
 
     def _shrink_by(self, cost: int) -> None:
-        try:
-            while self.bytes + cost > self.max_bytes:
-                key, value = self._entries.popitem(last=False)
-                self.bytes -= _cost(key, value)
-                if value is not None:
-                    self._remember(hash(key))
-        except KeyError:
-            self.bytes = 0  # It is empty, so a race has spoiled the count.
+        while self._entries and self.bytes + cost > self.max_bytes:
+            key, value = self._entries.popitem(last=False)
+            self.bytes -= self._costs.pop(key)
+            if value is not None:
+                self._remember(hash(key))
 
     def _drop_oldest_placeholders(self) -> None:
-        # Another thread can change the entries meanwhile, which raises one of these.
-        with suppress(KeyError, RuntimeError):
+        # A reader can change the order between `iter` and `next`, which raises this.
+        with suppress(RuntimeError):
             while type(oldest := next(iter(self._entries), None)) is int:
                 del self._entries[oldest]
-                self.bytes -= _cost(oldest, None)
+                self.bytes -= self._costs.pop(oldest)
 
     def _remember(self, trace: int) -> None:
         if len(self._forgotten) > self.max_bytes // _BYTES_A_HASH:
