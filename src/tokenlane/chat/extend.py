@@ -7,10 +7,13 @@ new messages. If the second text goes on from the first, what follows the stand-
 import json
 import re
 import secrets
+from collections.abc import Callable
+from functools import cache
 from itertools import takewhile
 
 from msgspec.structs import replace
 
+from tokenlane import forks
 from tokenlane.chat.chat_format import ChatFormat
 from tokenlane.chat.conversation import Conversation
 from tokenlane.chat.guard import Guard
@@ -19,9 +22,7 @@ from tokenlane.chat.templates.probe import REASONING_FIELDS, Message
 from tokenlane.errors import InvalidInput
 from tokenlane.plain import plain_copy
 from tokenlane.prompt import Prompt, new_prompt, runs_of
-from tokenlane.reply.events import Transcript
-from tokenlane.reply.reader import ReplyReader, ReplyRules
-from tokenlane.reply.stream import Stops
+from tokenlane.tokenizer.core import Core
 from tokenlane.tokenizer.literals import any_of
 
 
@@ -143,12 +144,16 @@ def called_names(chat_format: ChatFormat, prompt: Prompt, sampled: list[int]) ->
     if not (reply_format and reply_format.calls):
         return set()
     prompt = new_prompt(runs_of(prompt), like=prompt, reply_format=reply_format)
-    # The caller may have sampled with any stops, so nothing ends the reply early here.
-    stops = Stops(min_tokens=len(sampled))
-    rules = ReplyRules(parse_tools=True, json_list=True)
-    reader = ReplyReader(chat_format.core, prompt, stops, rules)
-    transcript = Transcript(reader.read(sampled) + reader.end("stop"))
-    return {call.block.name for call in transcript.calls}
+    return _call_reader()(chat_format.core, prompt, sampled)
+
+
+@cache
+@forks.held_off()
+def _call_reader() -> Callable[[Core, Prompt, list[int]], set[str]]:
+    """The reply parser takes long to import, and a program that only renders never needs it."""
+    from tokenlane.reply.called_names import called_names
+
+    return called_names
 
 
 def end_tokens(chat_format: ChatFormat) -> set[str]:

@@ -1,7 +1,6 @@
 """Fetching a hub repository's small files into the Hugging Face cache."""
 
 import contextlib
-import logging
 import re
 from functools import partial
 from pathlib import Path
@@ -22,7 +21,6 @@ from tokenlane.model.weights import safetensors_header
 if TYPE_CHECKING:
     from tokenlane.model.hub_client import Repository
 
-_log = logging.getLogger("tokenlane")
 _ADDED_TOKENS = "added_tokens.json"
 _VIDEO_CONFIG = "video_preprocessor_config.json"
 _PART = r"\w[\w.+-]*"
@@ -84,7 +82,10 @@ def _report_unknown(name: str, unknown: list[str], failure: LoadError, accepted:
     gaps = f"The cached copy of {name} lacks {', '.join(unknown)}"
     if not accepted or "tokenizer_config.json" in unknown:
         raise LoadError(f"{gaps}, so its template or end ids could be wrong. {failure}") from None
-    _log.warning("%s. If the model has such files, load it once with the hub in reach.", gaps)
+    import logging  # Only a hub load needs it, and the hub's own library has imported it.
+
+    advice = "If the model has such files, load it once with the hub in reach."
+    logging.getLogger("tokenlane").warning("%s. %s", gaps, advice)
 
 
 def _usual_files(file: str | None) -> list[str]:
