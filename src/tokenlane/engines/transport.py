@@ -106,6 +106,7 @@ class _Connection(asyncio.Protocol):
 
     def __init__(self, idle: list["_Connection"]) -> None:
         self._idle = idle
+        self._loop = asyncio.get_running_loop()
         self._idle_since = 0.0
         self._parser = httptools.HttpResponseParser(self)
         self._waiter: asyncio.Future[None] | None = None
@@ -209,7 +210,7 @@ class _Connection(asyncio.Protocol):
     def _more(self) -> asyncio.Future[None]:
         if self._failure:
             raise self._failure
-        self._waiter = asyncio.get_running_loop().create_future()
+        self._waiter = self._loop.create_future()
         return self._waiter
 
     def _wake(self) -> None:
