@@ -45,6 +45,16 @@ def test_the_stream_has_anthropics_events_in_order(front):
     ]
 
 
+def test_the_list_of_models_fits_anthropics_types(front):
+    page = claude(front).models.list()
+    assert (page.has_more, page.first_id, page.last_id) == (False, "m", "m")
+    [listed] = page
+    for card in (listed, claude(front).models.retrieve("m")):
+        checked = anthropic.types.ModelInfo.model_validate(card.to_dict())
+        assert (checked.id, checked.display_name, checked.max_input_tokens) == ("m", "m", 8192)
+    assert "display_name" not in front.server.get("/v1/models/m").json()
+
+
 def test_each_ending_has_its_stop_reason(front):
     front.engine.says("One two three")
     assert create(front).stop_reason == "end_turn"

@@ -1,6 +1,6 @@
 """Every route of the server."""
 
-from tokenlane.server import page, status
+from tokenlane.server import models, page, status
 from tokenlane.server.api import any_tokenize, llama_cpp, retrieval, sglang, tei
 from tokenlane.server.api.messages import routes as messages
 from tokenlane.server.api.openai import routes as openai
@@ -20,5 +20,6 @@ ROUTES = [
     *messages.ROUTES,
     *retrieval.ROUTES,
     *page.ROUTES,
+    *models.ROUTES,
     *status.ROUTES,
 ]

@@ -1,11 +1,8 @@
 """The routes that describe the server and its model."""
 
-import time
 from contextlib import suppress
 from importlib import metadata
-from typing import Literal
 
-from msgspec import Struct
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.responses import Response
 
@@ -14,47 +11,7 @@ from tokenlane.errors import InvalidInput, PoolError
 from tokenlane.pool.pool import problem_of
 from tokenlane.server.api.fields import Object
 from tokenlane.server.routing import Call, Route
-from tokenlane.service.model import ServedModel
 from tokenlane.tokenizer.tokenizer import core_of
-
-
-class ModelCard(Struct, kw_only=True):
-    id: str
-    object: Literal["model"] = "model"
-    created: int
-    owned_by: str = "tokenlane"
-    root: str
-    parent: str | None
-    max_model_len: int | None
-    permission: tuple[Object, ...] = ()
-
-
-class ModelList(Struct, kw_only=True):
-    object: Literal["list"] = "list"
-    data: list[ModelCard]
-
-
-async def models(call: Call, _: None) -> ModelList:
-    """The names that the model is served under."""
-    await call.model.refresh()
-    names = [*call.model.settings.model_names, *call.model.adapters]
-    return ModelList(data=[_card(call.model, name) for name in names])
-
-
-async def one_model(call: Call, _: None) -> ModelCard:
-    """One entry of /v1/models."""
-    call.model.check_model(call.path_tail)
-    return _card(call.model, call.path_tail or call.model.name)
-
-
-def _card(model: ServedModel, name: str) -> ModelCard:
-    return ModelCard(
-        id=name,
-        created=int(time.time()),
-        root=model.name,
-        parent=model.name if name in model.adapters else None,
-        max_model_len=model.facts.context,
-    )
 
 
 async def tokenizer_info(call: Call, _: None) -> Object:
@@ -103,8 +60,6 @@ async def metrics(call: Call, _: None) -> Response:
 
 
 ROUTES = [
-    Route("GET", "/v1/models", models, response=ModelList),
-    Route("GET", "/v1/models/{id}", one_model, response=ModelCard),
     Route("GET", "/tokenizer_info", tokenizer_info, response=Object),
     Route("GET", "/health", health, public=True, media_types=()),
     Route("GET", "/ready", ready, public=True, media_types=()),
