@@ -159,7 +159,18 @@ def test_a_request_is_one_line_of_json_without_its_text(front):
     log = front.server.log.read_text()
     [line] = [json.loads(line) for line in log.splitlines() if "r-9" in line]
     assert (line["status"], line["prompt_tokens"], line["completion_tokens"]) == (200, 2, 4)
+    assert line["failed_with"] is None
     assert "secret" not in log
+
+
+def test_the_log_tells_a_stream_that_broke_off_from_a_whole_one(front):
+    front.engine.script = lambda body: [event([THE]), None]
+    body = {"prompt": "A", "stream": True}
+    front.server.post("/v1/completions", json=body, headers={"x-request-id": "broken-1"})
+    eventually(lambda: "broken-1" in front.server.log.read_text())
+    lines = front.server.log.read_text().splitlines()
+    [line] = [json.loads(line) for line in lines if "broken-1" in line]
+    assert (line["status"], line["failed_with"]) == (200, 502)
 
 
 def test_the_histograms_count_tokens(front):

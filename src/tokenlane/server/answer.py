@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 
 from starlette.types import Receive, Send
 
-from tokenlane.server.errors import Disconnected
+from tokenlane.server.errors import Disconnected, http_error
 from tokenlane.server.routing import Call
 from tokenlane.service.choice import Update
 from tokenlane.service.plan import Plan
@@ -117,6 +117,8 @@ class Answer:
             if update.error:
                 raise update.error
             await self._begin()
+        if update.error:
+            self._call.failed_with = http_error(update.error).status
         self._call.usage.add(update)
         events = self._unsent + self._writer.stream(update)
         self._unsent = b""

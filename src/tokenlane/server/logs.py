@@ -22,6 +22,7 @@ def log_request(call: Call, path: str, status: int, seconds: float) -> None:
         "traceparent": call.trace_headers().get("traceparent"),
         "path": path,
         "status": status,
+        "failed_with": call.failed_with,
         "seconds": round(seconds, 6),
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,

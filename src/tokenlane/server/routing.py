@@ -23,6 +23,7 @@ class Call:
 
     __slots__ = (
         "body_bytes",
+        "failed_with",
         "headers",
         "metrics",
         "model",
@@ -42,6 +43,8 @@ class Call:
         # What stands for the `{name}` at the end of a route's path.
         self.path_tail = ""
         self.usage = Usage()
+        # The status of an error that came after a stream had begun with 200.
+        self.failed_with: int | None = None
         request_id = self.headers.get(b"x-request-id")
         if not (request_id and _is_plain(request_id)):
             request_id = b"%016x" % random.getrandbits(64)
