@@ -5,10 +5,12 @@ from urllib.parse import quote
 
 from msgspec import Struct
 
-from tokenlane.chat.message_cache import JsonTools
+from tokenlane.chat.message_cache import JsonTools, decode
+from tokenlane.errors import InvalidInput
 from tokenlane.server.api.fields import Object
 from tokenlane.server.parts import encode
 from tokenlane.server.routing import Call
+from tokenlane.tool_definitions import check_tools, tool_name
 
 IGNORED_TOOLS_HEADER = "x-tokenlane-ignored-tools"
 _MAX_HEADER_CHARS = 1024
@@ -67,6 +69,17 @@ def function_tool(
 
 def tools_json(tools: list[Object]) -> JsonTools | None:
     return JsonTools(encode(tools)) if tools else None
+
+
+def only_allowed(tools: JsonTools | None, names: set[str]) -> JsonTools | None:
+    """The tools that a `tool_choice` of the type "allowed_tools" leaves in the prompt."""
+    offered = check_tools(decode(tools or b"null", "tools")) or []
+    if unknown := names - set(map(tool_name, offered)):
+        raise InvalidInput(
+            f"tool_choice allows {min(unknown)!r:.100}, which is not among the tools.",
+            param="tool_choice",
+        )
+    return tools_json([tool for tool in offered if tool_name(tool) in names])
 
 
 def name_ignored_tools(call: Call, names: Sequence[str]) -> None:

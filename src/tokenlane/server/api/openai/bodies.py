@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta
+from msgspec import Meta, Struct
 
 from tokenlane.server.api.fields import (
     Alternatives,
@@ -73,6 +73,21 @@ class GenerationBody(Body, kw_only=True):
     logprob_token_ids: Any = None
     return_tokens_as_token_ids: Any = None
     vllm_xargs: Any = None
+
+
+class NamedFunction(Struct):
+    name: str
+
+
+class AllowedTool(Struct):
+    function: NamedFunction
+
+
+class AllowedTools(Struct):
+    """What a `tool_choice` of the type "allowed_tools" holds."""
+
+    tools: list[AllowedTool]
+    mode: Literal["auto", "required"] = "auto"
 
 
 class ChatRequest(GenerationBody, kw_only=True):

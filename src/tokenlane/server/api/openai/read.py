@@ -4,11 +4,15 @@ from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any
 
-from tokenlane.chat.message_cache import JsonMessages
+import msgspec
+from msgspec import Raw
+
+from tokenlane.chat.message_cache import JsonMessages, JsonTools
 from tokenlane.errors import InvalidInput
 from tokenlane.reply.stream import Stops
+from tokenlane.server.api.chat_json import only_allowed
 from tokenlane.server.api.fields import Object, json_tools
-from tokenlane.server.api.openai.bodies import ChatRequest, CompletionRequest
+from tokenlane.server.api.openai.bodies import AllowedTools, ChatRequest, CompletionRequest
 from tokenlane.service.request import (
     Chat,
     Fit,
@@ -18,6 +22,7 @@ from tokenlane.service.request import (
     SamplingOptions,
     Texts,
 )
+from tokenlane.tool_definitions import ToolChoice
 
 # The keys of vLLM's `structured_outputs` that hold a grammar. Its other keys are options.
 GRAMMAR_KINDS: dict[str, GrammarKind] = {
@@ -52,11 +57,12 @@ def read_chat(body: ChatRequest, size: int) -> GenerationRequest:
     """`size` is the body's, in bytes."""
     if body.top_logprobs and not body.logprobs:
         raise InvalidInput("top_logprobs needs logprobs. Set that to true.", param="top_logprobs")
+    tools, tool_choice = read_tools(body.tools, body.tool_choice)
     chat = Chat(
         size=size,
         messages=JsonMessages(map(bytes, body.messages)),
-        tools=json_tools(body.tools),
-        tool_choice=body.tool_choice,
+        tools=tools,
+        tool_choice=tool_choice,
         add_generation_prompt=body.add_generation_prompt,
         continue_final_message=body.continue_final_message,
         reasoning_effort=body.reasoning_effort,
@@ -91,6 +97,22 @@ def read_chat(body: ChatRequest, size: int) -> GenerationRequest:
         priority=body.priority,
         foreign=_foreign(body) if has_rare else None,
     )
+
+
+def read_tools(
+    tools: Raw | None, choice: ToolChoice | None
+) -> tuple[JsonTools | None, ToolChoice | None]:
+    """The tools for the prompt, and the chat's `tool_choice`."""
+    if not (type(choice) is dict and choice.get("type") == "allowed_tools"):
+        return json_tools(tools), choice
+    try:
+        allowed = msgspec.convert(choice.get("allowed_tools"), AllowedTools)
+    except msgspec.ValidationError as error:
+        raise InvalidInput(
+            f"tool_choice.allowed_tools is not valid: {error!s:.300}", param="tool_choice"
+        ) from None
+    names = {tool.function.name for tool in allowed.tools}
+    return only_allowed(json_tools(tools), names), allowed.mode
 
 
 def read_completion(body: CompletionRequest, size: int) -> GenerationRequest:

@@ -7,10 +7,10 @@ from msgspec import Struct
 
 from tokenlane.chat.message_cache import JsonTools
 from tokenlane.errors import InvalidInput
-from tokenlane.server.api.chat_json import function_tool, tools_json
+from tokenlane.server.api.chat_json import function_tool, only_allowed, tools_json
 from tokenlane.server.api.fields import Object
 from tokenlane.server.parts import encode
-from tokenlane.tool_definitions import ToolChoice, tool_name
+from tokenlane.tool_definitions import ToolChoice
 
 # Models know only functions, so a tool that takes free text is one with this parameter.
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
@@ -91,15 +91,8 @@ def choose(tools: Tools, choice: str | Object | None) -> tuple[JsonTools | None,
         case None | str():
             return tools.json, choice
         case {"type": "allowed_tools", "tools": list(allowed)}:
-            names = set(map(_chosen_name, allowed))
-            if unknown := names - {None, *tools.origins}:
-                raise InvalidInput(
-                    f"tool_choice allows {unknown.pop()!r:.100}, which is not among the tools.",
-                    param="tool_choice",
-                )
-            offered = msgspec.json.decode(tools.json or b"[]")
-            kept = [tool for tool in offered if tool_name(tool) in names]
-            return tools_json(kept), str(choice.get("mode") or "auto")
+            names = set(filter(None, map(_chosen_name, allowed)))
+            return only_allowed(tools.json, names), str(choice.get("mode") or "auto")
     if name := _chosen_name(choice):
         return tools.json, {"type": "function", "function": {"name": name}}
     raise InvalidInput(

@@ -14,9 +14,8 @@ from tokenlane.server.api.fields import (
     RawListOrNull,
     RawObject,
     TokenId,
-    json_tools,
 )
-from tokenlane.server.api.openai.read import with_documents
+from tokenlane.server.api.openai.read import read_tools, with_documents
 from tokenlane.server.routing import Call, Route
 from tokenlane.service.limits import PromptLimits
 from tokenlane.service.prompts import Rendered
@@ -81,11 +80,12 @@ def _read(body: TokenizeRequest, size: int) -> Chat | Texts:
             add_special_tokens=body.add_special_tokens is not False,
             wants_spellings=bool(body.return_token_strs),
         )
+    tools, tool_choice = read_tools(body.tools, body.tool_choice)
     return Chat(
         size=size,
         messages=JsonMessages(map(bytes, body.messages)),
-        tools=json_tools(body.tools),
-        tool_choice=body.tool_choice,
+        tools=tools,
+        tool_choice=tool_choice,
         add_generation_prompt=body.add_generation_prompt,
         continue_final_message=body.continue_final_message,
         reasoning_effort=body.reasoning_effort,
