@@ -51,10 +51,15 @@ def with_transformers(model: str) -> float:
     return by_turns({"theirs": AutoTokenizer.from_pretrained(model).encode})["theirs"]
 
 
-def import_ms(statement: str) -> float:
-    code = f"import time; t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"
-    runs = [subprocess.check_output([sys.executable, "-c", code]) for _ in range(3)]
-    return 1e3 * statistics.median(map(float, runs))
+def import_ms(*statements: str) -> list[float]:
+    """The median of seven new processes for each statement, which take turns."""
+
+    def seconds(statement: str) -> float:
+        code = f"import time; t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"
+        return float(subprocess.check_output([sys.executable, "-c", code]))
+
+    runs = [list(map(seconds, statements)) for _ in range(7)]
+    return [1e3 * statistics.median(times) for times in zip(*runs, strict=True)]
 
 
 def thread_memory(model: str) -> tuple[float, float]:
@@ -85,7 +90,8 @@ def run(model: Path) -> Iterator[Row]:
         added, one = in_env(env, thread_memory, model)
         work = f"Memory that 8 threads add on {times['backend']}"
         yield Row(work, added, "one loaded tokenizer", one, "MiB", at_most=1)
-    theirs = in_env("beside", import_ms, "from transformers import AutoTokenizer")
-    for statement in ("import tokenlane", "from tokenlane import Tokenizer, Renderer"):
-        ours = in_env("beside", import_ms, statement)
+    statements = ("import tokenlane", "from tokenlane import Tokenizer, Renderer")
+    peer = "from transformers import AutoTokenizer"
+    theirs, *times = in_env("beside", import_ms, peer, *statements)
+    for statement, ours in zip(statements, times, strict=True):
         yield Row(f"`{statement}`", ours, "importing `AutoTokenizer`", theirs, "ms", times_less=10)
