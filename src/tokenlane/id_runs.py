@@ -58,7 +58,8 @@ class FrozenIds(list[int]):
 
 def join_ids(runs: Sequence[Run]) -> FrozenIds:
     ids = FrozenIds()
-    for run in runs:
+    # Two added tokens in a row have an empty run between them.
+    for run in filter(_count_of, runs):
         list.extend(ids, run.ids)
     return ids
 

@@ -138,7 +138,11 @@ def _encode(
         parts = [slots.expand("".join(parts))]
     runs = chat_format.encode(parts, conversation, guard)
     texts = [guard.untag("".join(parts))[0]] if guard.tag else parts
-    return texts, runs, slots.locate(join_ids(runs)) if slots else ()
+    if slots is None:
+        return texts, runs, ()
+    # Each token of an image is a run of its own. So many are slow to join, so that is done once.
+    ids = join_ids(runs)
+    return texts, [Run.of(ids)], slots.locate(ids)
 
 
 def _lead(chat_format: ChatFormat) -> str:
