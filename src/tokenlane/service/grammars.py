@@ -22,6 +22,7 @@ from tokenlane.reply.turn import last_ids
 from tokenlane.service.json_calls import calls_schema, in_terms_of_tools
 from tokenlane.service.own_calls import (
     WrittenCalls,
+    has_strict,
     is_better_as_list,
     is_strict,
     with_free_arguments,
@@ -56,7 +57,7 @@ def needs_constraint(request: GenerationRequest, prompt: Prompt) -> bool:
     if request.grammars or (type(chat) is Chat and chat.tool_choice and chat.must_call):
         return True
     tools = tools_of(prompt)
-    return tools is not None and any(map(is_strict, tools))
+    return tools is not None and has_strict(tools)
 
 
 class Grammars:

@@ -1,5 +1,7 @@
 """Tool calls in the model's own format, under a grammar in the notation that an engine takes."""
 
+from itertools import repeat
+from operator import is_
 from typing import Any, NamedTuple
 
 from tokenlane.constraints.calls.grammar import CallGrammar, Notation
@@ -55,6 +57,13 @@ def write_calls(
 
 def is_strict(tool: Tool) -> bool:
     return function_of(tool).get("strict") is True
+
+
+def has_strict(tools: list[Tool]) -> bool:
+    """Whether any tool `is_strict`. Every request with tools asks, so it has no loop in Python."""
+    functions = map(dict.get, tools, repeat("function"), tools)
+    flags = map(dict.get, functions, repeat("strict"))
+    return any(map(is_, flags, repeat(True)))
 
 
 def with_free_arguments(tool: Tool) -> Tool:

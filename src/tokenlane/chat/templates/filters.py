@@ -61,7 +61,8 @@ def _tojson(
     sort_keys: bool = False,
 ) -> Any:
     """Unlike Jinja's own, it keeps key order and escapes neither HTML nor non-ASCII text."""
-    if isinstance(value, Iterator):  # As after `map`.
+    # `map` gives an iterator. The test for one is slow, and most values are dicts.
+    if type(value) is not dict and isinstance(value, Iterator):
         value = [context.budget.made(item) for item in value]
     options = (ensure_ascii, indent, separators, sort_keys)
     if (indent or separators) and (len(repr(options)) > 80 or indent not in _INDENTS):
