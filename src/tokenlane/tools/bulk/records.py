@@ -1,7 +1,9 @@
 """The shapes in which data sets keep a text, a chat or a preference, each to one `Record`."""
 
 import json
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from tokenlane.errors import InvalidInput
 
@@ -27,7 +29,7 @@ _SHAREGPT_ROLES = {"human": "user", "observation": "tool", "function_response": 
 _SHAREGPT_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model"), "assistant")
 
 
-class Record(NamedTuple):
+class Record(Struct, frozen=True):
     # It is None for a preference whose answers each hold the prompt too.
     content: Content | None
     # What follows the content: nothing, a completion, or a chosen and a rejected answer.

@@ -110,9 +110,8 @@ def _row(renderer: Renderer, record: Record, recipe: Recipe) -> tuple[Row, list[
     """The row without its id, and the length of each sequence in it."""
     if "tools" in record.fields and not isinstance(record.content, str):
         tools = parse_nested_json(record.fields["tools"], '"tools"')
-        record = record._replace(fields=record.fields | {"tools": tools})
-    is_answered = bool(record.answers) or _ends_with_a_reply(record)
-    if recipe.makes == "labels" or (recipe.makes == "counts" and is_answered):
+        record = msgspec.structs.replace(record, fields=record.fields | {"tools": tools})
+    if recipe.makes == "labels" or (recipe.makes == "counts" and _is_answered(record)):
         return _training_row(renderer, record, recipe)
     if record.content is None:
         raise InvalidInput(f"It has two answers and no prompt. {_FOR_TRAINING}")
@@ -153,7 +152,13 @@ def _written(row: Row, record: Record) -> bytes:
         raise InvalidInput("Its id has half of a surrogate pair. Fix it.") from None
 
 
+def _is_answered(record: Record) -> bool:
+    return bool(record.answers) or _ends_with_a_reply(record)
+
+
 def _ends_with_a_reply(record: Record) -> bool:
+    if isinstance(record.content, str):
+        return False
     if not record.content or record.fields.get("continue_final_message"):
         return False
     return role_of(record.content[-1]) == "assistant"
