@@ -4,30 +4,22 @@ import statistics
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 
-from benchmarks.harness import Row, in_env, real_text
+from benchmarks.harness import Row, in_env, median_ms_by_turns, real_text
 from tokenlane import Tokenizer
 
 SIZE = 32_000
 
 
 def by_turns(calls: dict[str, Callable[[str], list[int]]]) -> dict[str, float]:
-    """Median milliseconds. Every call sees every text once, and none is always first."""
-    text, times = real_text(), {name: [] for name in calls}
-    for number, at in enumerate(range(0, len(text) - SIZE, SIZE)):
-        order = list(calls)[:: 1 if number % 2 else -1]
-        for name in order:
-            piece = text[at : at + SIZE]
-            start = time.perf_counter()
-            calls[name](piece)
-            times[name].append(time.perf_counter() - start)
-    return {name: 1e3 * statistics.median(values[1:]) for name, values in times.items()}
+    text = real_text()
+    pieces = (text[at : at + SIZE] for at in range(0, len(text) - SIZE, SIZE))
+    return median_ms_by_turns(calls, pieces)
 
 
 def against_bare_backend(model: str) -> dict[str, float]:

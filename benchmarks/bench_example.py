@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.bench_render import TURN, growing_chat
-from benchmarks.harness import Row, in_env, median_seconds
+from benchmarks.harness import Row, in_env, median_ms_by_turns, median_seconds
 from benchmarks.workloads import Chat, agent_turns, short_chats
 from tokenlane import Renderer, Tokenizer
 
@@ -30,16 +30,12 @@ def chats(work: str) -> list[Chat]:
 
 def ours(model: str, work: str, template: str | None = None) -> dict[str, float]:
     renderer = Renderer(Tokenizer.load(model), chat_template=template, cache_bytes=0)
-    first, *others = chats(work)
-    renderer.example(**first)
 
     def render(chat: Chat) -> list[int]:
         return renderer.render(**chat, add_generation_prompt=False).ids
 
-    return {
-        "render": 1e3 * median_seconds(render, others),
-        "example": 1e3 * median_seconds(lambda chat: renderer.example(**chat), others),
-    }
+    calls = {"render": render, "example": lambda chat: renderer.example(**chat)}
+    return median_ms_by_turns(calls, chats(work))
 
 
 def with_transformers(model: str, work: str) -> float:

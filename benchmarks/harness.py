@@ -66,6 +66,21 @@ def median_seconds(function: Callable[[Any], object], inputs: Iterable[Any]) -> 
     return statistics.median(times)
 
 
+def median_ms_by_turns(
+    calls: dict[str, Callable[[Any], object]], inputs: Iterable[Any]
+) -> dict[str, float]:
+    """Every call gets every input once, and none is always first. The first input warms up."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    order = list(calls)
+    for item in inputs:
+        order.reverse()
+        for name in order:
+            start = time.perf_counter()
+            calls[name](item)
+            times[name].append(time.perf_counter() - start)
+    return {name: 1e3 * statistics.median(values[1:]) for name, values in times.items()}
+
+
 def data(*parts: str) -> Path | None:
     """A file of the public test data, if it is at hand."""
     root = os.environ.get("TOKENLANE_TEST_DATA")
