@@ -28,11 +28,11 @@ chat: $(ENVS)/chat/.ready
 test: test-$(LIGHT) test-backends
 
 # The tests that use transformers, or whose results could depend on the tokenizer's backend.
-NEAR_BACKENDS := tests/tokenizer tests/model tests/formats tests/integrations tests/test_manual.py \
+NEAR_BACKENDS := tests/tokenizer tests/model tests/reply/formats tests/integrations tests/test_manual.py \
 	tests/chat/test_against_transformers.py tests/chat/test_control_tokens.py \
 	tests/chat/test_examples.py tests/chat/test_images.py tests/chat/test_long_chats.py \
 	tests/chat/test_segment_cache.py tests/pool/test_fork.py tests/pool/test_pool.py \
-	tests/tools/test_doctor.py
+	tests/diagnosis/test_doctor.py
 test-backends: $(ENVS)/beside/.ready
 	$(ENVS)/beside/bin/$(PYTEST) $(NEAR_BACKENDS) $(ARGS)
 

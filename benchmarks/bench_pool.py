@@ -16,8 +16,8 @@ from pathlib import Path
 from benchmarks.harness import Row, in_env, real_text
 from tests.serving import serve
 from tokenlane import Tokenizer, TokenizerPool
-from tokenlane.tools.bulk.job import BulkJob, Files
-from tokenlane.tools.bulk.rows import Recipe
+from tokenlane.datasets.job import BulkJob, Files
+from tokenlane.datasets.rows import Recipe
 
 THREADS = 8
 OPTIONS = [{}, {"max_length": 256}, {"add_special_tokens": False}, {"max_length": 1024}]

@@ -33,7 +33,9 @@ def test_importing_does_nothing():
 
 
 def test_a_program_that_only_renders_does_not_import_the_reply_parser():
-    code = "import sys; from tokenlane import Renderer; print('tokenlane.reply' in sys.modules)"
+    code = (
+        "import sys; from tokenlane import Renderer; print('tokenlane.reply.parser' in sys.modules)"
+    )
     assert run(sys.executable, "-c", code) == "False\n"
 
 

@@ -1,27 +1,28 @@
 """Everything between text and token ids in an LLM server.
 
-Importing this package does nothing: each name loads its module on first use.
+Importing this package starts and loads nothing: each name loads its module on first use.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 from tokenlane.errors import EngineError, InvalidInput, LoadError, PoolError, TokenlaneError
+from tokenlane.stored import old_pickles as _old_pickles
 
 if TYPE_CHECKING:
     from tokenlane.chat.masks.example import Example
     from tokenlane.chat.renderer import Renderer
-    from tokenlane.constraints.bad_words import BadWords, bad_word_ids
-    from tokenlane.constraints.compiler import GrammarCompiler
-    from tokenlane.constraints.matcher import Matcher
+    from tokenlane.diagnosis.inspection import ModelReport, inspect_model
     from tokenlane.engines.engine import Engine, Sampling, Step
-    from tokenlane.formats import ReplyFormat
+    from tokenlane.grammar.bad_words import BadWords, bad_word_ids
+    from tokenlane.grammar.compiler import GrammarCompiler
+    from tokenlane.grammar.matcher import Matcher
     from tokenlane.pool.pool import TokenizerPool
     from tokenlane.prompt import Prompt
     from tokenlane.reply.detokenizer import Detokenizer
+    from tokenlane.reply.formats.format import ReplyFormat
     from tokenlane.reply.reply_stream import ReplyStream
     from tokenlane.tokenizer.tokenizer import Tokenizer
-    from tokenlane.tools.inspection import ModelReport, inspect_model
 
 __all__ = [
     "BadWords",
@@ -49,24 +50,26 @@ __all__ = [
 ]
 
 _HOMES = {
-    "BadWords": "constraints.bad_words",
+    "BadWords": "grammar.bad_words",
     "Detokenizer": "reply.detokenizer",
     "Engine": "engines.engine",
     "Example": "chat.masks.example",
-    "GrammarCompiler": "constraints.compiler",
-    "Matcher": "constraints.matcher",
-    "ModelReport": "tools.inspection",
+    "GrammarCompiler": "grammar.compiler",
+    "Matcher": "grammar.matcher",
+    "ModelReport": "diagnosis.inspection",
     "Prompt": "prompt",
     "Renderer": "chat.renderer",
-    "ReplyFormat": "formats",
+    "ReplyFormat": "reply.formats.format",
     "ReplyStream": "reply.reply_stream",
     "Sampling": "engines.engine",
     "Step": "engines.engine",
     "Tokenizer": "tokenizer.tokenizer",
     "TokenizerPool": "pool.pool",
-    "bad_word_ids": "constraints.bad_words",
-    "inspect_model": "tools.inspection",
+    "bad_word_ids": "grammar.bad_words",
+    "inspect_model": "diagnosis.inspection",
 }
+
+_old_pickles.add_old_modules()
 
 
 def __dir__() -> list[str]:

@@ -1,16 +1,100 @@
-"""`Prompt` and `Media`: what an engine is given, and what a reply starts from."""
+"""`Prompt` and `Media`: what an engine is given, and what a reply starts from.
+
+A prompt keeps its ids as the runs that the segment cache shares.
+"""
 
 import builtins
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, NoReturn, TypedDict, Unpack
 
-from tokenlane.formats import ReplyFormat, resolve_format
-from tokenlane.id_runs import Run, join_ids, join_json, total
+import msgspec
+
+from tokenlane import stored
 from tokenlane.model.pipeline import MAX_TOKEN_ID
 from tokenlane.plain import plain_copy
+from tokenlane.reply.formats.detect import resolve_format
+from tokenlane.reply.formats.format import ReplyFormat
+from tokenlane.stored import old_pickles
 from tokenlane.tokenizer.checks import check_ids
-from tokenlane.tool_definitions import Tool, check_tools
+from tokenlane.tools import Tool, check_tools
+
+_encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder(list[int]).decode
+
+
+class Run(msgspec.Struct, frozen=True, gc=False):
+    """Consecutive ids as JSON, with a comma before each, ready to be joined."""
+
+    json: bytes
+    count: int
+    # The same ids as numbers. A server passes only the JSON on, so its cache does without these.
+    numbers: Sequence[int] | None = None
+
+    @classmethod
+    def of(cls, ids: Sequence[int]) -> "Run":
+        return cls(json_of(ids), len(ids), ids)
+
+    @property
+    def ids(self) -> Sequence[int]:
+        return _decode(b"[%b]" % self.json[1:]) if self.numbers is None else self.numbers
+
+    def __sizeof__(self) -> int:
+        return len(self.json) + (0 if self.numbers is None else 8 * self.count)
+
+
+def json_of(ids: Sequence[int]) -> bytes:
+    return b"," + _encode(ids)[1:-1] if ids else b""
+
+
+_json_of = attrgetter("json")
+_count_of = attrgetter("count")
+
+
+class FrozenIds(list[int]):
+    """A real list, so that every library takes it, which refuses to change."""
+
+    __slots__ = ()
+
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError("A prompt's ids cannot be changed. Change a copy: list(prompt.ids).")
+
+    append = extend = insert = pop = remove = clear = sort = reverse = _refuse
+    __setitem__ = __delitem__ = __imul__ = _refuse
+
+    def __iadd__(self, other: Iterable[int]) -> list[int]:  # type: ignore[override, misc]
+        return [*self, *other]
+
+    __reduce__ = stored.reduce
+
+
+def join_ids(runs: Sequence[Run]) -> FrozenIds:
+    ids = FrozenIds()
+    # Two added tokens in a row have an empty run between them.
+    for run in filter(_count_of, runs):
+        list.extend(ids, run.ids)
+    return ids
+
+
+def join_json(runs: Sequence[Run]) -> bytes:
+    """The JSON array of all the ids, without touching one of them."""
+    parts = [b"[", *filter(None, map(_json_of, runs)), b"]"]
+    parts[1] = parts[1].removeprefix(b",")
+    return b"".join(parts)
+
+
+def total(runs: Sequence[Run]) -> int:
+    count: int = sum(map(_count_of, runs))
+    return count
+
+
+def merged(runs: Sequence[Run]) -> Run:
+    """One run for several. It has numbers if they all do."""
+    json = b"".join(map(_json_of, runs))
+    if any(run.numbers is None for run in runs):
+        return Run(json, total(runs))
+    return Run(json, total(runs), tuple(join_ids(runs)))
 
 
 @dataclass(frozen=True)
@@ -23,6 +107,8 @@ class Media:
     hash: str
     bytes: builtins.bytes = field(repr=False)
     modality: str = "image"
+
+    __reduce__ = stored.reduce
 
 
 class Prompt:
@@ -104,27 +190,11 @@ class Prompt:
     def __repr__(self) -> str:
         return f"<Prompt of {count_ids(self)} ids, ending in {self.text[-40:]!r}>"
 
-    def __getstate__(self) -> dict[str, Any]:
-        """These keys are a stored format, so they do not follow the attributes' names."""
-        return {
-            "_runs": list(self.ids),
-            "text": self.text,
-            "media": self.media,
-            "reply_format": self.reply_format,
-            "dropped": self.dropped,
-            "tools": self._tools,
-            "_request": self._conversation,
-            "_sampled": self._sampled,
-        }
+    __reduce__ = stored.reduce
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        fields = dict(state)
-        fields["_runs"] = [Run.of(state["_runs"])]
-        fields["_count"] = len(state["_runs"])
-        fields["_texts"] = [fields.pop("text", "")]
-        fields["_tools"] = fields.pop("tools", None)
-        fields["_conversation"] = fields.pop("_request", None)
-        self.__dict__.update(fields)
+        """Only a pickle of an earlier release calls this."""
+        vars(self).update(vars(old_pickles.read_prompt(state)))
 
 
 class PromptFields(TypedDict, total=False):

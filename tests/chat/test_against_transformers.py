@@ -6,10 +6,10 @@ import pytest
 from tests.chat.helpers import TOOL, calls, renderer, result, says, with_template
 from tests.support import DATA_MODELS, conversations, data_files, folder, needs_transformers
 from tokenlane import InvalidInput
-from tokenlane.chat.conversation import conversation_of
-from tokenlane.chat.history import arrange
+from tokenlane.chat.messages.conversation import conversation_of
+from tokenlane.chat.messages.repairs import arrange
+from tokenlane.chat.messages.tool_forms import simpler_forms
 from tokenlane.chat.renderer import chat_format_of
-from tokenlane.chat.tools import simpler_forms
 
 pytestmark = needs_transformers
 CHATS = ("bfcl", "mt-bench", "swe-agent", "tau-bench-airline")

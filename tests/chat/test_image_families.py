@@ -15,7 +15,7 @@ from tests.model.writers import tiny_folder
 from tests.support import data
 from tokenlane import InvalidInput, Renderer, Tokenizer
 from tokenlane.chat.media.layouts import layout_of
-from tokenlane.engines.images import with_markers
+from tokenlane.engines.image_markers import with_markers
 from tokenlane.tokenizer.tokenizer import core_of
 
 PIXTRAL = {"image_token": "[IMG]", "break_token": "[IMG_BREAK]", "end_token": "[IMG_END]"}

@@ -14,7 +14,7 @@ from tests.support import data, folder, load, needs_transformers
 from tokenlane import InvalidInput, Renderer, Tokenizer
 from tokenlane.chat.chat_format import ChatFormat
 from tokenlane.chat.media.layouts import LAYOUTS
-from tokenlane.chat.truncation import truncate
+from tokenlane.generation.prompts import truncate
 
 IMAGE_ID = 49190
 SIZES = [

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from tests.chat.helpers import TOOL, calls, result, says
 from tests.support import load, tricky_text
 from tokenlane import InvalidInput, Renderer
-from tokenlane.chat import message_cache, segments
-from tokenlane.chat.message_cache import JsonMessages, JsonTools
+from tokenlane.chat.encoding import segments
+from tokenlane.chat.messages import conversation as message_cache
+from tokenlane.chat.messages.conversation import JsonMessages, JsonTools
 from tokenlane.chat.renderer import store_of
 from tokenlane.prompt import count_ids, ids_json
 from tokenlane.tokenizer.tokenizer import core_of

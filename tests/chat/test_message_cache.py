@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from tests.chat.helpers import TOOL, calls, renderer, result, says
 from tests.support import load
 from tokenlane import InvalidInput, Renderer
-from tokenlane.chat import message_cache
-from tokenlane.chat.message_cache import JsonMessages, JsonTools
+from tokenlane.chat.messages import conversation as message_cache
+from tokenlane.chat.messages.conversation import JsonMessages, JsonTools
 
 MESSAGES = [
     *(says("system", "Be brief."), says("developer", "<think>"), says("user", "Hi")),

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tests.chat.helpers import says
 from tests.support import BACKENDS, MODELS, folder, load, tricky_text
 from tokenlane import Renderer, Tokenizer
-from tokenlane.chat import segments
+from tokenlane.chat.encoding import segments
 from tokenlane.chat.renderer import store_of
 from tokenlane.prompt import ids_json
 from tokenlane.tokenizer.tokenizer import core_of

@@ -12,13 +12,13 @@ from tests.engines.replay import event, events
 from tests.engines.serving import QUESTION, eventually, replayed
 from tests.support import folder, load
 from tokenlane import InvalidInput, Renderer, Step, TokenizerPool
+from tokenlane.api.completions.bodies import CompletionRequest
+from tokenlane.api.completions.routes import text_completion
+from tokenlane.api.route import Call
 from tokenlane.engines.table import make_engine
-from tokenlane.server.api.openai.bodies import CompletionRequest
-from tokenlane.server.api.openai.routes import text_completion
-from tokenlane.server.metrics import Metrics
-from tokenlane.server.routing import Call
-from tokenlane.service.model import ServedModel
-from tokenlane.service.settings import EngineSettings, Settings
+from tokenlane.generation.model import ServedModel
+from tokenlane.generation.settings import EngineSettings, Settings
+from tokenlane.server.relay import Relay
 
 THE, BLUE = 504, 4461
 FOR_EVER = 300.0
@@ -169,8 +169,8 @@ def test_a_reader_that_stalls_holds_the_engine_back_and_loses_nothing():
                 sent.append(message.get("body", b""))
 
             body = CompletionRequest(prompt=[1], max_tokens=None, stream=True)
-            answer = await text_completion(Call(model, Metrics(model), []), body)
-            await answer.run(asyncio.Event().wait, send)
+            call = Call(model, [])
+            await Relay(call, await text_completion(call, body)).run(asyncio.Event().wait, send)
             return model.link.engine.steps, b"".join(sent).split(b"data: ")[1:]
 
     steps, (*chunks, error, _done) = asyncio.run(stall())

@@ -4,11 +4,10 @@ import pytest
 
 from tests.support import load
 from tokenlane import Prompt
-from tokenlane.formats.table import FORMATS
-from tokenlane.reply.deltas import message_of
-from tokenlane.reply.events import Transcript
+from tokenlane.reply.detokenizer import Stops
+from tokenlane.reply.events import Transcript, message_of
+from tokenlane.reply.formats.table import FORMATS
 from tokenlane.reply.reader import ReplyReader, ReplyRules
-from tokenlane.reply.stream import Stops
 from tokenlane.tokenizer.tokenizer import core_of
 
 TOOLS = [{"type": "function", "function": {"name": "find"}}]

@@ -7,11 +7,11 @@ from PIL import Image
 
 from tests.support import load
 from tokenlane import Renderer, TokenizerPool
-from tokenlane.chat.message_cache import JsonMessages
-from tokenlane.service import model as model_module
-from tokenlane.service.limits import PromptLimits
-from tokenlane.service.request import Chat
-from tokenlane.service.settings import Settings
+from tokenlane.chat.messages.conversation import JsonMessages
+from tokenlane.generation import model as model_module
+from tokenlane.generation.prompts import PromptLimits
+from tokenlane.generation.request import Chat
+from tokenlane.generation.settings import Settings
 
 
 def test_tiny_images_weigh_what_they_expand_to(monkeypatch):

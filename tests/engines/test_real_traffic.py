@@ -13,12 +13,12 @@ from tests.engines.replay import ReplayEngine, events
 from tests.engines.test_remote import generate, ids_of
 from tests.support import load
 from tokenlane import EngineError
-from tokenlane.engines.engine import Busy
+from tokenlane.api.logprobs import chat_entries
 from tokenlane.engines.http import Http
 from tokenlane.engines.llama_cpp import LlamaCppEngine
 from tokenlane.engines.vllm import VllmEngine
-from tokenlane.server.api.openai.logprobs import chat_entries
-from tokenlane.service.choice import Score
+from tokenlane.errors import Unavailable
+from tokenlane.generation.run import Score
 
 THE = 504
 FAILURES = "tokenlane_engine_failures_total"
@@ -129,7 +129,7 @@ def test_llama_cpps_last_event_gives_its_cached_tokens(replay):
 def test_llama_cpps_shared_context_running_out_is_a_503(replay):
     error = b'data: {"error": {"code": 500, "message": "Context size has been exceeded."}}\n\n'
     replay.script = lambda body: [error]
-    with pytest.raises(Busy, match="slots share"):
+    with pytest.raises(Unavailable, match="slots share"):
         generate(LlamaCppEngine, replay)
 
 

@@ -249,7 +249,7 @@ def test_an_engine_that_returns_busy_has_its_vocabulary_checked_later(replay, mo
         engine = VllmEngine(replay.url)
 
         async def fails(cause):
-            with pytest.raises(EngineError, match=cause):
+            with pytest.raises(TokenlaneError, match=cause):
                 await anext(engine.generate(PROMPT, Sampling()))
 
         await engine.start(replay.tokenizer)

@@ -11,7 +11,7 @@ from tests.engines.serving import replayed
 from tests.serving import serve
 from tests.support import folder, load, tricky_text
 from tokenlane import Renderer
-from tokenlane.service.rerank import RerankRequest, fitted_pairs
+from tokenlane.generation.embeddings import Reranking, fitted_pairs
 
 CONTEXT = 16
 
@@ -133,7 +133,7 @@ def test_the_engine_gets_text_that_is_cut_to_fit(bert):
 @settings(max_examples=60)
 @given(tricky_text(), tricky_text(), st.integers(6, 20), st.sampled_from(["bert", "roberta"]))
 def test_a_cut_pair_fits_when_an_engine_encodes_it_again(query, document, limit, name):
-    request = RerankRequest(query=query, documents=[document])
+    request = Reranking(query=query, documents=[document])
     [pair] = fitted_pairs(Renderer(load(name)), request, limit)
     assert query.startswith(pair.query)
     assert document.startswith(pair.document)

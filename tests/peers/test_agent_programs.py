@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.api import agent
 from tests.engines.replay import ReplayEngine
 from tests.peers.isolated import ENVS, LOOPBACK_ONLY
-from tests.protocols import agent
 from tests.serving import serve
 from tests.support import folder, load
 

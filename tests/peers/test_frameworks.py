@@ -4,10 +4,10 @@ import asyncio
 
 import pytest
 
+from tests.api import agent
+from tests.api.agent import ANSWER, ASK
 from tests.engines.replay import event
 from tests.engines.serving import replayed
-from tests.protocols import agent
-from tests.protocols.agent import ANSWER, ASK
 from tests.support import load
 
 pytestmark = pytest.mark.peers

@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from tests.formats.test_vectors import tiny
-from tests.formats.vectors import FAMILIES
+from tests.reply.formats.test_vectors import tiny
+from tests.reply.formats.vectors import FAMILIES
 from tests.reply.replies import TOOLS, encode, run, start
 from tests.support import folder
 

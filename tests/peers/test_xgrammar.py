@@ -5,12 +5,12 @@ import re
 
 import pytest
 
-from tests.constraints.calls import CALLING, TOOLS, random_walk, valid_calls, written
-from tests.formats.test_vectors import tiny
-from tests.formats.vectors import FAMILIES
+from tests.grammar.calls import CALLING, TOOLS, random_walk, valid_calls, written
+from tests.reply.formats.test_vectors import tiny
+from tests.reply.formats.vectors import FAMILIES
 from tests.reply.replies import TOOLS as VECTOR_TOOLS
 from tests.reply.replies import encode
-from tokenlane.formats.table import FORMATS
+from tokenlane.reply.formats.table import FORMATS
 
 pytestmark = pytest.mark.peers
 each_format = pytest.mark.parametrize("name", CALLING)

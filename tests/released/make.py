@@ -1,11 +1,13 @@
-"""Make the files in this folder. They stand for what users have stored, so never make them anew.
+"""Make the folder of a release. It stands for what users have stored, so it is made only once.
 
-From the root of the repository, with the source of release 37c3bcb in OLD:
+From the root of the repository, with that release's source in OLD and transformers installed:
 
-    PYTHONPATH=OLD/src python -m tests.released.make
+    PYTHONPATH=OLD/src python -m tests.released.make NAME
+
+`model/` is a tokenizer with one token for each byte and each marker, and one named chat template
+for each of the formats that the first release had.
 """
 
-import inspect
 import json
 import pickle
 import subprocess
@@ -14,90 +16,46 @@ import tempfile
 from pathlib import Path
 
 import tokenlane
-from tests.formats.vectors import BOTH, CALL_F, FAMILIES, marker_tokens
 from tests.released import samples, surface
 from tests.released.samples import HERE, MODEL
+from tests.reply.formats.vectors import BOTH, CALL_F, FAMILIES, THOUGHT
 from tests.reply.replies import TOOLS
 from tests.serving import serve
 
-TEMPLATE = (
-    "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}"
-    "{{ '<s>' + m.role + '\n' }}{% if m.content is string %}{{ m.content }}{% else %}"
-    "{% for p in m.content or [] %}{{ p.text if p.type == 'text' else '<image>' }}{% endfor %}"
-    "{% endif %}{{ '</s>' }}{% endfor %}"
-    "{% if add_generation_prompt %}{{ '<s>assistant\n' }}{% endif %}"
-)
+# One format for each way to write arguments.
+FORMATS = ["hermes", "glm", "gemma_4", "gpt_oss", "mistral", "python_list"]
 
 
-def write_model():
-    """One token for each byte and each marker, and one named chat template for each format."""
-    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    others = iter(range(256, 512))
-    vocab = {chr(byte if byte in printable else next(others)): byte for byte in range(256)}
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    special = ["<s>", "</s>", "<image>"]
-    added = [
-        {"id": 256 + at, "content": text, "special": text in special or "|" in text, **flags}
-        for at, text in enumerate([*special, *marker_tokens()])
-    ]
-    level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
-    templates = {"default": TEMPLATE} | {
-        name: f"{{# {' '.join(family.signs[0])} #}}{TEMPLATE}" for name, family in FAMILIES.items()
-    }
-    files = {
-        "tokenizer.json": {
-            "version": "1.0",
-            "added_tokens": added,
-            "pre_tokenizer": level | {"use_regex": True},
-            "decoder": level | {"use_regex": True},
-            "model": {"type": "BPE", "vocab": vocab, "merges": []},
-        },
-        "tokenizer_config.json": {
-            "eos_token": "</s>",
-            "chat_template": [{"name": name, "template": t} for name, t in templates.items()],
-        },
-        "config.json": {
-            "model_type": "llava",
-            "max_position_embeddings": 4096,
-            "vision_config": {"image_size": 28, "patch_size": 14},
-        },
-    }
-    MODEL.mkdir(exist_ok=True)
-    for name, content in files.items():
-        (MODEL / name).write_text(json.dumps(content, ensure_ascii=False) + "\n")
+def write_pickles(folder):
+    from tokenlane.integrations.transformers import AutoTokenizer
+
+    (folder / "pickles").mkdir()
+    values = samples.values() | {"adapter": AutoTokenizer.from_pretrained(samples.RELATIVE_MODEL)}
+    for name, value in values.items():
+        (folder / "pickles" / f"{name}.pickle").write_bytes(pickle.dumps(value))
 
 
-def write_pickles():
-    (HERE / "pickles").mkdir(exist_ok=True)
-    for name, value in samples.values().items():
-        (HERE / "pickles" / f"{name}.pickle").write_bytes(pickle.dumps(value))
-
-
-def write_bulk_output():
-    records = [{"text": "An owl 🦉", "id": 7}, "<s>", {"messages": samples.CHAT, "id": "é"}]
-    (HERE / "bulk_input.jsonl").write_text("".join(f"{json.dumps(r)}\n" for r in records))
-    files = ["--input", HERE / "bulk_input.jsonl", "--output", HERE / "bulk_output.jsonl"]
+def write_bulk_output(folder):
+    files = ["--input", HERE / "bulk_input.jsonl", "--output", folder / "bulk_output.jsonl"]
     subprocess.run([sys.executable, "-m", "tokenlane", "encode", MODEL, *files], check=True)
 
 
 def chat_cases():
     """The name of each case, what the model writes, and the request's own fields."""
-    for name, family in FAMILIES.items():
-        tools = {"tools": TOOLS} if family.replies[0].calls else {}
-        yield name, family.replies[0].text, {"chat_template": name, **tools}
-    text, name_last = (reply.text for reply in FAMILIES["hermes"].replies)
-    request = {"chat_template": "hermes", "tools": TOOLS}
-    named = {"type": "function", "function": {"name": "f"}}
-    yield "name_last", name_last, request
-    yield "required", text, request | {"tool_choice": "required"}
-    yield "named", name_last, request | {"tool_choice": named}
-    yield "required_as_list", f"[{BOTH}]", request | {"tool_choice": "required"}
-    yield "no_calls", text, request | {"tool_choice": "none"}
-    yield "stop", "<think>END</think>EN 🦉 END more", request | {"stop": ["END", "🦉!"]}
-    yield "plain_chat", "An 🦉 EN END more", {"stop": "END", "include_stop_str_in_output": True}
+    for name in FORMATS:
+        yield name, FAMILIES[name].replies[0].text, {"chat_template": name, "tools": TOOLS}
+    text = FAMILIES["hermes"].replies[0].text
+    forced = {"chat_template": "hermes", "tools": TOOLS, "tool_choice": "required"}
+    yield "required", text, forced
+    yield "required_as_list", f"{THOUGHT} [{BOTH}]", forced
+    yield "required_in_brackets", "[f(n=2)]", forced | {"chat_template": "python_list"}
+    either = forced | {"tool_choice": "auto", "response_format": {"type": "json_object"}}
+    yield "list_or_object", f"{THOUGHT}[{CALL_F}]", either
+    yield "object_or_list", f'{THOUGHT}{{"a": [1]}}', either
+    yield "stop", "<think>END</think>EN 🦉 END more", {"chat_template": "hermes", "stop": ["END"]}
 
 
-def record(server, tokenizer, name, text, route, request):
+def record(server, tokenizer, path, text, route, request):
     """Stream one id at a time, and keep each state that differs in more than its count."""
     steps, ids, choices, seen, state = [], [], [], set(), None
     for token_id in tokenizer.encode(text + "</s>"):
@@ -113,40 +71,43 @@ def record(server, tokenizer, name, text, route, request):
             ids, choices = [], []
     head = {"route": route, "request": request, "text": text, "version": state["version"]}
     lines = [json.dumps(line, separators=(",", ":")) for line in (head, *steps)]
-    (HERE / "states" / f"{name}.jsonl").write_text("\n".join(lines) + "\n")
+    path.with_suffix(".jsonl").write_text("\n".join(lines) + "\n")
 
 
-def write_states():
-    (HERE / "states").mkdir(exist_ok=True)
+def write_states(folder):
+    states = folder / "states"
+    states.mkdir()
     tokenizer, ask = tokenlane.Tokenizer.load(MODEL), {"messages": samples.CHAT}
     with serve(MODEL) as server:
         for name, text, request in chat_cases():
-            record(server, tokenizer, name, text, "chat", ask | request)
-        record(server, tokenizer, "text", "An 🦉 é", "text", {"prompt": "x"})
+            record(server, tokenizer, states / name, text, "chat", ask | request)
         request = {"prompt": "x", "stop": ["END", "🦉!"], "echo": True}
-        record(server, tokenizer, "text_stop", "EN 🦉 END more", "text", request)
+        record(server, tokenizer, states / "text_stop", "EN 🦉 END more", "text", request)
+    ask |= {"tools": TOOLS}
+    with serve(MODEL, "--reply-format", "minimax_m3") as server:
+        text = FAMILIES["minimax_m3"].replies[0].text
+        record(server, tokenizer, states / "minimax_m3", text, "chat", ask)
     with (
-        tempfile.TemporaryDirectory() as folder,
-        serve(samples.declaring_model(Path(folder))) as server,
+        tempfile.TemporaryDirectory() as copy,
+        serve(samples.declaring_model(Path(copy))) as server,
     ):
         text = f"<plan>Hm</plan>Ok🦉<use>{CALL_F}</use>"
-        record(server, tokenizer, "declared", text, "chat", ask | {"tools": TOOLS})
+        record(server, tokenizer, states / "declared", text, "chat", ask)
 
 
-def write_surface():
+def write_surface(folder):
     with serve(MODEL) as server:
         routes = surface.routes(server)
     parts = {"library": surface.library(), "commands": surface.commands(), "routes": routes}
     for name, part in parts.items():
         lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in sorted(part.items())]
-        (HERE / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+        (folder / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":
-    if "service/inspection" not in inspect.getfile(tokenlane.ModelReport):
-        sys.exit("Put the source of release 37c3bcb first on PYTHONPATH.")
-    write_model()
-    write_pickles()
-    write_bulk_output()
-    write_states()
-    write_surface()
+    release = HERE / sys.argv[1]
+    release.mkdir()
+    write_pickles(release)
+    write_bulk_output(release)
+    write_states(release)
+    write_surface(release)

@@ -1,4 +1,4 @@
-"""What `make.py` asked of the release, and the tests ask again. It uses only public names."""
+"""What `make.py` asked of a release, and the tests ask again. It uses only public names."""
 
 import json
 import shutil
@@ -8,6 +8,8 @@ import tokenlane
 from tests.reply.replies import TOOLS
 
 HERE = Path(__file__).parent
+# The folder of each release, oldest first.
+RELEASES = ["37c3bcb", "5f5dd08"]
 MODEL = HERE / "model"
 # A lazy tokenizer's pickle holds its path, so that path starts at the root of the repository.
 RELATIVE_MODEL = "tests/released/model"
@@ -46,6 +48,7 @@ def values():
     image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": PIXEL}}]}]
     long_chat = [*CHAT, {"role": "assistant", "content": "Hello " * 20}, *CHAT]
     bad_words = tokenlane.BadWords(tokenizer, ["owl", "é"])
+    answered = [*image, {"role": "assistant", "content": "Ok"}]
     return {
         "tokenizer": tokenizer,
         "lazy_tokenizer": tokenlane.Tokenizer.load(RELATIVE_MODEL, lazy=True),
@@ -61,6 +64,8 @@ def values():
             long_chat, max_prompt_tokens=60, overflow="drop_oldest"
         ),
         "prompt_from_ids": tokenlane.Prompt.from_ids([1, 2], tools=TOOLS, reply_format=own_format),
+        "prompt_extended": renderer.extend(renderer.render(CHAT), [*b"Ok", 257], CHAT),
+        "example": renderer.example(answered),
         "ids": renderer.render(CHAT).ids,
         "reply_format": own_format,
         "bad_words": bad_words,
@@ -76,7 +81,21 @@ def values():
             tokenlane.PoolError("d"),
             tokenlane.EngineError("e"),
         ],
+        "refusals": [
+            raised(renderer.render, long_chat, max_prompt_tokens=5),
+            raised(renderer.render, CHAT, chat_template="{{ 'a' * 10**10 }}"),
+            raised(tokenlane.GrammarCompiler(tokenizer).compile, json_schema={"not": {"const": 1}}),
+        ],
     }
+
+
+def raised(function, *args, **options):
+    """A real refusal is often of a class that only derives from a public one."""
+    try:
+        function(*args, **options)
+    except tokenlane.InvalidInput as error:
+        return error
+    raise AssertionError("It was not refused.")
 
 
 def declaring_model(folder):

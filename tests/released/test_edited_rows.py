@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import pytest
 
-from tests.formats.vectors import FAMILIES
 from tests.released.samples import MODEL
 from tests.released.test_states import read
+from tests.reply.formats.vectors import FAMILIES
 from tests.reply.replies import add_up, encode, start, summary
 from tokenlane import Tokenizer
-from tokenlane.formats.table import FORMATS
-from tokenlane.reply import saved
+from tokenlane.reply.formats.table import FORMATS
 from tokenlane.reply.reply_stream import reader_of
+from tokenlane.stored import states as saved
 
 NAMES = ["hermes", "qwen_xml", "glm", "dsml", "gemma_4", "gpt_oss", "kimi_k2"]
 
@@ -43,7 +43,7 @@ def test_a_state_of_today(name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_state_of_the_release(name):
-    tokenizer, steps = Tokenizer.load(MODEL), read(name)[1]
+    tokenizer, steps = Tokenizer.load(MODEL), read(f"37c3bcb/{name}")[1]
     for at, step in enumerate(steps):
         sent = [delta for earlier in steps[: at + 1] for delta in earlier["sent"]]
         rest = [token_id for later in steps[at + 1 :] for token_id in later["ids"]]

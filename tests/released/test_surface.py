@@ -1,14 +1,25 @@
-"""A program that was written against release 37c3bcb finds all that it names."""
+"""A program that follows the latest release's manual finds all that it names.
+
+What is gone or has changed counts as broken, unless the changelog's upgrade steps name it.
+"""
 
 import json
 
+import pytest
+
 from tests.released import surface
-from tests.released.samples import HERE, MODEL
+from tests.released.samples import HERE, MODEL, RELEASES
 from tests.serving import serve
 
 
 def released(name):
-    return json.loads((HERE / f"{name}.json").read_text())
+    return json.loads((HERE / RELEASES[-1] / f"{name}.json").read_text())
+
+
+def without_upgrade_step(names):
+    changelog = (HERE.parent.parent / "CHANGELOG.md").read_text()
+    steps = changelog.partition("### Upgrading")[2].partition("\n#")[0]
+    return [name for name in names if f"`{name}`" not in steps]
 
 
 def breaks(old, new):
@@ -33,23 +44,37 @@ def breaks(old, new):
 
 def test_each_name_is_there_and_takes_the_calls_that_it_took():
     old, new = released("library"), surface.library()
-    assert not old.keys() - new.keys()
-    faults = [
-        f"{name}: {fault}"
-        for name, parameters in old.items()
-        for fault in breaks(parameters or [], new[name] or [])
-    ]
-    assert not faults
+    faults = {name: list(breaks(old[name] or [], new.get(name) or [])) for name in old}
+    broken = [name for name in old if name not in new or faults[name]]
+    assert not {name: faults[name] for name in without_upgrade_step(broken)}
+
+
+@pytest.mark.parametrize(
+    ("new", "fault"),
+    [
+        ([], "a is gone"),
+        ([["b", "POSITIONAL_OR_KEYWORD", "0"], ["a", "POSITIONAL_OR_KEYWORD", "1"]], "a has moved"),
+        ([["a", "POSITIONAL_OR_KEYWORD", "2"]], "a has the default 2, not 1"),
+        (
+            [["a", "POSITIONAL_OR_KEYWORD", "1"], ["b", "KEYWORD_ONLY", None]],
+            "b is new and required",
+        ),
+    ],
+)
+def test_each_kind_of_break_is_seen(new, fault):
+    assert list(breaks([["a", "POSITIONAL_OR_KEYWORD", "1"]], new)) == [fault]
 
 
 def test_each_command_takes_the_flags_that_it_took():
     old, new = released("commands"), surface.commands()
-    assert {name: new.get(name) for name in old} == old
+    changed = [name.split()[-1] for name in old if new.get(name) != old[name]]
+    assert not without_upgrade_step(changed)
 
 
 def test_each_route_takes_the_fields_that_it_took():
     with serve(MODEL) as server:
         new = surface.routes(server)
     old = released("routes")
-    assert not old.keys() - new.keys()
-    assert not [(route, name) for route in old for name in old[route] if name not in new[route]]
+    gone = [route.split()[1] for route in old if route not in new]
+    gone += [name for route in old.keys() & new.keys() for name in {*old[route]} - {*new[route]}]
+    assert not without_upgrade_step(gone)

@@ -6,7 +6,7 @@ import random
 
 from tests.support import load
 from tokenlane import Prompt, ReplyStream
-from tokenlane.formats.table import FORMATS
+from tokenlane.reply.formats.table import FORMATS
 
 
 def tool(name, **types):

@@ -6,7 +6,7 @@ import pytest
 
 from tests.chat.helpers import says
 from tests.chat.test_built_in_templates import renderer
-from tests.constraints.calls import INVALID, TOOLS, VALID, allows, compiler, written
+from tests.grammar.calls import INVALID, TOOLS, VALID, allows, compiler, written
 from tests.reply.replies import encode, run
 from tests.reply.test_round_trip import one_of_each_shape
 from tokenlane import ReplyStream

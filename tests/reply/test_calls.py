@@ -18,10 +18,10 @@ from tests.reply.replies import (
 )
 from tests.support import load, tricky_text
 from tokenlane import InvalidInput
-from tokenlane.formats.patterns import words
-from tokenlane.formats.table import FORMATS
-from tokenlane.reply import saved
+from tokenlane.reply.formats.patterns import words
+from tokenlane.reply.formats.table import FORMATS
 from tokenlane.reply.reply_stream import reader_of
+from tokenlane.stored import states as saved
 
 # One call of `f` whose argument `s` is @, as JSON, or %, as bare text. Then one call of `g`.
 SAMPLES = {

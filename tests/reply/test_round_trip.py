@@ -8,8 +8,8 @@ import pytest
 from tests.reply.replies import with_marker_tokens
 from tests.reply.round_trip import renderer_for, round_trip, tokenizer_for, turns
 from tests.support import data_files
-from tokenlane.formats import detect_format
-from tokenlane.formats.table import FORMATS
+from tokenlane.reply.formats.detect import detect_format
+from tokenlane.reply.formats.table import FORMATS
 
 DOCS = Path(__file__).parents[2].joinpath("docs", "replies.md").read_text()
 each_template = pytest.mark.parametrize("template", data_files("templates/*.jinja"))

@@ -6,13 +6,13 @@ import re
 
 import pytest
 
-from tests.formats.vectors import FAMILIES, marker_tokens
 from tests.released.samples import MODEL
+from tests.reply.formats.vectors import FAMILIES, marker_tokens
 from tests.reply.replies import add_up, encode, run, start, summary, tool
 from tests.reply.test_calls import resume, save
 from tests.support import load
 from tokenlane import Tokenizer
-from tokenlane.formats.table import FORMATS
+from tokenlane.reply.formats.table import FORMATS
 
 TOOLS = [tool("find", q="string", n="integer"), tool("get-time.v2")]
 OWL, BOTH = ("find", {"q": "owl"}), ("find", {"q": "owl", "n": 2})

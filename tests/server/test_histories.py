@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from tests.serving import serve
 from tests.support import folder
+from tokenlane.api.completions.bodies import ChatRequest
 from tokenlane.server import histories
-from tokenlane.server.api.openai.bodies import ChatRequest
 
 decode = msgspec.json.Decoder(ChatRequest).decode
 ITEMS = st.sampled_from([{"role": "user", "content": "a"}, {"content": '"}, {'}, [1], 1, 12, "é"])

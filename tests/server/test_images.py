@@ -10,7 +10,7 @@ from tests.chat.test_images import asks, picture
 from tests.serving import serve
 from tests.support import folder
 from tokenlane import InvalidInput
-from tokenlane.service import images
+from tokenlane.generation import remote_images as images
 
 CHAT = "/v1/chat/completions/render"
 

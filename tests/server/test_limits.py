@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from tests.serving import serve
 from tests.support import folder, load
 from tokenlane import InvalidInput
-from tokenlane.server.api.openai.bodies import ChatRequest, CompletionRequest
-from tokenlane.server.api.vllm.tokenize import TokenizeRequest
-from tokenlane.service import long_runs
+from tokenlane.api.completions.bodies import ChatRequest, CompletionRequest
+from tokenlane.api.tokenize.vllm import TokenizeRequest
+from tokenlane.generation import prompts as long_runs
 
 HUGE = "The lamp, 20480 ways. " * 190_000
 

@@ -6,16 +6,25 @@ from functools import partial
 from msgspec import structs
 
 from tokenlane.chat.chat_format import ChatFormat
-from tokenlane.chat.conversation import Conversation, conversation_of
+from tokenlane.chat.encoding.guard import Guard
 from tokenlane.chat.extend import Bridge, called_names, end_tokens
-from tokenlane.chat.fitting import TooLong, TooMuchHistory, drop_oldest
-from tokenlane.chat.guard import Guard
 from tokenlane.chat.media.slots import Slots, find_images
-from tokenlane.chat.messages import normalise
+from tokenlane.chat.messages.conversation import Conversation, conversation_of
+from tokenlane.chat.messages.normalise import normalise
+from tokenlane.chat.messages.tool_forms import tools_for_template
+from tokenlane.chat.overflow import TooLong, drop_oldest
 from tokenlane.chat.templates.probe import Message
-from tokenlane.chat.tools import tools_for_template
-from tokenlane.id_runs import Run, join_ids
-from tokenlane.prompt import Media, Prompt, count_ids, new_prompt, runs_of, sampled_ranges
+from tokenlane.errors import TooMuchHistory
+from tokenlane.prompt import (
+    Media,
+    Prompt,
+    Run,
+    count_ids,
+    join_ids,
+    new_prompt,
+    runs_of,
+    sampled_ranges,
+)
 
 
 def assemble(

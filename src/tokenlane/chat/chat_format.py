@@ -6,22 +6,19 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from tokenlane.chat.calls_as_text import can_write_calls
-from tokenlane.chat.chunks import Chunker
-from tokenlane.chat.conversation import Conversation
-from tokenlane.chat.fitting import TooMuchHistory
-from tokenlane.chat.guard import Guard, Suspects
-from tokenlane.chat.history import arrange, take_turns
-from tokenlane.chat.markers import find_markers
+from tokenlane.chat.encoding.guard import Guard, Suspects, find_markers
+from tokenlane.chat.encoding.segments import Chunker, Job, Segmenter, SegmentStore
 from tokenlane.chat.media.slots import without_urls
-from tokenlane.chat.segments import Job, Segmenter, SegmentStore
+from tokenlane.chat.messages.conversation import Conversation
+from tokenlane.chat.messages.repairs import arrange, can_write_calls, take_turns
+from tokenlane.chat.messages.tool_forms import simpler_forms
 from tokenlane.chat.templates.budget import Overrun
 from tokenlane.chat.templates.probe import REASONING_FIELDS, SIMPLE_TOOL, Message, Traits, probe
 from tokenlane.chat.templates.template import Template
-from tokenlane.chat.tools import simpler_forms
-from tokenlane.errors import InvalidInput
-from tokenlane.formats import ReplyFormat, detect_format
-from tokenlane.id_runs import Run
+from tokenlane.errors import Avoidable, InvalidInput, TooMuchHistory
+from tokenlane.prompt import Run
+from tokenlane.reply.formats.detect import detect_format
+from tokenlane.reply.formats.format import ReplyFormat
 from tokenlane.tokenizer.core import Core
 
 # A template that passes its bounds on more messages than this is not itself to blame.
@@ -97,7 +94,9 @@ class ChatFormat:
             if isinstance(error, Overrun) and len(messages) > _MANY_MESSAGES:
                 raise TooMuchHistory(
                     f"This chat template cannot write {len(conversation.messages)} messages within "
-                    'its bounds. Drop older turns, or pass overflow="drop_oldest".',
+                    "its bounds.",
+                    'Drop older turns, or pass overflow="drop_oldest".',
+                    option="overflow",
                     param="messages",
                 ) from None
             raise InvalidInput(guard.untag(str(error))[0], param=error.param) from None
@@ -205,7 +204,9 @@ def _cut_at(text: str, sentinel: str) -> str:
 
 
 def _cannot_continue(reason: str) -> InvalidInput:
-    return InvalidInput(
-        f"The final message cannot be continued: it {reason}. Turn continue_final_message off.",
+    return Avoidable(
+        f"The final message cannot be continued: it {reason}.",
+        "Turn continue_final_message off.",
+        option="continue_final_message",
         param="continue_final_message",
     )

@@ -15,9 +15,9 @@ from msgspec.structs import replace
 
 from tokenlane import forks
 from tokenlane.chat.chat_format import ChatFormat
-from tokenlane.chat.conversation import Conversation
-from tokenlane.chat.guard import Guard
-from tokenlane.chat.messages import normalise
+from tokenlane.chat.encoding.guard import Guard
+from tokenlane.chat.messages.conversation import Conversation
+from tokenlane.chat.messages.normalise import normalise
 from tokenlane.chat.templates.probe import REASONING_FIELDS, Message
 from tokenlane.errors import InvalidInput
 from tokenlane.plain import plain_copy
@@ -151,7 +151,7 @@ def called_names(chat_format: ChatFormat, prompt: Prompt, sampled: list[int]) ->
 @forks.held_off()
 def _call_reader() -> Callable[[Core, Prompt, list[int]], set[str]]:
     """The reply parser takes long to import, and a program that only renders never needs it."""
-    from tokenlane.reply.called_names import called_names
+    from tokenlane.reply.reader import called_names
 
     return called_names
 

@@ -4,23 +4,30 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, Literal
 
+from tokenlane import stored
 from tokenlane.chat.assemble import assemble_fitting, assemble_next
 from tokenlane.chat.chat_format import ChatFormat
-from tokenlane.chat.conversation import Conversation, conversation_of, template_variables
-from tokenlane.chat.markers import special_tokens
+from tokenlane.chat.encoding.guard import special_tokens
+from tokenlane.chat.encoding.segments import SegmentStore
 from tokenlane.chat.masks.example import Example, Shares, example_of, shares_of, trained_messages
 from tokenlane.chat.masks.frames import Frames
-from tokenlane.chat.message_cache import JsonMessages, MessageCache
-from tokenlane.chat.segments import SegmentStore
-from tokenlane.chat.tools import tools_for_template
+from tokenlane.chat.messages.conversation import (
+    Conversation,
+    JsonMessages,
+    MessageCache,
+    conversation_of,
+    template_variables,
+)
+from tokenlane.chat.messages.tool_forms import tools_for_template
 from tokenlane.errors import InvalidInput
-from tokenlane.formats import ReplyFormat, resolve_format
 from tokenlane.once import Once
 from tokenlane.plain import plain_copy
 from tokenlane.prompt import Prompt, count_ids, tools_of
+from tokenlane.reply.formats.detect import resolve_format
+from tokenlane.reply.formats.format import ReplyFormat
 from tokenlane.tokenizer.checks import check_count, check_ids, check_text
 from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
-from tokenlane.tool_definitions import Tool, callable_tools
+from tokenlane.tools import Tool, callable_tools
 
 DEFAULT_CACHE_BYTES = 64 * 2**20
 # This many chat formats are kept, counting the templates that come with a call.
@@ -208,15 +215,7 @@ class Renderer:
         )
         return chat_format, conversation, may_call
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy starts with an empty cache."""
-        build = partial(
-            Renderer,
-            chat_template=self._chat_template,
-            reply_format=self._reply_format,
-            cache_bytes=self._cache_bytes,
-        )
-        return build, (self._tokenizer,)
+    __reduce__ = stored.reduce
 
 
 def chat_format_of(renderer: Renderer, chat_template: str | None, has_tools: bool) -> ChatFormat:

@@ -16,15 +16,15 @@ from typer import Option
 from tokenlane.chat.renderer import Renderer
 from tokenlane.cli.display import print_json, warn
 from tokenlane.cli.options import template_source
+from tokenlane.datasets import formats
+from tokenlane.datasets.inputs import find_files
+from tokenlane.datasets.job import BulkJob, Files
+from tokenlane.datasets.lengths import Totals
+from tokenlane.datasets.rows import Recipe
 from tokenlane.errors import InvalidInput
 from tokenlane.pool.options import PoolOptions
 from tokenlane.pool.pool import TokenizerPool
 from tokenlane.tokenizer.tokenizer import Tokenizer
-from tokenlane.tools.bulk import formats
-from tokenlane.tools.bulk.inputs import find_files
-from tokenlane.tools.bulk.job import BulkJob, Files
-from tokenlane.tools.bulk.lengths import Totals
-from tokenlane.tools.bulk.rows import Recipe
 
 # Records share little but system prompts and tools, so a small cache serves as well as a large one.
 _CACHE_BYTES = 4 * 2**20

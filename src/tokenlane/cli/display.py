@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 from tokenlane.chat.renderer import Renderer, control_ids
-from tokenlane.reply.text import TextDecoder
+from tokenlane.reply.detokenizer import TextDecoder
 from tokenlane.tokenizer.tokenizer import core_of
 
 _COLOURS = [f"black on {colour}" for colour in ("#b5d8f7", "#c4ebb4", "#fbe3a1", "#f6c1d4")]

@@ -26,7 +26,7 @@ def doctor(
     start_timeout: pool_flags.StartTimeout = DEFAULT_START_TIMEOUT,
 ) -> None:
     """Check versions, chat, the backend, transformers' ids and the pools, and suggest fixes."""
-    from tokenlane.tools.doctor import examine
+    from tokenlane.diagnosis.doctor import examine
 
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     chosen = pool_flags.pool_options(pool_type, pool_size, extra_config, ray_address)

@@ -17,8 +17,8 @@ def inspect(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Show what a model takes, and whether it can chat and call tools, without its weights."""
-    from tokenlane.tools.abilities import ABILITIES
-    from tokenlane.tools.inspection import inspect_model
+    from tokenlane.diagnosis.abilities import ABILITIES
+    from tokenlane.diagnosis.inspection import inspect_model
 
     report = inspect_model(model, revision=revision, modalities=modality or None).to_dict()
     if as_json:

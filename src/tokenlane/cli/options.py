@@ -7,10 +7,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 from tokenlane.cli.display import warn
+from tokenlane.datasets.inputs import encoding_of, standard_input
 from tokenlane.errors import InvalidInput
 from tokenlane.model.files import Folder, read_text
 from tokenlane.model.info import templates_by_name
-from tokenlane.tools.bulk.inputs import encoding_of, standard_input
 
 Model = Annotated[str, Argument(help="A hub id, a folder, a tokenizer's file or a GGUF file.")]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit of a hub repository.")]

@@ -9,6 +9,12 @@ from tokenlane.cli import serve_flags as flags
 from tokenlane.cli.options import ChatTemplate, Model, Revision, template_source
 from tokenlane.cli.serve_defaults import read_generation_config, read_template_kwargs
 from tokenlane.errors import InvalidInput
+from tokenlane.generation.settings import (
+    DEFAULT_REQUEST_SECONDS,
+    EngineSettings,
+    MediaHashes,
+    Settings,
+)
 from tokenlane.pool.pool import (
     DEFAULT_CALL_TIMEOUT,
     DEFAULT_MAX_QUEUE,
@@ -20,12 +26,6 @@ from tokenlane.server.settings import (
     DEFAULT_MAX_BODY_BYTES,
     DEFAULT_SHUTDOWN_SECONDS,
     HttpSettings,
-)
-from tokenlane.service.settings import (
-    DEFAULT_REQUEST_SECONDS,
-    EngineSettings,
-    MediaHashes,
-    Settings,
 )
 from tokenlane.tokenizer.tokenizer import Tokenizer
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from tokenlane.chat.conversation import template_variables
+from tokenlane.chat.messages.conversation import template_variables
 from tokenlane.errors import InvalidInput
 
 T = TypeVar("T")

@@ -19,11 +19,11 @@ from tokenlane.cli.options import (
     read_input,
     template_source,
 )
+from tokenlane.datasets.chat_requests import render_request
+from tokenlane.datasets.formats import format_of
+from tokenlane.datasets.rows import Recipe
 from tokenlane.errors import InvalidInput
 from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
-from tokenlane.tools.bulk.formats import format_of
-from tokenlane.tools.bulk.rows import Recipe
-from tokenlane.tools.chat_requests import render_request
 
 Text = Annotated[str | None, Argument(help="The text. Without it, standard input is read.")]
 Special = Annotated[bool, Option(help="Add the model's BOS and EOS.")]

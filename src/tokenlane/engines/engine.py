@@ -4,9 +4,10 @@ from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
-from tokenlane.constraints.bad_words import BadWords
-from tokenlane.constraints.matcher import Matcher
-from tokenlane.errors import EngineError, InvalidInput
+from tokenlane import stored
+from tokenlane.errors import InvalidInput
+from tokenlane.grammar.bad_words import BadWords
+from tokenlane.grammar.matcher import Matcher
 from tokenlane.prompt import Prompt
 from tokenlane.tokenizer.tokenizer import Tokenizer
 
@@ -47,6 +48,8 @@ class Sampling:
     # The LoRA adapter to use (`adapters`).
     adapter: str | None = None
 
+    __reduce__ = stored.reduce
+
 
 class Step(NamedTuple):
     """The ids that are new since the last step."""
@@ -55,6 +58,9 @@ class Step(NamedTuple):
     # If asked for, one list of (id, logprob) for each id: its own, then the best, in order.
     logprobs: Sequence[Sequence[tuple[int, float]]] = ()
     finish_reason: Literal["stop", "length"] | None = None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return stored.reduce(self)
 
 
 class PromptReport(NamedTuple):
@@ -92,15 +98,6 @@ Vector = list[float]
 Steps = AsyncGenerator[Step, None]
 # `Engine.generate`, or a function that wraps it to supply what the engine lacks.
 Generate = Callable[[Prompt, Sampling], Steps]
-
-
-class Busy(EngineError):
-    """The engine has no room for a reply now. The client is told to try again."""
-
-    def __init__(self, message: str, status: int = 503, retry_after: str | None = None) -> None:
-        super().__init__(message)
-        self.status = status
-        self.retry_after = retry_after
 
 
 class Engine(Protocol):

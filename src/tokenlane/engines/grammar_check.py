@@ -7,14 +7,14 @@ model does not reason, that is never, and free text would pass for structured ou
 from contextlib import aclosing
 from functools import lru_cache
 
-from tokenlane.constraints.matcher import Matcher, own_calls_of, reasoning_of
 from tokenlane.engines.engine import Steps
 from tokenlane.engines.resume import first_ids
 from tokenlane.errors import EngineError
+from tokenlane.grammar.matcher import Matcher, own_calls_of, reasoning_of
 from tokenlane.prompt import Prompt, tools_of
+from tokenlane.reply.detokenizer import Stops
 from tokenlane.reply.events import CONTENT, Delta, Finish
 from tokenlane.reply.reader import ReplyReader, ReplyRules
-from tokenlane.reply.stream import Stops
 from tokenlane.tokenizer.core import Core
 
 # Engines allow any whitespace between the parts of JSON, and a model can get lost in it.

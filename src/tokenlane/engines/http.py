@@ -9,9 +9,8 @@ from typing import Generic, Self, TypeVar
 import httpx2
 import msgspec
 
-from tokenlane.engines.engine import Busy
 from tokenlane.engines.transport import Response, transport_to
-from tokenlane.errors import EngineError, InvalidInput, TokenlaneError
+from tokenlane.errors import EngineError, InvalidInput, TokenlaneError, Unavailable
 
 T = TypeVar("T")
 MAX_EVENT_BYTES = 64 * 2**20
@@ -39,7 +38,7 @@ class Refused(EngineError):
         if self.status in (429, 503):
             wait = self.retry_after
             is_plain = wait and wait.isascii() and wait.isprintable()
-            return Busy(str(self), self.status, wait if is_plain else None)
+            return Unavailable(str(self), self.status, wait if is_plain else None)
         return self
 
 

@@ -10,10 +10,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from tokenlane.constraints.matcher import Matcher
-from tokenlane.constraints.schemas import subschemas
 from tokenlane.engines.engine import (
-    Busy,
     PromptReport,
     Sampling,
     Step,
@@ -25,7 +22,9 @@ from tokenlane.engines.engine import (
 from tokenlane.engines.http import Events, Refused
 from tokenlane.engines.remote import RemoteEngine
 from tokenlane.engines.resume import BANNED
-from tokenlane.errors import EngineError
+from tokenlane.errors import EngineError, Unavailable
+from tokenlane.grammar.enforceable import subschemas
+from tokenlane.grammar.matcher import Matcher
 from tokenlane.prompt import Prompt, ids_json
 from tokenlane.tokenizer.tokenizer import Tokenizer
 
@@ -177,7 +176,7 @@ class LlamaCppEngine(RemoteEngine):
                     yield _step(ids, event, await _ending(event, events, sampling), sampling)
         except Refused as error:
             if "Context size has been exceeded" in str(error):
-                raise Busy(
+                raise Unavailable(
                     f"{self._http.name} ran out of context, which its slots share. Try again, or "
                     "start it with a larger -c or a smaller --parallel."
                 ) from None

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
-from tokenlane.constraints.matcher import Matcher
 from tokenlane.engines.engine import PromptReport, Sampling, Step, with_report
 from tokenlane.errors import InvalidInput
+from tokenlane.grammar.matcher import Matcher
 
 
 class Hooks:

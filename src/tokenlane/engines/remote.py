@@ -9,14 +9,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
-from tokenlane.constraints.bad_words import BadWords
-from tokenlane.constraints.matcher import Matcher, own_calls_of, reasoning_of
+from msgspec import Struct
+
 from tokenlane.engines import resume
 from tokenlane.engines.engine import Sampling, Steps, TextPair, Vector, refuse
 from tokenlane.engines.grammar_check import held_to_grammar
 from tokenlane.engines.http import Http, Refused
 from tokenlane.engines.remote_encoder import RemoteEncoder
 from tokenlane.errors import EngineError, InvalidInput
+from tokenlane.grammar.bad_words import BadWords
+from tokenlane.grammar.matcher import Matcher, own_calls_of, reasoning_of
 from tokenlane.prompt import Prompt
 from tokenlane.tokenizer.core import Core
 from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
@@ -237,3 +239,22 @@ class RemoteEngine(ABC):
 def _sample_of_ids(core: Core) -> list[int]:
     plain = [token_id for token_id, text in enumerate(core.vocabulary().texts()) if text]
     return [*plain[:: len(plain) // _PROBED_IDS + 1], *plain[-1:], *sorted(core.added)[:32]]
+
+
+class ModelCard(Struct):
+    id: str = ""
+    max_model_len: int | None = None
+    # A LoRA adapter has the model that it adapts here.
+    parent: str | None = None
+
+
+class ModelList(Struct):
+    data: list[ModelCard]
+
+    @property
+    def context(self) -> int | None:
+        return self.data[0].max_model_len if self.data else None
+
+    @property
+    def adapters(self) -> list[str]:
+        return [card.id for card in self.data if card.parent]

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 
-from tokenlane.constraints.bad_words import BadWords
-from tokenlane.constraints.grammar import Reasoning
 from tokenlane.engines.engine import Generate, ReportingStep, Sampling, Step, Steps, with_report
 from tokenlane.errors import EngineError
+from tokenlane.grammar.bad_words import BadWords
+from tokenlane.grammar.sources import Reasoning
 from tokenlane.prompt import Prompt, continued
 from tokenlane.tokenizer.core import Core
 

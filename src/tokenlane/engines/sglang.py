@@ -11,13 +11,12 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from tokenlane.constraints.matcher import Matcher
 from tokenlane.engines.engine import PromptReport, Sampling, Step, Steps, refuse, with_report
 from tokenlane.engines.http import Refused
-from tokenlane.engines.images import data_url, expanded_otherwise, with_markers
-from tokenlane.engines.model_list import ModelList
-from tokenlane.engines.remote import RemoteEngine
+from tokenlane.engines.image_markers import data_url, expanded_otherwise, with_markers
+from tokenlane.engines.remote import ModelList, RemoteEngine
 from tokenlane.errors import EngineError
+from tokenlane.grammar.matcher import Matcher
 from tokenlane.prompt import Prompt, count_ids, ids_json
 
 _SAME_NAME = (

@@ -4,9 +4,9 @@ import inspect
 from pkgutil import resolve_name
 from typing import get_args
 
-from tokenlane.constraints.calls.grammar import Notation
 from tokenlane.engines.engine import Engine
 from tokenlane.errors import EngineError, InvalidInput
+from tokenlane.grammar.calls.call_grammar import Notation
 from tokenlane.model.load import locate
 from tokenlane.model.modalities import folder_modalities
 

@@ -3,13 +3,13 @@
 from contextlib import aclosing
 from dataclasses import replace
 
-from tokenlane.constraints.matcher import Matcher, reasoning_of
 from tokenlane.engines.engine import Generate, Sampling, Steps
 from tokenlane.engines.resume import first_ids, resumed, written
-from tokenlane.formats.patterns import split
+from tokenlane.grammar.matcher import Matcher, reasoning_of
 from tokenlane.prompt import Prompt
+from tokenlane.reply.detokenizer import Stops
+from tokenlane.reply.formats.patterns import split
 from tokenlane.reply.reader import ReplyReader, ReplyRules
-from tokenlane.reply.stream import Stops
 from tokenlane.tokenizer.core import Core
 
 

@@ -10,8 +10,8 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from typing import Any, Final, NamedTuple, Self, TypeVar, Unpack, get_args
 
-from tokenlane.chat.conversation import conversation_of
 from tokenlane.chat.masks.example import Example
+from tokenlane.chat.messages.conversation import conversation_of
 from tokenlane.chat.renderer import Renderer
 from tokenlane.chat.templates.budget import weigh
 from tokenlane.errors import InvalidInput, PoolError

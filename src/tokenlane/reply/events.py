@@ -5,9 +5,11 @@ are open at once. One `Finish` comes last.
 """
 
 from collections.abc import Iterable
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
+
+from tokenlane.reply.parser import Kind
 
 BlockKind = Literal["reasoning", "content", "call"]
 
@@ -91,3 +93,110 @@ class Transcript:
     @property
     def calls(self) -> list[Part]:
         return [part for part in self.parts if part.block.kind == "call"]
+
+
+class Blocks:
+    """Neighbouring pieces of one kind become one `Delta`."""
+
+    __slots__ = ("_call_id", "_events", "_texts", "block", "call_count", "kind")
+
+    def __init__(self, call_count: int = 0) -> None:
+        # The kind of piece that goes on with the open block. It is None while no block is open.
+        self.kind: Kind | None = None
+        self.block = CONTENT
+        # A stream that was resumed counts calls that it has not seen.
+        self.call_count = call_count
+        self._call_id = ""
+        self._texts: list[str] = []
+        self._events: list[Event] = []
+
+    def add(self, kind: Kind, text: str) -> None:
+        if not text:
+            return
+        if kind == self.kind:
+            self._texts.append(text)
+        elif kind == "id":
+            self._call_id = text
+        elif kind == "name":
+            self._open("arguments", Block("call", self.call_count, self._call_id, text))
+            self.call_count += 1
+        elif kind == "arguments":
+            # The call began before the stream was resumed, and its start was sent then.
+            self.kind = kind
+            self.block = Block("call", self.call_count - 1)
+            self._texts.append(text)
+        else:
+            self._open(kind, REASONING if kind == "reasoning" else CONTENT)
+            self._texts.append(text)
+
+    def close(self) -> None:
+        if self.kind:
+            self._end_delta()
+            self._events.append(BlockEnd(self.block))
+            self.kind = None
+
+    def take(self) -> list[Event]:
+        """The events that are new since the last time."""
+        if self._texts:
+            self._end_delta()
+        events = self._events
+        self._events = []
+        return events
+
+    def _open(self, kind: Kind, block: Block) -> None:
+        self.close()
+        self.kind = kind
+        self.block = block
+        self._events.append(BlockStart(block))
+
+    def _end_delta(self) -> None:
+        if self._texts:
+            self._events.append(Delta(self.block, "".join(self._texts)))
+            self._texts.clear()
+
+
+# These are plain dicts, as OpenAI's JSON has them.
+Object = dict[str, Any]
+
+
+def text_delta(block: Block, text: str) -> Object:
+    if block.kind == "call":
+        return {"tool_calls": [{"index": block.index, "function": {"arguments": text}}]}
+    return {block.kind: text}
+
+
+def call_delta(block: Block, arguments: str = "") -> Object:
+    """The first delta of a call."""
+    return {"tool_calls": [{"index": block.index, **_call(block, arguments)}]}
+
+
+def joined_delta(transcript: Transcript) -> Object:
+    """One delta for a few events, with one entry for each call. Empty fields are left out."""
+    delta: Object = {}
+    for part in transcript.parts:
+        block = part.block
+        if block.kind == "call":
+            own = call_delta(block, part.text) if block.name else text_delta(block, part.text)
+            delta.setdefault("tool_calls", []).extend(own["tool_calls"])
+        else:
+            delta[block.kind] = delta.get(block.kind, "") + part.text
+    return delta
+
+
+def message_of(transcript: Transcript) -> Object:
+    content: str | None = transcript.text_of("content")
+    reasoning = transcript.text_of("reasoning")
+    calls = [_call(part.block, part.text) for part in transcript.calls]
+    if not content and (reasoning or calls):
+        content = None
+    return {
+        "role": "assistant",
+        "content": content,
+        "reasoning": reasoning or None,
+        "tool_calls": calls,
+    }
+
+
+def _call(block: Block, arguments: str) -> Object:
+    function = {"name": block.name, "arguments": arguments}
+    return {"id": block.id, "type": "function", "function": function}

@@ -5,12 +5,12 @@ from functools import lru_cache
 from weakref import WeakKeyDictionary
 
 from tokenlane.errors import InvalidInput
-from tokenlane.formats import ReplyFormat, detect
-from tokenlane.formats.patterns import split, tag_prefix, words
 from tokenlane.reply.arguments.elements import Tags
+from tokenlane.reply.formats.detect import detect
+from tokenlane.reply.formats.format import ReplyFormat
+from tokenlane.reply.formats.patterns import split, tag_prefix, words
 from tokenlane.reply.rules import FALLS_TO, Mode, Rules, rules_for
-from tokenlane.reply.scanner import Rule, Scanner
-from tokenlane.reply.stand_ins import StandIns
+from tokenlane.reply.scanner import Rule, Scanner, StandIns
 from tokenlane.tokenizer.core import Core
 
 _PLAIN = ReplyFormat("plain")

@@ -11,16 +11,13 @@ from functools import cached_property, partial
 from json.encoder import encode_basestring
 from typing import Any, Literal
 
-from tokenlane.reply import conditions
 from tokenlane.reply.arguments.elements import Elements
-from tokenlane.reply.arguments.envelope import Envelope
-from tokenlane.reply.arguments.json_value import JsonValue
+from tokenlane.reply.arguments.json_text import Envelope, JsonValue, Wrapper
 from tokenlane.reply.arguments.loose import Loose
 from tokenlane.reply.arguments.schema import DeclaredTools
 from tokenlane.reply.arguments.value import Value
-from tokenlane.reply.arguments.wrapper import Wrapper
 from tokenlane.reply.machine import Machine
-from tokenlane.reply.parser_state import Body, ParserState, Unnamed
+from tokenlane.reply.parser_state import Body, ParserState, Unnamed, holds, key_of, ungarbled
 from tokenlane.reply.rules import FALLS_TO
 from tokenlane.reply.scanner import SPACES, Marker, Rule
 
@@ -131,7 +128,7 @@ class Parser:
         return _ESCAPED | {self.machine.tags.prefix[0]}
 
     def _holds(self, rule: Rule, match: re.Match[str]) -> bool:
-        return conditions.holds(rule, match, self.state, self._tools)
+        return holds(rule, match, self.state, self._tools)
 
     def _is_text(self, key: str) -> bool:
         return "string" in self._tools.types_of(self.state.name, key)
@@ -208,7 +205,7 @@ class Parser:
                 self._write(match[0])
             case "pair":
                 self._close_value()
-                self._begin_value(conditions.key_of(match), marker.rule.body)
+                self._begin_value(key_of(match), marker.rule.body)
             case "end_value":
                 self._close_value()
                 state.padding = " "
@@ -255,7 +252,7 @@ class Parser:
 
     def _name_and_id(self, rule: Rule, match: re.Match[str]) -> tuple[str, str | None]:
         name = match["name"]
-        meant = conditions.ungarbled(name, rule.namespace, self._tools) if rule.namespace else None
+        meant = ungarbled(name, rule.namespace, self._tools) if rule.namespace else None
         return meant or (name, match.groupdict().get("id"))
 
     def _announce(self, unnamed: Unnamed, name: str, given_id: str | None = None) -> bool:

@@ -5,14 +5,13 @@ from collections.abc import Iterable, Sequence
 from msgspec import Struct
 
 from tokenlane.errors import InvalidInput
-from tokenlane.formats.table import FORMATS
 from tokenlane.prompt import Prompt, tools_of
-from tokenlane.reply.blocks import Blocks
-from tokenlane.reply.events import Delta, Event, Finish
+from tokenlane.reply.detokenizer import Reason, Stops, Stream
+from tokenlane.reply.events import Blocks, Delta, Event, Finish, Transcript
+from tokenlane.reply.formats.table import FORMATS
 from tokenlane.reply.machine import Machine, machines_of
 from tokenlane.reply.parser import Kind, Parser
-from tokenlane.reply.stand_ins import GAP
-from tokenlane.reply.stream import Reason, Stops, Stream
+from tokenlane.reply.scanner import GAP
 from tokenlane.reply.turn import last_text_ids, prime
 from tokenlane.tokenizer.core import Core
 
@@ -278,3 +277,12 @@ def _machine_for(core: Core, prompt: Prompt, rules: ReplyRules) -> Machine:
             param="reply_format",
         )
     return machine
+
+
+def called_names(core: Core, prompt: Prompt, sampled: list[int]) -> set[str]:
+    # The caller may have sampled with any stops, so nothing ends the reply early here.
+    stops = Stops(min_tokens=len(sampled))
+    rules = ReplyRules(parse_tools=True, json_list=True)
+    reader = ReplyReader(core, prompt, stops, rules)
+    transcript = Transcript(reader.read(sampled) + reader.end("stop"))
+    return {call.block.name for call in transcript.calls}

@@ -4,10 +4,19 @@ from collections.abc import Iterable
 from typing import Any
 
 from tokenlane.prompt import Prompt
-from tokenlane.reply.deltas import call_delta, message_of, text_delta
-from tokenlane.reply.events import BlockStart, Delta, Event, Finish, Part, Transcript
+from tokenlane.reply.detokenizer import Reason, Stops, check_reason
+from tokenlane.reply.events import (
+    BlockStart,
+    Delta,
+    Event,
+    Finish,
+    Part,
+    Transcript,
+    call_delta,
+    message_of,
+    text_delta,
+)
 from tokenlane.reply.reader import ReplyReader, ReplyRules
-from tokenlane.reply.stream import Reason, Stops, check_reason
 from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
 
 

@@ -24,11 +24,10 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
-from tokenlane.formats import ReplyFormat
-from tokenlane.formats.patterns import AT_START, split, words
-from tokenlane.reply import slips
-from tokenlane.reply.scanner import Rule
-from tokenlane.reply.stand_ins import StandIns
+from tokenlane.reply import misspellings
+from tokenlane.reply.formats.format import ReplyFormat
+from tokenlane.reply.formats.patterns import AT_START, split, words
+from tokenlane.reply.scanner import Rule, StandIns
 
 Mode = Literal[
     "opening",
@@ -109,7 +108,7 @@ def _in_values(form: ReplyFormat, later_calls: list[Rule]) -> Rules:
     heads = _pair_heads(form)
     followers = _first_words(heads + _closers(form) + later_calls)
     tails = [split(pattern).tail for pattern in (*form.calls, *form.call_lists)]
-    call_closers = [marker for tail in tails for marker in slips.markers(tail)]
+    call_closers = [marker for tail in tails for marker in misspellings.markers(tail)]
     closed: list[Rule] = []
     unclosed: list[Rule] = []
     repeated = [rule._replace(action="drop", when="same_key") for rule in heads]
@@ -120,15 +119,16 @@ def _in_values(form: ReplyFormat, later_calls: list[Rule]) -> Rules:
         closed.append(Rule("end_value", tail, before=followers))
         closed.append(Rule("end_value", tail, when="whole_value"))
         closed += [
-            Rule("pair", f"{tail} {rest}", body, when="new_key") for rest in slips.from_key_on(head)
+            Rule("pair", f"{tail} {rest}", body, when="new_key")
+            for rest in misspellings.from_key_on(head)
         ]
         # One newline goes with the missing closer's own, because templates put one after it.
-        lead = slips.leading_newlines(tail) + "\n"
+        lead = misspellings.leading_newlines(tail) + "\n"
         unclosed += [_led(lead, rule)._replace(when="new_key") for rule in heads]
         unclosed += [_led(lead, _for_declared_tools(rule)) for rule in later_calls]
         unclosed += [Rule("maybe_close", lead + marker) for marker in call_closers]
-        unclosed += [Rule("doubt", tag) for tag in (closer, *slips.of_closing_tag(closer))]
-        if (opener := slips.markers(head)[-1]).startswith("<") and "{key}" not in opener:
+        unclosed += [Rule("doubt", tag) for tag in (closer, *misspellings.of_closing_tag(closer))]
+        if (opener := misspellings.markers(head)[-1]).startswith("<") and "{key}" not in opener:
             repeated.append(Rule("drop", opener, when="not_text"))
     return {
         "new_value": repeated,
@@ -154,7 +154,9 @@ def _pair_heads(form: ReplyFormat) -> list[Rule]:
     pairs = [split(pattern) for pattern in form.pairs]
     right = [Rule("pair", pair.head, pair.body) for pair in pairs]
     wrong = [
-        Rule("pair", slip, body) for head, body, _ in pairs for slip in slips.of_pair_head(head)
+        Rule("pair", slip, body)
+        for head, body, _ in pairs
+        for slip in misspellings.of_pair_head(head)
     ]
     return right + wrong
 
@@ -169,15 +171,17 @@ def _call_heads(form: ReplyFormat, in_reasoning: bool = False) -> list[Rule]:
         if _could_be_prose(head, body, in_reasoning):
             rule = rule._replace(before=_after_head(form, head, body), or_end=True)
         if body == "arguments":  # These begin as the head does, so they must be tried before it.
-            right += [rule._replace(pattern=slip) for slip in slips.with_last_marker_twice(head)]
+            right += [
+                rule._replace(pattern=slip) for slip in misspellings.with_last_marker_twice(head)
+            ]
         right.append(rule)
-        if namespace := slips.namespace(head):
-            pattern = slips.with_whole_header_as_name(rule.pattern)
+        if namespace := misspellings.namespace(head):
+            pattern = misspellings.with_whole_header_as_name(rule.pattern)
             wrong.append(rule._replace(pattern=pattern, when="garbled_name", namespace=namespace))
         if body == "arguments":
             wrong += [
                 rule._replace(pattern=slip, when="declared_name", before=("{",), or_end=False)
-                for slip in slips.without_last_marker(head)
+                for slip in misspellings.without_last_marker(head)
             ]
     return right + wrong
 
@@ -221,7 +225,7 @@ def _call_starts(form: ReplyFormat, in_reasoning: bool = False) -> Iterator[Rule
     ]
     yield from starts
     for rule in starts:
-        for slip in slips.without_first_marker(rule.pattern):
+        for slip in misspellings.without_first_marker(rule.pattern):
             yield _for_declared_tools(rule)._replace(pattern=slip)
 
 

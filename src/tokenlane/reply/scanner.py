@@ -1,14 +1,58 @@
 """Finds markers in raw text, and the text that could still become one.
 
 Every slot and every run of whitespace in a marker is bounded, so what is held back is too.
+
+One text scanner also matches by id. Decoded text never holds a surrogate, so a surrogate can be
+the sentinel of a sampled marker token, and no spelled-out copy of that token can pass for it. Text
+that may hold sentinels is "raw", and is spelled out before a caller sees it.
 """
 
 import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, NamedTuple
 
-from tokenlane.formats.patterns import SLOT
-from tokenlane.reply.stand_ins import STAND_INS, StandIns
+from tokenlane.model.pipeline import AddedToken
+from tokenlane.reply.formats.patterns import SLOT
+from tokenlane.tokenizer.literals import any_of
+
+# Only low surrogates are used. Two in a row never make a pair, so raw text survives JSON.
+CODES = range(0xDC00, 0xDFFF)
+# The same, for use inside a character class.
+STAND_INS = "\udc00-\udffe"
+# This stands in for a special token that is left out. It has no text, but it ends a name.
+GAP = "\udfff"
+# A model can also write a surrogate as a JSON escape. It must not reach a caller.
+_STRAYS = dict.fromkeys(range(0xD800, 0xE000), "\ufffd") | {ord(GAP): ""}
+
+
+class StandIns:
+    """The stand-ins of the added tokens that a format's markers are made of."""
+
+    def __init__(self, added_tokens: Iterable[AddedToken], markers: Iterable[str]) -> None:
+        listed = " ".join(markers)
+        tokens = [token for token in added_tokens if is_part_of(token, listed)]
+        codes = list(zip(CODES, tokens, strict=False))
+        self.by_id = {token.id: chr(code) for code, token in codes}
+        self._by_content = {token.content: chr(code) for code, token in codes}
+        self._contents = re.compile(any_of(self._by_content))
+        self._spellings = _STRAYS | {code: token.content for code, token in codes}
+        skipped = {code: "" for code, token in codes if token.special}
+        self._plain_spellings = self._spellings | skipped
+
+    def as_sampled(self, marker: str) -> str:
+        """A format's marker as it looks when its tokens are sampled."""
+        return self._contents.sub(lambda found: self._by_content[found[0]], marker)
+
+    def spell(self, raw: str, skip_special_tokens: bool = False) -> str:
+        if raw.isascii():
+            return raw
+        return raw.translate(self._plain_spellings if skip_special_tokens else self._spellings)
+
+
+def is_part_of(token: AddedToken, markers: str) -> bool:
+    """A token with whitespace in it is never a marker, since whitespace in one is optional."""
+    return token.content in markers and token.content.split() == [token.content]
+
 
 SPACES = " \t\r\n"
 _OPTIONAL = {" ": f"[{SPACES}]{{0,32}}+", "\n": "\n?", "quote": "[\"']?"}

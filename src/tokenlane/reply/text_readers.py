@@ -3,10 +3,8 @@
 from collections.abc import Collection, Sequence
 from typing import Protocol
 
-from tokenlane.reply.blocks import Blocks
-from tokenlane.reply.detokenizer import Detokenizer
-from tokenlane.reply.events import Event, Finish
-from tokenlane.reply.stream import Reason, Stops
+from tokenlane.reply.detokenizer import Detokenizer, Reason, Stops
+from tokenlane.reply.events import Blocks, Event, Finish
 from tokenlane.tokenizer.tokenizer import Tokenizer
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import hmac
 from codecs import BOM_UTF8
-from collections.abc import Coroutine, Iterable
+from collections.abc import Coroutine
 from time import perf_counter
 from typing import Any
 
@@ -11,16 +11,17 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from tokenlane.api.errors import Disconnected, HttpError, error_body, http_error, schema_error
+from tokenlane.api.json_parts import encode, encode_in_parts
+from tokenlane.api.route import Answer, Call, Headers, Route
+from tokenlane.generation.model import ServedModel
 from tokenlane.pool.pool import MustWait
-from tokenlane.server.answer import Answer
-from tokenlane.server.errors import Disconnected, HttpError, error_body, http_error, schema_error
 from tokenlane.server.histories import Histories
 from tokenlane.server.logs import log_request
 from tokenlane.server.metrics import Metrics
-from tokenlane.server.parts import encode, encode_in_parts
-from tokenlane.server.routing import Call, Headers, Route
+from tokenlane.server.relay import Relay
+from tokenlane.server.routes import all_routes
 from tokenlane.server.settings import HttpSettings
-from tokenlane.service.model import ServedModel
 
 BODY_DEADLINE_SECONDS = 60.0
 # The bodies of all requests together may take this many times the limit for one.
@@ -36,10 +37,11 @@ _CLIENT_GONE = 499
 class App:
     """Plain ASGI: a framework's router and request objects would double a short request's cost."""
 
-    def __init__(self, model: ServedModel, routes: Iterable[Route], http: HttpSettings) -> None:
+    def __init__(self, model: ServedModel, http: HttpSettings) -> None:
         self._model = model
         self._http = http
         self.metrics = Metrics(model)
+        routes = all_routes(self.metrics, http.root_path)
         self._routes = {route.path: route for route in routes}
         self.quick_routes = {
             path.encode(): route for path, route in self._routes.items() if route.quick
@@ -58,7 +60,7 @@ class App:
     ) -> tuple[int, Headers, bytes] | None:
         """The status, headers and JSON for one of `quick_routes`, or None if it must use ASGI."""
         route = self.quick_routes[url]
-        call = Call(self._model, self.metrics, headers)
+        call = Call(self._model, headers)
         if len(body) > self._http.max_body_bytes or (self._api_keys and not self._has_key(call)):
             return None
         if self._http.allowed_origins and b"origin" in call.headers:
@@ -77,7 +79,7 @@ class App:
         return status, call.reply_headers, json
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        call = Call(self._model, self.metrics, scope["headers"])
+        call = Call(self._model, scope["headers"])
         route = self._find(scope["path"], call)
         status = _CLIENT_GONE
         self.metrics.in_flight += 1
@@ -93,19 +95,19 @@ class App:
         self, route: Route | None, call: Call, scope: Scope, receive: Receive, send: Send
     ) -> int:
         """Send the answer, and give its status."""
-        answer = None
+        relay = None
         status = 200
         try:
             result = await self._result(route, call, scope, receive)
             if isinstance(result, Answer):
-                answer = result
-                result = await answer.run(receive, send)
-                if answer.has_begun:
+                relay = Relay(call, result)
+                result = await relay.run(receive, send)
+                if relay.has_begun:
                     return status
         except Disconnected:
             raise
         except Exception as error:
-            if answer and answer.has_begun:
+            if relay and relay.has_begun:
                 raise  # The stream can only be cut off.
             status, result = _failure(error, route, call)
         if isinstance(result, Response):

@@ -20,10 +20,10 @@ from uvicorn.protocols.http.httptools_impl import (
     RequestResponseCycle,
 )
 
+from tokenlane.api.errors import HttpError, error_body
+from tokenlane.api.json_parts import encode
+from tokenlane.api.route import Headers
 from tokenlane.server.app import SMALL_BODY_BYTES, App
-from tokenlane.server.errors import HttpError, error_body
-from tokenlane.server.parts import encode
-from tokenlane.server.routing import Headers
 
 MAX_HEAD_BYTES = 64 * 1024
 # How long a request's head may take, unless an idle connection is closed sooner.

@@ -4,8 +4,8 @@ import logging
 import sys
 from datetime import UTC, datetime
 
-from tokenlane.server.parts import encode
-from tokenlane.server.routing import Call
+from tokenlane.api.json_parts import encode
+from tokenlane.api.route import Call
 
 
 def configure_logging(level: str) -> None:

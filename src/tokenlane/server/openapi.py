@@ -7,10 +7,10 @@ from typing import Any, get_args
 
 import msgspec
 
+from tokenlane.api.errors import ErrorResponse, error_body
+from tokenlane.api.fields import Object
+from tokenlane.api.route import Call, Route
 from tokenlane.once import Once
-from tokenlane.server.api.fields import Object
-from tokenlane.server.errors import ErrorResponse, error_body
-from tokenlane.server.routing import Call, Route
 
 
 def with_openapi(routes: Sequence[Route], root_path: str) -> list[Route]:

@@ -1,21 +1,29 @@
 """Every route of the server."""
 
-from tokenlane.server import models, page, status
-from tokenlane.server.api import any_tokenize, llama_cpp, retrieval, sglang, tei
-from tokenlane.server.api.messages import routes as messages
-from tokenlane.server.api.openai import routes as openai
-from tokenlane.server.api.responses import routes as responses
-from tokenlane.server.api.vllm import derender, render, tokenize
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.responses import Response
 
-ROUTES = [
+from tokenlane.api import models, render, retrieval
+from tokenlane.api.completions import derender
+from tokenlane.api.completions import routes as completions
+from tokenlane.api.messages import routes as messages
+from tokenlane.api.responses import routes as responses
+from tokenlane.api.route import Call, Route
+from tokenlane.api.tokenize import llama_cpp, tei
+from tokenlane.api.tokenize import routes as any_tokenize
+from tokenlane.api.tokenize import vllm as tokenize
+from tokenlane.server import page, status
+from tokenlane.server.metrics import Metrics
+from tokenlane.server.openapi import with_openapi
+
+_ROUTES = [
     *any_tokenize.ROUTES,
     *tokenize.ROUTES,
-    *sglang.ROUTES,
     *llama_cpp.ROUTES,
     *tei.ROUTES,
     *render.ROUTES,
     *derender.ROUTES,
-    *openai.ROUTES,
+    *completions.ROUTES,
     *responses.ROUTES,
     *messages.ROUTES,
     *retrieval.ROUTES,
@@ -23,3 +31,12 @@ ROUTES = [
     *models.ROUTES,
     *status.ROUTES,
 ]
+
+
+def all_routes(counters: Metrics, root_path: str) -> list[Route]:
+    async def metrics(call: Call, _: None) -> Response:
+        """Counters and gauges in Prometheus's text format."""
+        return Response(await counters.text(), media_type=CONTENT_TYPE_LATEST)
+
+    scrape = Route("GET", "/metrics", metrics, public=True, media_types=("text/plain",))
+    return with_openapi([*_ROUTES, scrape], root_path)

@@ -14,15 +14,13 @@ import uvicorn
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
+from tokenlane.api.translation import IGNORED_TOOLS_HEADER
 from tokenlane.errors import TokenlaneError
-from tokenlane.server.api.chat_json import IGNORED_TOOLS_HEADER
+from tokenlane.generation.model import ServedModel
 from tokenlane.server.app import App
 from tokenlane.server.connection import Connection
 from tokenlane.server.logs import configure_logging
-from tokenlane.server.openapi import with_openapi
-from tokenlane.server.routes import ROUTES
 from tokenlane.server.settings import HttpSettings
-from tokenlane.service.model import ServedModel
 
 # After the shutdown timeout, clients have this long to read their errors.
 LAST_WORDS_SECONDS = 5
@@ -38,7 +36,7 @@ def serve(model: ServedModel, http: HttpSettings, announce: Callable[[str], None
 class Server(uvicorn.Server):
     def __init__(self, model: ServedModel, http: HttpSettings) -> None:
         configure_logging(http.log_level)
-        app = App(model, with_openapi(ROUTES, http.root_path), http)
+        app = App(model, http)
         self._model = model
         self._http = http
         self.metrics = app.metrics

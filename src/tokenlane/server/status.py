@@ -3,14 +3,13 @@
 from contextlib import suppress
 from importlib import metadata
 
-from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.responses import Response
 
+from tokenlane.api.fields import Object
+from tokenlane.api.route import Call, Route
 from tokenlane.chat.renderer import source_of
 from tokenlane.errors import InvalidInput, PoolError
 from tokenlane.pool.pool import problem_of
-from tokenlane.server.api.fields import Object
-from tokenlane.server.routing import Call, Route
 from tokenlane.tokenizer.tokenizer import core_of
 
 
@@ -54,15 +53,9 @@ async def version(call: Call, _: None) -> Object:
     return {"version": metadata.version("tokenlane")}
 
 
-async def metrics(call: Call, _: None) -> Response:
-    """Counters and gauges in Prometheus's text format."""
-    return Response(await call.metrics.text(), media_type=CONTENT_TYPE_LATEST)
-
-
 ROUTES = [
     Route("GET", "/tokenizer_info", tokenizer_info, response=Object),
     Route("GET", "/health", health, public=True, media_types=()),
     Route("GET", "/ready", ready, public=True, media_types=()),
     Route("GET", "/version", version, response=Object, public=True),
-    Route("GET", "/metrics", metrics, public=True, media_types=("text/plain",)),
 ]

@@ -14,13 +14,13 @@ from prometheus_client.core import Metric
 
 from tokenlane.chat.renderer import Renderer
 from tokenlane.errors import TokenlaneError
+from tokenlane.generation.model import ServedModel
+from tokenlane.generation.settings import Settings
 from tokenlane.pool.children import Channel, Hangup, how_it_ended, join_parent, kill, spawn
 from tokenlane.pool.pool import TokenizerPool, one_cluster_for_copies
 from tokenlane.server import run
 from tokenlane.server.metrics import gauge, summed
 from tokenlane.server.settings import HttpSettings
-from tokenlane.service.model import ServedModel
-from tokenlane.service.settings import Settings
 
 # Pools and engines have shorter deadlines of their own, which name the cause.
 _START_SECONDS = 900

@@ -145,3 +145,17 @@ class Core:
 def _chars_for(count: int) -> int:
     """Usually enough text for `count` tokens."""
     return min(6 * count + 64, CHUNK_CHARS)
+
+
+def encode_inside(core: Core, text: str, match: Match) -> list[int] | None:
+    """Ids with exactly the bytes of `text`, if there are such.
+
+    A plain encode is not always those: SentencePiece puts a space before a text. Encoding it
+    after a throwaway character avoids that.
+    """
+    table, wanted = core.vocabulary().bytes, text.encode()
+    for lead in ("", "\n", "("):
+        ids = core.encode(lead + text, match)[len(core.encode(lead, match)) :]
+        if b"".join([table[token_id] for token_id in ids]) == wanted:
+            return ids
+    return None

@@ -1,19 +1,16 @@
 """`Tokenizer`: checks a caller's arguments, and applies the options of one call."""
 
-import dataclasses
 import os
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-import msgspec
-
+from tokenlane import stored
 from tokenlane.errors import InvalidInput
 from tokenlane.model.added_tokens import add_tokens
 from tokenlane.model.adopt import adopt_model
-from tokenlane.model.info import ModelInfo
 from tokenlane.model.load import Model, load_model
-from tokenlane.model.pipeline import Pipeline
 from tokenlane.once import Once
+from tokenlane.stored import old_pickles
 from tokenlane.tokenizer.backends import Match, Span, check_choice
 from tokenlane.tokenizer.checks import (
     check_count,
@@ -238,13 +235,7 @@ class Tokenizer:
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
-    def __reduce__(self) -> tuple[Callable[..., "Tokenizer"], tuple[object, ...]]:
-        """A loaded tokenizer pickles whole, as plain values, so a worker needs no files."""
-        if self._core.value is None and self._source:
-            return _load_lazily, self._source
-        core = self._core()
-        pipeline = msgspec.json.encode(core.pipeline)
-        return _restore, (dataclasses.asdict(core.info), pipeline, core.backend_choice)
+    __reduce__ = stored.reduce
 
     @classmethod
     def _lazy(cls, build: Callable[[], Core]) -> Self:
@@ -290,14 +281,9 @@ def encode_pair(
     return core.pair_template().join(*both, add_special_tokens)
 
 
-# Stored pickles name these two functions, so they keep their names and their module.
-def _load_lazily(source: str, revision: str | None, backend: str) -> Tokenizer:
-    return Tokenizer.load(source, revision=revision, backend=backend, lazy=True)
-
-
-def _restore(info: dict[str, Any], pipeline: bytes, backend: str) -> Tokenizer:
-    model = Model(ModelInfo(**info), msgspec.json.decode(pipeline, type=Pipeline))
-    return Tokenizer._loaded(model, backend)
+if not TYPE_CHECKING:  # Hidden from type checkers, so that they still catch a misspelt name.
+    # Pickles of earlier releases ask this module for two functions.
+    __getattr__ = old_pickles.find
 
 
 def _match(split_special_tokens: bool) -> Match:

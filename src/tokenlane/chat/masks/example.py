@@ -5,13 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tokenlane import stored
 from tokenlane.chat.chat_format import ChatFormat
-from tokenlane.chat.conversation import Conversation, conversation_of
 from tokenlane.chat.masks.frames import Frames, Setting
 from tokenlane.chat.masks.positions import id_spans, moved
 from tokenlane.chat.masks.trace import Span, trace
 from tokenlane.chat.masks.turns import lay_out
-from tokenlane.chat.messages import INSTRUCTING_ROLES, as_parts
+from tokenlane.chat.messages.conversation import Conversation, conversation_of
+from tokenlane.chat.messages.normalise import INSTRUCTING_ROLES, as_parts
 from tokenlane.chat.templates.probe import Message
 from tokenlane.errors import InvalidInput
 from tokenlane.prompt import Media, Prompt
@@ -31,6 +32,8 @@ class Example:
     # As a `Prompt`'s.
     media: tuple[Media, ...] = ()
     dropped: tuple[int, ...] = ()
+
+    __reduce__ = stored.reduce
 
     def __repr__(self) -> str:
         return f"<Example of {len(self.ids)} ids, {sum(self.mask)} of them masked in>"

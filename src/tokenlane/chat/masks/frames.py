@@ -5,13 +5,13 @@ import re
 from typing import NamedTuple
 
 from tokenlane.chat.chat_format import ChatFormat
-from tokenlane.chat.conversation import Conversation
-from tokenlane.chat.messages import normalise
+from tokenlane.chat.messages.conversation import Conversation
+from tokenlane.chat.messages.normalise import normalise
+from tokenlane.chat.messages.tool_forms import tools_for_template
 from tokenlane.chat.templates.probe import SIMPLE_TOOL, Message
-from tokenlane.chat.tools import tools_for_template
 from tokenlane.errors import InvalidInput
-from tokenlane.formats import ReplyFormat
-from tokenlane.formats.patterns import split, words
+from tokenlane.reply.formats.format import ReplyFormat
+from tokenlane.reply.formats.patterns import split, words
 from tokenlane.tokenizer.literals import any_of
 
 # Frames are compared by whole words: a marker, a run of letters, or any other character.

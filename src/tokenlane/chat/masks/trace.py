@@ -15,9 +15,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from tokenlane.chat.chat_format import ChatFormat
-from tokenlane.chat.conversation import Conversation
 from tokenlane.chat.media.slots import Slots, find_images
-from tokenlane.chat.messages import INSTRUCTING_ROLES
+from tokenlane.chat.messages.conversation import Conversation
+from tokenlane.chat.messages.normalise import INSTRUCTING_ROLES
 from tokenlane.chat.templates.probe import REASONING_FIELDS, Message
 from tokenlane.tokenizer.literals import any_of
 

@@ -4,10 +4,11 @@ import hashlib
 import re
 from collections.abc import Sequence
 
-from tokenlane.chat.fitting import TooLong, TooMuchHistory
 from tokenlane.chat.media.layouts import layout_of
 from tokenlane.chat.media.picture import bad_image, read_picture
+from tokenlane.chat.overflow import TooLong
 from tokenlane.chat.templates.probe import Message
+from tokenlane.errors import TooMuchHistory
 from tokenlane.prompt import Media
 from tokenlane.tokenizer.core import Core
 
@@ -31,7 +32,8 @@ def without_urls(message: Message) -> Message:
 
 
 def _too_many(reason: str) -> TooMuchHistory:
-    return TooMuchHistory(f"An image too many: {reason}. Drop older turns.", param="messages")
+    problem = f"An image too many: {reason}."
+    return TooMuchHistory(problem, "Drop older turns.", option=None, param="messages")
 
 
 class Slots:

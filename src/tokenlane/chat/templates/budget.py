@@ -4,13 +4,18 @@ The bounds grow with the input, so a long conversation fits while a small one ca
 """
 
 import gc
+import json
 import re
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from itertools import islice
 from operator import length_hint
 from string import Formatter
 from time import monotonic, thread_time
 from typing import Any, Literal
+
+import msgspec
+from jinja2 import pass_context
+from jinja2.filters import FILTERS
 
 from tokenlane.errors import InvalidInput
 
@@ -225,3 +230,79 @@ def _brace_specs(pattern: str) -> list[str]:
 def _check_bits(bits: int) -> None:
     if bits > MAX_INT_BITS:
         raise Overrun.because("it computes a huge number")
+
+
+_Filter = Callable[..., Any]
+# These need no charge: they build nothing, or nothing larger than what they are given.
+_FREE = {"length", "count", "default", "d", "first", "last", "items", "int", "float", "abs", "trim"}
+# These are lazy, and call a test or filter on each item.
+_LOOPS = {"map", "select", "reject", "selectattr", "rejectattr", "unique"}
+_INDENTS = (None, "\t", *range(17), *(" " * width for width in range(17)))
+_pack = msgspec.msgpack.Encoder().encode
+
+
+def bounded_filters() -> dict[str, _Filter]:
+    filters: dict[str, _Filter] = {
+        name: function if name in _FREE else _bounded(name, function)
+        for name, function in FILTERS.items()
+    }
+    return filters | {"tojson": _tojson}
+
+
+def _bounded(name: str, function: _Filter) -> _Filter:
+    # Jinja passes some filters its context, its evaluation context or its environment first.
+    wants = getattr(getattr(function, "jinja_pass_arg", None), "name", None)
+
+    @pass_context
+    def bounded(context: Any, subject: Any, /, *args: Any, **kwargs: Any) -> Any:
+        budget = context.budget
+        budget.tick()
+        if name in _LOOPS:
+            subject = subject and budget.each(subject)
+        else:
+            if isinstance(subject, Iterator):
+                subject = [budget.made(item) for item in subject]
+            if args or kwargs:
+                budget.before_growth(name, subject, [*args, *kwargs.values()])
+        if wants is None:
+            return budget.made(function(subject, *args, **kwargs))
+        passed = {"context": context, "eval_context": context.eval_ctx}
+        first = passed.get(wants, context.environment)
+        return budget.made(function(first, subject, *args, **kwargs))
+
+    return bounded
+
+
+@pass_context
+def _tojson(
+    context: Any,
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | str | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> Any:
+    """Unlike Jinja's own, it keeps key order and escapes neither HTML nor non-ASCII text."""
+    # `map` gives an iterator. The test for one is slow, and most values are dicts.
+    if type(value) is not dict and isinstance(value, Iterator):
+        value = [context.budget.made(item) for item in value]
+    options = (ensure_ascii, indent, separators, sort_keys)
+    if (indent or separators) and (len(repr(options)) > 80 or indent not in _INDENTS):
+        raise Overrun.because("it gives tojson a huge indent or separator")
+    # Tools and calls come again with every turn, so their JSON is cached. The key is MessagePack,
+    # which is ten times faster to write than this JSON.
+    try:
+        key = _pack((value, options, context.salt)) if context.cache else None
+    except (TypeError, OverflowError, UnicodeEncodeError):
+        key = None
+    if key is None or (text := context.cache.get(key)) is None:
+        text = json.dumps(
+            value,
+            ensure_ascii=ensure_ascii,
+            indent=indent,
+            separators=separators,
+            sort_keys=sort_keys,
+        )
+        if key is not None:
+            context.cache.put(key, text)
+    return text if len(text) < FREE_CHARS else context.budget.made(text)

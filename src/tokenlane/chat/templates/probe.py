@@ -7,7 +7,7 @@ from typing import Any
 from tokenlane.chat.templates.budget import Overrun
 from tokenlane.chat.templates.template import Template
 from tokenlane.errors import InvalidInput
-from tokenlane.formats import ReplyFormat
+from tokenlane.reply.formats.format import ReplyFormat
 
 # A JSON object as a template reads it: a message, a content part, a call or a tool. Callers and
 # templates add keys of their own, so it has no fixed shape.

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from datetime import datetime
 from functools import partial
+from time import monotonic
 from types import BuiltinMethodType
 from typing import Any, NoReturn
 
@@ -14,10 +15,8 @@ from jinja2.runtime import BlockReference, LoopContext, Macro, Undefined
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from tokenlane.chat.templates.budget import Budget
+from tokenlane.chat.templates.budget import Budget, bounded_filters
 from tokenlane.chat.templates.codegen import BoundedGenerator
-from tokenlane.chat.templates.filters import bounded_filters
-from tokenlane.chat.templates.loop import ListLoop, start_loop
 
 
 class Refusal(TemplateError):
@@ -119,3 +118,42 @@ def _refuse(message: str) -> NoReturn:
 
 def _strftime_now(pattern: str) -> str:
     return datetime.now().strftime(pattern)
+
+
+class ListLoop(LoopContext):
+    """Most of Jinja's properties need only `index0` and `length`. The other three are replaced."""
+
+    length = depth0 = 0
+    _recurse = None
+
+    def __init__(self, budget: Budget, items: list[Any]) -> None:
+        self._budget = budget
+        self._items = items
+        self.length = len(items)
+
+    def __iter__(self) -> Iterator[tuple[Any, LoopContext]]:  # type: ignore[override]
+        budget = self._budget
+        for self.index0, item in enumerate(self._items):  # noqa: B020
+            if monotonic() > budget.next_look:
+                budget.tick()
+            yield item, self
+
+    @property
+    def last(self) -> bool:
+        return self.index == self.length
+
+    @property
+    def previtem(self) -> Any:
+        if self.first:
+            return Undefined("there is no previous item")
+        return self._items[self.index0 - 1]
+
+    @property
+    def nextitem(self) -> Any:
+        return Undefined("there is no next item") if self.last else self._items[self.index]
+
+
+def start_loop(budget: Budget, items: Any, undefined: Any, *recursion: Any) -> LoopContext:
+    if type(items) is list and not recursion:
+        return ListLoop(budget, items)
+    return LoopContext(budget.each(items), undefined, *recursion)

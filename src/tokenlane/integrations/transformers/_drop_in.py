@@ -15,6 +15,7 @@ from typing import Any
 import tokenizers
 from transformers import PreTrainedTokenizerBase, TokenizersBackend
 
+from tokenlane import stored
 from tokenlane.errors import InvalidInput, LoadError
 from tokenlane.integrations.transformers._batch import encode_quickly
 from tokenlane.integrations.transformers._protect import protected_arguments
@@ -68,8 +69,7 @@ class DropIn:
     def __deepcopy__(self, memo: object) -> Any:
         return self.__copy__()
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return adapt, (self._detached(), *self._mixins)
+    __reduce__ = stored.reduce
 
     def _host(self) -> TokenizersBackend:
         """A stand-in of the original class, with this tokenizer's attributes."""
@@ -107,7 +107,6 @@ class _UsualEncoding(DropIn):
         return snapshot_of(host).run(host, "tokenize", *args, **kwargs)
 
 
-# Stored pickles name this function, so it keeps its name and its module.
 def adapt(host: Any, *mixins: type) -> Any:
     if not isinstance(host, PreTrainedTokenizerBase):
         raise InvalidInput(

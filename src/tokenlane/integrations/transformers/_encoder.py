@@ -9,8 +9,8 @@ import tokenizers
 from transformers import TokenizersBackend
 
 from tokenlane.chat.chat_format import ChatFormat
+from tokenlane.chat.encoding.segments import Job, Segmenter, SegmentStore
 from tokenlane.chat.renderer import DEFAULT_CACHE_BYTES
-from tokenlane.chat.segments import Job, Segmenter, SegmentStore
 from tokenlane.errors import LoadError
 from tokenlane.once import Once
 from tokenlane.tokenizer.backends import Match

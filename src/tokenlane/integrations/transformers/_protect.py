@@ -6,13 +6,13 @@ from typing import Any
 
 from transformers import TokenizersBackend
 
-from tokenlane.chat.guard import Guard
-from tokenlane.chat.segments import Job
+from tokenlane.chat.encoding.guard import Guard
+from tokenlane.chat.encoding.segments import Job
 from tokenlane.errors import InvalidInput
-from tokenlane.id_runs import join_ids
 from tokenlane.integrations.transformers._batch import ENCODE_WITH
 from tokenlane.integrations.transformers._snapshot import snapshot_of
 from tokenlane.plain import check_strings, plain_copy
+from tokenlane.prompt import join_ids
 
 _SIGNATURE = inspect.signature(TokenizersBackend.apply_chat_template)
 

@@ -11,10 +11,10 @@ from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 
-from tokenlane.formats.patterns import LIST_ITEM
 from tokenlane.reply.arguments.loose import MAX_DEPTH, Short
 from tokenlane.reply.arguments.value import PATIENCE, Value
-from tokenlane.reply.stand_ins import STAND_INS
+from tokenlane.reply.formats.patterns import LIST_ITEM
+from tokenlane.reply.scanner import STAND_INS
 
 _TAG = re.compile(f'<(/?)([^<>"\n{STAND_INS}]{{1,128}})>')
 _UNFINISHED_TAG = re.compile(f'(?:</?[^<>"\n{STAND_INS}]{{0,128}})?')

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import msgspec
 
-from tokenlane.reply.stand_ins import STAND_INS
+from tokenlane.reply.scanner import STAND_INS
 
 MAX_DEPTH = 256
 _CONSTANTS = {"true": "true", "false": "false", "none": "null", "null": "null"}

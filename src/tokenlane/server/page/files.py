@@ -6,8 +6,8 @@ from pathlib import PurePath
 
 from starlette.responses import Response
 
-from tokenlane.server.errors import HttpError
-from tokenlane.server.routing import Call, Route
+from tokenlane.api.errors import HttpError
+from tokenlane.api.route import Call, Route
 
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 _HEADERS = {

@@ -8,14 +8,14 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from tokenlane.api.completions.bodies import ChatRequest, CompletionRequest
+from tokenlane.api.completions.read import read_chat, read_completion
+from tokenlane.api.errors import schema_error
+from tokenlane.api.messages.read import CountTokensRequest, read_messages
+from tokenlane.api.responses.read import ResponsesRequest, read_responses
+from tokenlane.api.route import Call
 from tokenlane.errors import InvalidInput
-from tokenlane.server.api.messages.read import CountTokensRequest, read_messages
-from tokenlane.server.api.openai.bodies import ChatRequest, CompletionRequest
-from tokenlane.server.api.openai.read import read_chat, read_completion
-from tokenlane.server.api.responses.read import ResponsesRequest, read_responses
-from tokenlane.server.errors import schema_error
-from tokenlane.server.routing import Call
-from tokenlane.service.request import GenerationRequest
+from tokenlane.generation.request import GenerationRequest
 
 Protocol = Literal["chat", "completions", "responses", "messages"]
 _Body = TypeVar("_Body")

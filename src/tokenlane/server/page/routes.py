@@ -5,21 +5,19 @@ from typing import Annotated
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from tokenlane.api.completions.bodies import ChatRequest, CompletionRequest
+from tokenlane.api.completions.write import Completion, CompletionWriter
+from tokenlane.api.fields import TokenId
+from tokenlane.api.route import JSON_OR_EVENTS, Answer, Call, Route, plan_generation
+from tokenlane.api.tokenize.vllm import TokenizeRequest, tokenized
 from tokenlane.errors import InvalidInput
+from tokenlane.generation.model import ServedModel
+from tokenlane.generation.prompts import PromptLimits
+from tokenlane.generation.request import Chat, Fit, GenerationRequest, Texts
 from tokenlane.pool.pool import HEAVY, run
 from tokenlane.prompt import Prompt, count_ids
-from tokenlane.server.answer import JSON_OR_EVENTS, Answer, plan_generation
-from tokenlane.server.api.fields import TokenId
-from tokenlane.server.api.openai.answers import Completion
-from tokenlane.server.api.openai.bodies import ChatRequest, CompletionRequest
-from tokenlane.server.api.openai.write import CompletionWriter
-from tokenlane.server.api.vllm.tokenize import TokenizeRequest, tokenized
 from tokenlane.server.page import views
 from tokenlane.server.page.pasted import Pasted, Protocol, read_pasted
-from tokenlane.server.routing import Call, Route
-from tokenlane.service.limits import PromptLimits
-from tokenlane.service.model import ServedModel
-from tokenlane.service.request import Chat, Fit, GenerationRequest, Texts
 
 # `/tokens` gives an object for each token, and so it gives fewer than the page can show.
 MAX_LISTED = 20_000
@@ -145,7 +143,7 @@ async def send(call: Call, body: Pasted) -> Answer:
     else:
         written = ChatRequest(messages=[], stream=True, return_token_ids=True)
     plan = await plan_generation(call, replace(request, input=source, n=1))
-    return Answer(call, plan, CompletionWriter(call, written, plan), is_stream=True)
+    return Answer(plan, CompletionWriter(call, written, plan), is_stream=True)
 
 
 async def _planned_prompt(

@@ -5,18 +5,16 @@ from collections import Counter
 
 from msgspec import Struct
 
-from tokenlane.chat.conversation import Conversation, conversation_of
+from tokenlane.api.fields import Object
 from tokenlane.chat.masks.example import example_of, trained_messages
-from tokenlane.chat.messages import as_parts
+from tokenlane.chat.messages.conversation import Conversation, conversation_of
+from tokenlane.chat.messages.normalise import as_parts
 from tokenlane.chat.renderer import Renderer, control_ids, message_shares
 from tokenlane.chat.templates.probe import Message
 from tokenlane.prompt import Prompt, tools_of
-from tokenlane.reply.deltas import message_of
-from tokenlane.reply.events import Transcript
+from tokenlane.reply.detokenizer import Stops, TextDecoder
+from tokenlane.reply.events import Transcript, message_of
 from tokenlane.reply.reader import ReplyReader, ReplyRules
-from tokenlane.reply.stream import Stops
-from tokenlane.reply.text import TextDecoder
-from tokenlane.server.api.fields import Object
 from tokenlane.tokenizer.tokenizer import core_of
 
 _PREVIEW_CHARS = 80

@@ -1,0 +1,181 @@
+"""A reply's events as an Anthropic message, whole or streamed, and errors in Anthropic's shape."""
+
+import secrets
+
+import msgspec
+
+from tokenlane.api.errors import HttpError, http_error
+from tokenlane.api.fields import Object
+from tokenlane.api.json_parts import encode, server_event
+from tokenlane.api.route import Call, Writer
+from tokenlane.generation.plan import Plan
+from tokenlane.generation.run import Update
+from tokenlane.reply.events import Block, BlockEnd, BlockStart, Delta, Finish, Part, Transcript
+
+_OVERLOADED = 529
+_ERROR_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    502: "api_error",
+    504: "timeout_error",
+    _OVERLOADED: "overloaded_error",
+}
+# For options that only the chat route has, what this protocol's clients can do.
+_ADVICE = {
+    "overflow": "Shorten it, or drop older turns.",
+    "continue_final_message": "End with a user's message.",
+}
+# For each kind of block, the type of its deltas and the field that holds their text.
+_DELTAS = {
+    "reasoning": (b"thinking_delta", b"thinking"),
+    "content": (b"text_delta", b"text"),
+    "call": (b"input_json_delta", b"partial_json"),
+}
+_DELTA = (
+    b"event: content_block_delta\n"
+    b'data: {"type":"content_block_delta","index":%d,"delta":{"type":"%b","%b":%b}}\n\n'
+)
+# Clients send a thinking block back only if it has a signature. We never check one.
+_SIGNATURE = "dG9rZW5sYW5l"
+_decode_object = msgspec.json.Decoder(Object).decode
+
+
+def error_body(error: HttpError) -> Object:
+    if error.status == 503:
+        error.status = _OVERLOADED
+    kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": error.with_advice(_ADVICE)}}
+
+
+class MessageWriter(Writer):
+    has_pings = True
+
+    def __init__(self, call: Call, plan: Plan) -> None:
+        self._usage = call.usage
+        self._id = f"msg_{secrets.token_hex(12)}"
+        self._model = plan.adapter or call.model.name
+        self._context = plan.facts.context
+        self._transcript = Transcript()
+        self._has_started = False
+        # The place of the open block among the message's.
+        self._index = -1
+        # Clients make a valid input out of half of one, so a call's is held until it is whole.
+        self._arguments: list[str] = []
+
+    def add(self, update: Update) -> None:
+        self._transcript.add(update.events)
+
+    def whole(self) -> Object:
+        assert self._transcript.finish
+        content = [_whole_block(part) for part in self._transcript.parts]
+        return self._message(content) | self._ending(self._transcript.finish)
+
+    def stream(self, update: Update) -> bytes:
+        sent = b"" if self._has_started else self.ping()
+        for event in update.events:
+            if type(event) is Delta and event.block.kind == "call":
+                self._arguments.append(event.text)
+            elif type(event) is Delta:
+                sent += self._delta(event.block, event.text)
+            elif type(event) is BlockStart:
+                self._index += 1
+                start = {"index": self._index, "content_block": _empty_block(event.block)}
+                sent += server_event("content_block_start", start)
+            elif update.error:
+                # What broke off is not closed, so that no client takes it for whole.
+                return sent + server_event("error", error_body(http_error(update.error)))
+            elif type(event) is BlockEnd:
+                sent += self._block_end(event.block)
+            elif type(event) is Finish:
+                end = {"delta": self._ending(event), "usage": self._usage_json()}
+                sent += server_event("message_delta", end) + server_event("message_stop", {})
+        return sent
+
+    def end_stream(self) -> bytes:
+        return b""
+
+    def ping(self) -> bytes:
+        ping = server_event("ping", {})
+        if self._has_started:
+            return ping
+        self._has_started = True
+        message = self._message([]) | {"stop_reason": None, "stop_sequence": None}
+        return server_event("message_start", {"message": message}) + ping
+
+    def _delta(self, block: Block, text: str) -> bytes:
+        kind, field = _DELTAS[block.kind]
+        return _DELTA % (self._index, kind, field, encode(text))
+
+    def _block_end(self, block: Block) -> bytes:
+        stop = server_event("content_block_stop", {"index": self._index})
+        if block.kind == "content":
+            return stop
+        if block.kind == "call":
+            given = _input_of("".join(self._arguments))
+            self._arguments.clear()
+            return self._delta(block, encode(given).decode()) + stop
+        return _DELTA % (self._index, b"signature_delta", b"signature", encode(_SIGNATURE)) + stop
+
+    def _message(self, content: list[Object]) -> Object:
+        return {
+            "id": self._id,
+            "type": "message",
+            "role": "assistant",
+            "model": self._model,
+            "content": content,
+            "usage": self._usage_json(),
+        }
+
+    def _ending(self, finish: Finish) -> Object:
+        stop_sequence = None
+        if finish.reason == "tool_calls":
+            reason = "tool_use"
+        elif finish.reason == "length":
+            is_full = self._usage.prompt_tokens + self._usage.completion_tokens == self._context
+            reason = "model_context_window_exceeded" if is_full else "max_tokens"
+        elif isinstance(finish.stop_reason, str):
+            reason = "stop_sequence"
+            stop_sequence = finish.stop_reason
+        else:
+            reason = "end_turn"
+        return {"stop_reason": reason, "stop_sequence": stop_sequence}
+
+    def _usage_json(self) -> Object:
+        """Anthropic counts the tokens that were cached apart from the other input."""
+        usage = self._usage
+        cached = usage.cached_tokens or 0
+        return {
+            "input_tokens": usage.prompt_tokens - cached,
+            "cache_creation_input_tokens": 0,
+            "cache_read_input_tokens": cached,
+            "output_tokens": usage.completion_tokens,
+            "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
+        }
+
+
+def _empty_block(block: Block) -> Object:
+    if block.kind == "reasoning":
+        return {"type": "thinking", "thinking": "", "signature": ""}
+    if block.kind == "content":
+        return {"type": "text", "text": ""}
+    return {"type": "tool_use", "id": block.id, "name": block.name, "input": {}}
+
+
+def _whole_block(part: Part) -> Object:
+    block = _empty_block(part.block)
+    if part.block.kind == "reasoning":
+        return block | {"thinking": part.text, "signature": _SIGNATURE}
+    if part.block.kind == "content":
+        return block | {"text": part.text}
+    return block | {"input": _input_of(part.text)}
+
+
+def _input_of(arguments: str) -> Object:
+    try:
+        return _decode_object(arguments)
+    except (ValueError, RecursionError):
+        # The input must be an object, and this is the one that Anthropic suggests for such text.
+        return {"INVALID_JSON": arguments}

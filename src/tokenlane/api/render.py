@@ -1,0 +1,209 @@
+"""The render routes: a plan, written out as the request that vLLM's generate route takes."""
+
+from typing import Literal
+
+import msgspec
+from msgspec import UNSET, Raw, Struct, UnsetType
+
+from tokenlane.api.completions.bodies import ChatRequest, CompletionRequest
+from tokenlane.api.completions.read import GRAMMAR_KINDS, read_chat, read_completion
+from tokenlane.api.completions.write import completion_id
+from tokenlane.api.fields import Object, RawList, RawListOrNull
+from tokenlane.api.image_hashes import vllm_hash
+from tokenlane.api.route import Call, Route
+from tokenlane.generation.plan import Plan
+from tokenlane.generation.prompts import Rendered, template_kwargs_of
+from tokenlane.generation.request import Chat, GenerationRequest
+from tokenlane.generation.settings import MediaHashes
+from tokenlane.prompt import Prompt, ids_json, tools_of
+from tokenlane.reply.detokenizer import check_stops
+
+# The values of vLLM's `output_kind`.
+_DELTAS = 1
+_FINAL_ONLY = 2
+# These are always sent. The model's defaults override them, and a request overrides those.
+_BASE_PARAMS = {
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+    "repetition_penalty": 1.0,
+    "temperature": 1.0,
+    "top_p": 1.0,
+    "min_p": 0.0,
+    "stop": (),
+    "stop_token_ids": (),
+    "bad_words": (),
+    "output_kind": _FINAL_ONLY,
+    "skip_clone": True,
+    "skip_reading_prefix_cache": False,
+}
+_GRAMMAR_KEYS = {kind: key for key, kind in GRAMMAR_KINDS.items()}
+
+
+class Placeholder(Struct):
+    offset: int
+    length: int
+
+
+class Features(Struct):
+    """Where the images lie. With no `kwargs_data`, it carries no pixels."""
+
+    mm_hashes: dict[str, list[str]]
+    mm_placeholders: dict[str, list[Placeholder]]
+    kwargs_data: None = None
+
+
+class ParseContext(Struct):
+    tools: RawListOrNull
+    tool_choice: str | Object
+    parallel_tool_calls: bool | None
+    include_reasoning: bool
+    chat_template_kwargs: Object
+    history_tool_call_cnt: int
+
+
+class GenerateRequest(Struct, kw_only=True):
+    request_id: str
+    token_ids: RawList
+    token_offsets: list[tuple[int, int]] | None
+    features: Features | None
+    content_parts: None = None
+    sampling_params: Object
+    model: str
+    reasoning_ended: None = None
+    reasoning_parser_kwargs: None = None
+    return_token_ids: bool | None = None
+    output_mode: Literal["tokens"] = "tokens"
+    parse_context: ParseContext | None = None
+    stream: bool
+    stream_options: Object | None = None
+    cache_salt: str | None
+    priority: int
+    kv_transfer_params: Object | None = None
+    ec_transfer_params: Object | None = None
+    dropped_messages: tuple[int, ...] | UnsetType = UNSET
+
+
+async def render(
+    call: Call, request: GenerationRequest, request_id: str, *, is_stream: bool
+) -> list[GenerateRequest]:
+    """Any protocol's request, with an entry for each of its prompts."""
+    plan = await call.model.plan(request)
+    call.count_prompt(plan.prompt_tokens)
+    results = [_written(call, plan, each, request_id, is_stream) for each in plan.prompts]
+    if len(results) > 1:
+        for index, result in enumerate(results):
+            result.request_id += f"-{index}"
+    return results
+
+
+async def render_chat(call: Call, body: ChatRequest) -> GenerateRequest:
+    """A chat request's prompt ids and sampling settings."""
+    request = read_chat(body, call.body_bytes)
+    [result] = await render(call, request, completion_id(call, body), is_stream=bool(body.stream))
+    result.return_token_ids = body.return_token_ids
+    result.stream_options = body.stream_options
+    return result
+
+
+async def render_completion(call: Call, body: CompletionRequest) -> list[GenerateRequest]:
+    """The ids and sampling settings of each prompt of a completion request."""
+    request = read_completion(body, call.body_bytes)
+    results = await render(call, request, completion_id(call, body), is_stream=bool(body.stream))
+    for result in results:
+        result.return_token_ids = body.return_token_ids
+        result.stream_options = body.stream_options
+    return results
+
+
+def _written(
+    call: Call, plan: Plan, rendered: Rendered, request_id: str, is_stream: bool
+) -> GenerateRequest:
+    request = plan.request
+    prompt = rendered.prompt
+    result = GenerateRequest(
+        request_id=request_id,
+        token_ids=Raw(ids_json(prompt)),
+        token_offsets=rendered.offsets,
+        features=_features(prompt, call.model.settings.media_hashes) if prompt.media else None,
+        sampling_params=_sampling_params(plan, prompt, is_stream),
+        model=plan.adapter or call.model.name,
+        stream=is_stream,
+        cache_salt=request.input.cache_salt,
+        priority=request.priority,
+        dropped_messages=prompt.dropped or UNSET,
+    )
+    if isinstance(request.input, Chat):
+        result.parse_context = _parse_context(request, request.input, rendered)
+    if request.foreign:
+        result.kv_transfer_params = request.foreign.get("kv_transfer_params")
+        result.ec_transfer_params = request.foreign.get("ec_transfer_params")
+    return result
+
+
+def _sampling_params(plan: Plan, prompt: Prompt, is_stream: bool) -> Object:
+    request = plan.request
+    # Both of these leave out what has its default.
+    params = {
+        **_BASE_PARAMS,
+        **plan.facts.sampling_defaults,
+        **msgspec.to_builtins(request.sampling),
+        **msgspec.to_builtins(request.stops),
+        "max_tokens": plan.max_tokens(prompt),
+    }
+    if is_stream:
+        params["output_kind"] = _DELTAS
+    if request.n > 1:
+        params["n"] = request.n
+    if request.bad_words:
+        params["bad_words"] = request.bad_words
+    if request.thinking_budget is not None:
+        params["thinking_token_budget"] = request.thinking_budget
+    if request.sampling.prompt_logprobs is not None:
+        params["skip_reading_prefix_cache"] = True
+    if request.stops.stop:
+        params["stop"] = stops = check_stops(request.stops.stop)
+        if not request.stops.include_stop_str_in_output:
+            params["output_text_buffer_length"] = max(map(len, stops)) - 1
+    if request.foreign and "structured_outputs" in request.foreign:
+        params["structured_outputs"] = dict(request.foreign["structured_outputs"])
+    if grammar := plan.constraint.grammar:
+        params.setdefault("structured_outputs", {})[_GRAMMAR_KEYS[grammar.kind]] = grammar.source
+    return params
+
+
+def _parse_context(request: GenerationRequest, chat: Chat, rendered: Rendered) -> ParseContext:
+    is_prefill = chat.continue_final_message
+    return ParseContext(
+        None if chat.tools is None else Raw(chat.tools),
+        chat.tool_choice or ("auto" if tools_of(rendered.prompt) else "none"),
+        not request.single_call,
+        request.include_reasoning,
+        {
+            **(template_kwargs_of(chat) or {}),
+            "add_generation_prompt": not is_prefill and chat.add_generation_prompt is not False,
+            "continue_final_message": is_prefill,
+        },
+        rendered.earlier_calls,
+    )
+
+
+def _features(prompt: Prompt, hashes: MediaHashes | None) -> Features:
+    return Features(
+        {"image": [vllm_hash(i.bytes, hashes) if hashes else i.hash for i in prompt.media]},
+        {"image": [Placeholder(item.offset, item.length) for item in prompt.media]},
+    )
+
+
+ROUTES = [
+    Route(
+        "POST", "/v1/chat/completions/render", render_chat, ChatRequest, GenerateRequest, quick=True
+    ),
+    Route(
+        "POST",
+        "/v1/completions/render",
+        render_completion,
+        CompletionRequest,
+        list[GenerateRequest],
+        quick=True,
+    ),
+]

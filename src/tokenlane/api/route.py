@@ -1,0 +1,146 @@
+"""A route as a value, what its handler is given, and how it asks for a generation."""
+
+import random
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any
+
+from msgspec import Struct
+
+from tokenlane.api.errors import HttpError, error_body
+from tokenlane.generation.model import ServedModel
+from tokenlane.generation.plan import Plan
+from tokenlane.generation.request import GenerationRequest
+from tokenlane.generation.run import Update
+
+
+class Usage(Struct):
+    prompt_tokens: int = 0
+    # Each prompt has so many replies, and counts once.
+    n: int = 1
+    completion_tokens: int = 0
+    # Those of the completion tokens that were reasoning.
+    reasoning_tokens: int = 0
+    # Those of the prompt tokens that the engine had in its cache, if it says.
+    cached_tokens: int | None = None
+
+    def add(self, update: Update) -> None:
+        self.completion_tokens += len(update.ids)
+        if update.finish:
+            self.reasoning_tokens += update.finish.reasoning_tokens
+        if update.cached_tokens is not None and update.choice % self.n == 0:
+            self.cached_tokens = (self.cached_tokens or 0) + update.cached_tokens
+
+
+JSON_OR_EVENTS = ("application/json", "text/event-stream")
+Headers = list[tuple[bytes, bytes]]
+# A client's own value is taken only if it is safe in a header and in a log.
+_is_plain = re.compile(rb"[!-~]{1,256}").fullmatch
+_TRACE_HEADERS = (b"traceparent", b"tracestate")
+
+
+class Call:
+    """One request, as a handler is given it beside its decoded body."""
+
+    __slots__ = (
+        "body_bytes",
+        "failed_with",
+        "headers",
+        "model",
+        "path_tail",
+        "reply_headers",
+        "request_id",
+        "started",
+        "usage",
+    )
+
+    def __init__(self, model: ServedModel, headers: Headers) -> None:
+        self.started = perf_counter()
+        self.model = model
+        self.headers = dict(headers)
+        self.body_bytes = 0
+        # What stands for the `{name}` at the end of a route's path.
+        self.path_tail = ""
+        self.usage = Usage()
+        # The status of an error that came after a stream had begun with 200.
+        self.failed_with: int | None = None
+        request_id = self.headers.get(b"x-request-id")
+        if not (request_id and _is_plain(request_id)):
+            request_id = b"%016x" % random.getrandbits(64)
+        self.request_id = request_id.decode()
+        self.reply_headers: Headers = [(b"x-request-id", request_id)]
+
+    def count_prompt(self, tokens: int) -> None:
+        self.usage.prompt_tokens = tokens
+        self.model.counts.prompt_tokens.observe(tokens)
+
+    def trace_headers(self) -> dict[str, str]:
+        """The headers by which an engine's logs and traces can be tied to this request."""
+        headers = {"x-request-id": self.request_id}
+        for name in _TRACE_HEADERS:
+            if _is_plain(value := self.headers.get(name, b"")):
+                headers[name.decode()] = value.decode()
+        return headers
+
+
+class Writer(ABC):
+    """A protocol's way to write replies. A request uses the first two methods, or the others."""
+
+    has_pings = False
+
+    @abstractmethod
+    def add(self, update: Update) -> None: ...
+
+    @abstractmethod
+    def whole(self) -> object:
+        """The answer that the updates add up to, as a value to send as JSON."""
+
+    @abstractmethod
+    def stream(self, update: Update) -> bytes:
+        """The server-sent events for an update."""
+
+    @abstractmethod
+    def end_stream(self) -> bytes: ...
+
+    def ping(self) -> bytes:
+        """What keeps a quiet stream open, if the protocol `has_pings`."""
+        return b""
+
+
+class Answer(Struct):
+    """What a handler returns to have the server run a plan, and send what the writer makes."""
+
+    plan: Plan
+    writer: Writer
+    is_stream: bool
+
+
+async def plan_generation(call: Call, request: GenerationRequest) -> Plan:
+    call.model.check_engine()
+    if not call.model.serves(request.model):
+        await call.model.refresh()  # It may be an adapter that was loaded since.
+    plan = await call.model.plan(request)
+    call.count_prompt(plan.prompt_tokens)
+    call.usage.n = request.n
+    return plan
+
+
+@dataclass(frozen=True)
+class Route:
+    """The handler returns a value to send as JSON, an `Answer`, or a Starlette response."""
+
+    method: str
+    path: str
+    handler: Callable[[Call, Any], Coroutine[Any, Any, Any]]
+    request: Any = None
+    response: Any = None
+    # Whether it answers without the API key.
+    public: bool = False
+    # Whether the handler may be tried outside a task: it gives JSON, and calls `before_waiting`.
+    quick: bool = False
+    media_types: tuple[str, ...] = ("application/json",)
+    # An error in its protocol's shape. That may have another status for it, which is set here.
+    error_body: Callable[[HttpError], object] = error_body

@@ -1,0 +1,89 @@
+"""Building a chat's messages and tools, for the protocols that spell them otherwise."""
+
+from collections.abc import Sequence
+from urllib.parse import quote
+
+from msgspec import Struct
+
+from tokenlane.api.fields import Object
+from tokenlane.api.json_parts import encode
+from tokenlane.api.route import Call
+from tokenlane.chat.messages.conversation import JsonTools, decode
+from tokenlane.errors import InvalidInput
+from tokenlane.tools import check_tools, tool_name
+
+IGNORED_TOOLS_HEADER = "x-tokenlane-ignored-tools"
+_MAX_HEADER_CHARS = 1024
+
+
+class Translated(Struct, frozen=True):
+    """One entry of a protocol's history."""
+
+    # What the entry is, in its protocol's words.
+    kind: str
+    # The JSON of the chat messages that say the same.
+    messages: tuple[bytes, ...]
+
+    def __sizeof__(self) -> int:
+        return 200 + sum(map(len, self.messages))
+
+
+def translated(kind: str, messages: Sequence[Object]) -> Translated:
+    return Translated(kind, tuple(map(encode, messages)))
+
+
+def text_part(text: str) -> Object:
+    return {"type": "text", "text": text}
+
+
+def image_part(url: str) -> Object:
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def content_of(parts: list[Object]) -> str | list[Object]:
+    """A lone text is a string, as a chat client would send it."""
+    if not parts:
+        return ""
+    if len(parts) == 1 and parts[0]["type"] == "text":
+        return str(parts[0]["text"])
+    return parts
+
+
+def tool_call(call_id: str, name: str, arguments: object) -> Object:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def function_tool(
+    name: str, description: str | None, parameters: Object | None, strict: bool | None
+) -> Object:
+    """The keys are in OpenAI's order, since templates write them out as they come."""
+    function = {
+        "name": name,
+        "description": description,
+        "parameters": parameters,
+        "strict": strict or None,
+    }
+    given = {key: value for key, value in function.items() if value is not None}
+    return {"type": "function", "function": given}
+
+
+def tools_json(tools: list[Object]) -> JsonTools | None:
+    return JsonTools(encode(tools)) if tools else None
+
+
+def only_allowed(tools: JsonTools | None, names: set[str]) -> JsonTools | None:
+    """The tools that a `tool_choice` of the type "allowed_tools" leaves in the prompt."""
+    offered = check_tools(decode(tools or b"null", "tools")) or []
+    if unknown := names - set(map(tool_name, offered)):
+        raise InvalidInput(
+            f"tool_choice allows {min(unknown)!r:.100}, which is not among the tools.",
+            param="tool_choice",
+        )
+    return tools_json([tool for tool in offered if tool_name(tool) in names])
+
+
+def name_ignored_tools(call: Call, names: Sequence[str]) -> None:
+    """A hosted tool is one that the vendor's server would run. The prompt leaves those out."""
+    if names:
+        value = ", ".join(quote(name, safe="") for name in names)[:_MAX_HEADER_CHARS]
+        call.reply_headers.append((IGNORED_TOOLS_HEADER.encode(), value.rstrip().encode()))

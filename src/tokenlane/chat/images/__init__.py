@@ -1,1 +1,0 @@
-"""Kept for stored pickles. The code for images is in `chat/media/`."""

@@ -1,0 +1,1 @@
+"""A caller's messages and tools, as the conversation that one template reads."""

@@ -1,0 +1,231 @@
+"""CSV, TSV and Parquet files to blocks of records, and the choice of their column."""
+
+import csv
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, islice
+from typing import Any, BinaryIO, NamedTuple, TextIO
+
+from tokenlane.datasets.blocks import MAX_RECORD_CHARS, Block, Unreadable, in_blocks
+from tokenlane.datasets.formats import Format, data_library
+from tokenlane.datasets.records import CONTENT_FIELDS, KNOWN_FIELDS
+from tokenlane.errors import InvalidInput
+
+# The header is looked for in so many lines, and so many rows show which columns hold text.
+_SAMPLE_SIZE = 20
+_NOT_TEXT = re.compile(r"[\d\W]*(\de[+-]?\d+)?|true|false|nan|n/?a|null|-?inf", re.IGNORECASE)
+# A cell cannot hold a list, so these columns hold JSON text.
+_JSON_COLUMNS = ("messages", "conversations", "conversation", "chat_template_kwargs")
+_PARQUET_ROWS = 64
+
+
+class _Row(NamedTuple):
+    line: int
+    cells: list[str]
+    # The row as the file has it.
+    text: str
+    fault: str | None = None
+
+
+def csv_blocks(
+    file: TextIO, form: Format, field: str | None, warn: Callable[[str], None]
+) -> Iterator[Block]:
+    csv.field_size_limit(MAX_RECORD_CHARS)
+    head = list(islice(file, _SAMPLE_SIZE))
+    delimiter = _delimiter(head, form, field)
+    rows = _rows(chain(head, file), delimiter, _is_spaced(head, delimiter))
+    sample = list(islice(rows, _SAMPLE_SIZE))
+    if not sample:
+        return
+    at = _header_index(sample, field)
+    header = sample[at]
+    if header.fault:
+        raise InvalidInput(f"Line {header.line}: {header.fault}")
+    if at:
+        warn(f"The header is on line {header.line}. What stands above it is left out.")
+    names = _column_names(header.cells, field)
+    sample = sample[at + 1 :]
+    text_columns = [
+        name
+        for index, name in enumerate(names)
+        if not all(_NOT_TEXT.fullmatch("".join(row.cells[index : index + 1])) for row in sample)
+    ]
+    field = _choose_column(names, text_columns, field, warn)
+    records = ((row.line, _csv_record(row, names), len(row.text)) for row in chain(sample, rows))
+    yield from in_blocks(form, records, field)
+
+
+def _rows(lines: Iterable[str], delimiter: str, is_spaced: bool = False) -> Iterator[_Row]:
+    """The rows that are not blank."""
+    taken: list[str] = []
+
+    def noted() -> Iterator[str]:
+        for line in lines:
+            taken.append(line)
+            yield line
+
+    reader = csv.reader(noted(), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
+    while True:
+        taken.clear()
+        line = reader.line_num + 1
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            fault = f"Its quotes do not pair up ({error}). Quote a cell whole, and double its own."
+            yield _Row(line, [], "".join(taken), fault)
+            continue
+        if any(map(str.strip, cells)):
+            yield _Row(line, cells, "".join(taken))
+
+
+def _delimiter(head: list[str], form: Format, field: str | None) -> str:
+    """Spreadsheets write semicolons in many countries. The one that splits the header wins."""
+
+    def fitness(delimiter: str) -> tuple[bool, int]:
+        sample = list(_rows(head, delimiter))
+        cells = sample[_header_index(sample, field)].cells if sample else []
+        return _names_content(cells, field), len(cells)
+
+    return max("\t,;" if form == "tsv" else ",;\t|", key=fitness)
+
+
+def _is_spaced(head: list[str], delimiter: str) -> bool:
+    """People who type a table put a space after every delimiter, and that is not part of a text."""
+    header_and_row = islice(filter(str.strip, head), 2)
+    return all(line.partition(delimiter)[2].startswith(" ") for line in header_and_row)
+
+
+def _header_index(sample: list[_Row], field: str | None) -> int:
+    """The first row, unless a fuller one below it is the first to name a column that we want."""
+    widest_title = 0
+    for index, row in enumerate(sample):
+        width = sum(bool(cell.strip()) for cell in row.cells)
+        if _names_content(row.cells, field):
+            return index if width > widest_title else 0
+        widest_title = max(widest_title, width)
+    return 0
+
+
+def _names_content(cells: list[str], field: str | None) -> bool:
+    wanted = CONTENT_FIELDS if field is None else (field.strip().lower(),)
+    return any(cell.strip().lower() in wanted for cell in cells)
+
+
+def _column_names(cells: Sequence[str], field: str | None) -> list[str]:
+    """Case and outer spaces do not matter in a name that we look for, unless it is there too."""
+    wanted = {name: name for name in KNOWN_FIELDS}
+    if field is not None:
+        wanted[field.strip().lower()] = field
+    names = []
+    for cell in cells:
+        name = wanted.get(cell.strip().lower(), cell)
+        names.append(cell if name in cells else name)
+    for name in wanted.values():
+        if names.count(name) > 1:
+            raise InvalidInput(f"It has several columns named {name!r}. Rename all but one.")
+    return names
+
+
+def _choose_column(
+    names: list[str], text_columns: list[str], field: str | None, warn: Callable[[str], None]
+) -> str | None:
+    """None if the columns have the names of a known kind of record."""
+    if field in names:
+        return field
+    if field is None:
+        if any(name in CONTENT_FIELDS for name in names):
+            return None
+        candidates = names if len(names) == 1 else [n for n in text_columns if n != "id"]
+        if len(candidates) == 1:
+            warn(f"The text is taken from the column {candidates[0]!r:.80}.")
+            return candidates[0]
+    lacks = "no single column of text" if field is None else f"no column {field!r}"
+    raise InvalidInput(f"It has {lacks}. Name one of {names!r:.300} with --field.", param="field")
+
+
+def _csv_record(row: _Row, names: list[str]) -> dict[str, Any] | Unreadable:
+    if row.fault:
+        return Unreadable(row.fault, row.text)
+    has_extra_cells = any(map(str.strip, row.cells[len(names) :]))
+    if has_extra_cells:
+        return Unreadable(
+            f"It has {len(row.cells)} cells, but the header has {len(names)}. Put quotes around "
+            "a cell that holds the delimiter, or pass --format text.",
+            row.text,
+        )
+    return _with_json_parsed(dict(zip(names, row.cells, strict=False)))
+
+
+def _with_json_parsed(record: dict[str, Any]) -> dict[str, Any] | Unreadable:
+    for name in _JSON_COLUMNS:
+        cell = record.get(name)
+        if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
+            try:
+                record[name] = json.loads(cell)
+            except (ValueError, RecursionError) as error:
+                return Unreadable(f"Its {name!r} is not valid JSON ({error}).", cell)
+    return record
+
+
+def parquet_blocks(
+    file: BinaryIO, field: str | None, warn: Callable[[str], None]
+) -> Iterator[Block]:
+    arrow = data_library("pyarrow", "Parquet")
+    if not file.seekable():
+        raise InvalidInput("Parquet cannot be read from a pipe. Name the file.", param="input")
+    try:
+        # With a buffer, even a file of one huge row group is read a page at a time.
+        table = data_library("pyarrow.parquet", "Parquet").ParquetFile(
+            file, buffer_size=2**20, pre_buffer=False
+        )
+        schema = table.schema_arrow
+        names = _column_names(schema.names, field)
+        text_columns = [
+            name
+            for name, kind in zip(names, schema.types, strict=True)
+            if str(kind) in ("string", "large_string", "string_view")
+        ]
+        field = _choose_column(names, text_columns, field, warn)
+        wanted = {
+            stored: name
+            for stored, name in zip(schema.names, names, strict=True)
+            if name == field or name in KNOWN_FIELDS
+        }
+        yield from in_blocks("parquet", _parquet_records(table, wanted), field)
+    except (arrow.ArrowException, json.JSONDecodeError) as error:
+        raise InvalidInput(f"It is not a valid Parquet file: {error}", param="input") from error
+
+
+def _parquet_records(table: Any, wanted: dict[str, str]) -> Iterator[tuple[int, object, int]]:
+    """`wanted` has the columns to read, each with the name that it gets."""
+    number = 0
+    for batch in table.iter_batches(_PARQUET_ROWS, columns=list(wanted), use_threads=False):
+        columns = [
+            [_as_json(value, column.type) for value in column.to_pylist()]
+            for column in batch.columns
+        ]
+        names = [wanted[name] for name in batch.schema.names]
+        length = batch.nbytes // max(len(batch), 1)
+        for values in zip(*columns, strict=True):
+            number += 1
+            yield number, _with_json_parsed(dict(zip(names, values, strict=True))), length
+
+
+def _as_json(value: Any, kind: Any) -> object:
+    """A value as it was in JSON. Arrow gives each object the keys of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {
+            key: _as_json(item, kind.field(key).type)
+            for key, item in value.items()
+            if item is not None
+        }
+    if isinstance(value, list):
+        if hasattr(kind, "item_type"):  # A map comes as a list of pairs.
+            return {key: _as_json(item, kind.item_type) for key, item in value}
+        return [_as_json(item, kind.value_type) for item in value]
+    if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
+        return json.loads(value)
+    return value

@@ -1,0 +1,1 @@
+"""What a model is and what is wrong with it: `inspect` and `doctor`."""

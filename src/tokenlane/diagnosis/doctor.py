@@ -1,0 +1,195 @@
+"""What is wrong, or could be better, with an installation and a model."""
+
+import asyncio
+import platform
+from collections.abc import Iterator, Sequence
+from importlib import metadata
+from typing import Literal, NamedTuple
+
+from packaging.requirements import Requirement
+
+from tokenlane.diagnosis.abilities import ABILITIES
+from tokenlane.diagnosis.inspection import inspect_model
+from tokenlane.errors import TokenlaneError
+from tokenlane.model.load import locate
+from tokenlane.pool.jobs import encode
+from tokenlane.pool.options import PoolOptions
+from tokenlane.pool.pool import HEAVY, TokenizerPool, run
+from tokenlane.pool.remote import version_of
+from tokenlane.pool.worker import describe
+from tokenlane.tokenizer.backends import choose_backend
+from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
+
+_PACKAGES = ("tokenlane", "tokenizers", "fastokens", "transformers", "ray")
+# Texts that different pipelines for one vocabulary are known to encode differently.
+_PROBES = (
+    "Hello, world!",
+    "a  1",
+    " a",
+    "in 20480 ways, 3.14",
+    "It's, I'LL, don't",
+    "one\ntwo\r\n\n\tthree  ",
+    "def f(x):\n    return x_1 + CamelCase",
+    "é e\u0301 ﬁ Å\xa0ß",
+    "你好，世界。한글 ไทย Привет",
+    "🦉 👩‍👧",
+    "",
+)
+_CANNOT = {
+    "chat": "It cannot chat.",
+    "tools": "It cannot call tools.",
+    "images": "It takes no images.",
+}
+_POOL_FIXES = {
+    "thread": "Until that is fixed, --tokenizer-pool-size 0 needs no workers.",
+    "process": "Until that is fixed, use --tokenizer-pool-type thread.",
+    "ray": "On one machine, --tokenizer-pool-type process does the same without Ray.",
+}
+
+
+class Finding(NamedTuple):
+    level: Literal["ok", "warning", "problem"]
+    topic: str
+    text: str
+    fix: str | None = None
+
+    def to_dict(self) -> dict[str, str | None]:
+        """The keys of `doctor --json`, which programs rely on."""
+        return {"level": self.level, "topic": self.topic, "text": self.text, "mend": self.fix}
+
+
+def examine(source: str, revision: str | None, pools: Sequence[PoolOptions]) -> Iterator[Finding]:
+    """`pools` holds the keywords of each pool to try."""
+    found = [f"{name} {version_of(name) or 'absent'}" for name in _PACKAGES]
+    yield Finding("ok", "versions", ", ".join([f"Python {platform.python_version()}", *found]))
+    yield from list(_conflicts()) or [Finding("ok", "conflicts", "These versions go together.")]
+    try:
+        tokenizer = Tokenizer.load(source, revision=revision)
+    except TokenlaneError as error:
+        yield Finding("problem", "model", "It cannot be loaded.", str(error))
+        return
+    except ImportError as error:
+        fix = "Reinstall it: pip install --force-reinstall tokenlane"
+        yield Finding("problem", "model", f"A library is broken ({describe(error)}).", fix)
+        return
+    yield Finding("ok", "model", f"{source} loads, with {tokenizer.vocab_size:,} ids.")
+    yield from _abilities(source, revision)
+    yield _backend(tokenizer)
+    yield _against_transformers(tokenizer, source, revision)
+    for options in pools:
+        yield asyncio.run(_try_pool(tokenizer, options))
+
+
+def _conflicts() -> Iterator[Finding]:
+    """What tokenlane, its extras and transformers ask for, against what is installed."""
+    for owner in filter(version_of, ("tokenlane", "transformers")):
+        for need in map(Requirement, dict.fromkeys(metadata.requires(owner) or ())):
+            is_required = need.marker is None or need.marker.evaluate({"extra": ""})
+            if (has := version_of(need.name)) is None:
+                is_met = not is_required
+            else:
+                matters = is_required or owner == "tokenlane"
+                is_met = not matters or need.specifier.contains(has, prereleases=True)
+            if not is_met:
+                wanted = f"{need.name}{need.specifier}"
+                yield Finding(
+                    "problem",
+                    "conflicts",
+                    f"{owner} needs {wanted}, but {has or 'none'} is installed.",
+                    'pip install -U "tokenlane[transformers]"'
+                    if "transformers" in (owner, need.name)
+                    else f'pip install "{wanted}"',
+                )
+
+
+def _abilities(source: str, revision: str | None) -> Iterator[Finding]:
+    """It is a warning if chat, or something that the model's files offer, does not work."""
+    try:
+        report = inspect_model(source, revision=revision)
+    except TokenlaneError as error:
+        yield Finding("warning", "chat", "The model cannot be inspected.", str(error))
+        return
+    for problem in report.problems:
+        yield Finding("problem", "template", problem)
+    template = "its own template"
+    if report.built_in_template:
+        template = f"the built-in template {report.built_in_template}"
+    works = {
+        "chat": f"It can chat, with {template}.",
+        "tools": f"It can call tools, in the format {report.reply_format}.",
+        "images": "It takes images.",
+    }
+    is_expected = {
+        "chat": True,
+        "tools": "tools" in (report.template_supports or ()),
+        "images": "image" in report.modalities,
+    }
+    for ability in ABILITIES:
+        reason = (report.cannot or {}).get(ability)
+        if reason is None:
+            yield Finding("ok", ability, works[ability])
+        elif is_expected[ability]:
+            yield Finding("warning", ability, _CANNOT[ability], reason)
+        else:
+            yield Finding("ok", ability, f"{_CANNOT[ability]} {reason}")
+
+
+def _backend(tokenizer: Tokenizer) -> Finding:
+    _, reason = choose_backend(core_of(tokenizer).pipeline)
+    text = f"{tokenizer.backend}, because {reason}."
+    if tokenizer.backend != "tokenizers-0":
+        return Finding("ok", "backend", text)
+    fix = 'Run tokenlane without transformers, and pip install "tokenizers>=1".'
+    if not version_of("fastokens"):
+        fix += ' Beside transformers, pip install "tokenlane[transformers]" adds fastokens.'
+    return Finding("warning", "backend", f"{text} It is exact, but the slowest.", fix)
+
+
+def _against_transformers(tokenizer: Tokenizer, source: str, revision: str | None) -> Finding:
+    topic = "transformers"
+    if not version_of("transformers"):
+        return Finding("ok", topic, "Not compared: transformers is not installed.")
+    folder, file = locate(source, revision)
+    if file is None or file.name != "tokenizer.json":
+        return Finding("ok", topic, "Not compared: the model has no tokenizer.json.")
+    added = list(core_of(tokenizer).added_ids)
+    probes = [*_PROBES, *(f"a {token} b{token}c" for token in added[:8])]
+    try:
+        theirs = _transformers_ids(str(folder.path), probes)
+    except Exception as error:  # Whatever a broken installation raises is the finding.
+        cause = " ".join(describe(error).split())
+        fix = 'tokenlane works without it. To fix it: pip install -U "tokenlane[transformers]"'
+        return Finding("warning", topic, f"It cannot load this model ({cause:.300}).", fix)
+    ours = tokenizer.encode_batch(probes)
+    differing = [trio for trio in zip(probes, theirs, ours, strict=True) if trio[1] != trio[2]]
+    if not differing:
+        return Finding("ok", topic, f"It gives the ids of the model's file on {len(probes)} texts.")
+    text, their_ids, our_ids = differing[0]
+    return Finding(
+        "warning",
+        topic,
+        f"Its ids differ from the model's file on {len(differing)} of {len(probes)} texts. "
+        f"For {text!r} it gives {their_ids}, and the file {our_ids}.",
+        "tokenlane follows the file. To follow transformers, use Tokenizer.from_transformers.",
+    )
+
+
+def _transformers_ids(folder: str, texts: list[str]) -> list[list[int]]:
+    from transformers import AutoTokenizer
+
+    host = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+    return [host.encode(text) for text in texts]
+
+
+async def _try_pool(tokenizer: Tokenizer, options: PoolOptions) -> Finding:
+    topic = f"{options['kind']} pool"
+    text = " ".join(_PROBES)
+    try:
+        async with TokenizerPool(tokenizer, **options) as pool:
+            ids = await run(pool, encode, text, {}, chars=HEAVY)
+    except TokenlaneError as error:
+        return Finding("problem", topic, str(error), _POOL_FIXES[options["kind"]])
+    if ids != tokenizer.encode(text):
+        fix = "Install the same packages wherever workers run."
+        return Finding("problem", topic, "A worker gives other ids than this process.", fix)
+    return Finding("ok", topic, "It starts, and gives the right ids.")

@@ -1,0 +1,303 @@
+"""`ServedModel`: one model's renderer, pool and engine, under an operator's settings."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import cached_property
+from typing import Any, Self
+
+from msgspec.structs import replace
+
+from tokenlane.chat.media.layouts import find_layout
+from tokenlane.chat.renderer import Renderer, store_of
+from tokenlane.engines.engine import Engine
+from tokenlane.engines.table import NAMES, make_engine
+from tokenlane.errors import EngineError, InvalidInput, TokenlaneError, Unavailable, UnknownModel
+from tokenlane.generation import prompts
+from tokenlane.generation.constraint import Grammars, needs_constraint
+from tokenlane.generation.counts import Counts
+from tokenlane.generation.engine_link import Deadlines, EngineLink
+from tokenlane.generation.plan import ModelFacts, Plan
+from tokenlane.generation.prompts import PromptLimits, Rendered
+from tokenlane.generation.remote_images import with_images
+from tokenlane.generation.request import (
+    Chat,
+    GenerationRequest,
+    Texts,
+    check_ids_only,
+    check_prompt_count,
+    check_values,
+    needs_tokenizer,
+)
+from tokenlane.generation.run import Generation
+from tokenlane.generation.settings import Settings, info_without_tokenizer, sampling_defaults
+from tokenlane.generation.translations import Translations
+from tokenlane.grammar.bad_words import BadWords
+from tokenlane.grammar.calls.call_grammar import Notation
+from tokenlane.model.pipeline import MAX_TOKEN_ID
+from tokenlane.pool.pool import HEAVY, TokenizerPool, run
+from tokenlane.prompt import count_ids
+from tokenlane.tokenizer.tokenizer import core_of
+
+
+class ServedModel:
+    """Use it as `async with model`. With no renderer and no pool, it takes and gives only ids."""
+
+    def __init__(
+        self, renderer: Renderer | None, pool: TokenizerPool | None, settings: Settings
+    ) -> None:
+        self._renderer = renderer
+        self._pool = pool
+        self.settings = settings
+        self.name = settings.model_names[0]
+        self.tokenizer = renderer.tokenizer if renderer else None
+        source = settings.source or self.name
+        if self.tokenizer:
+            self.info = core_of(self.tokenizer).info
+            self._id_limit = self.tokenizer.vocab_size
+        else:
+            self.info = info_without_tokenizer(source, settings.revision)
+            self._id_limit = self.info.logit_width or MAX_TOKEN_ID
+        self.facts = ModelFacts(
+            self.tokenizer,
+            frozenset(self.info.end_ids),
+            settings.max_model_len or self.info.context_length,
+            sampling_defaults(self.info.generation_config, settings.generation_config),
+            (settings.generation_config or {}).get("max_new_tokens"),
+        )
+        self._own_context = self.facts.context
+        self.link: EngineLink | None = None
+        if chosen := settings.engine:
+            engine = make_engine(chosen.kind, chosen.url, chosen.api_key, source, settings.revision)
+            self.link = EngineLink(engine, self.tokenizer, self._limit_context)
+        self.counts = Counts()
+        self.deadlines = Deadlines(settings.request_seconds)
+        takes_images = find_layout(self.info) is not None
+        self._looks_for_images = takes_images or bool(settings.allowed_media_domains)
+        self._open = AsyncExitStack()
+
+    async def __aenter__(self) -> Self:
+        async with AsyncExitStack() as stack:
+            if self._pool:
+                await stack.enter_async_context(self._pool)
+            if self.link:
+                stack.push_async_callback(self.link.close)
+                if self.settings.waits_for_engine:
+                    self.link.start_when_it_can()
+                else:
+                    await self.link.start()
+            self._open = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._open.aclose()
+
+    @cached_property
+    def renderer(self) -> Renderer:
+        if self._renderer is None:
+            raise needs_tokenizer("This request")
+        return self._renderer
+
+    @cached_property
+    def pool(self) -> TokenizerPool:
+        if self._pool is None:
+            raise needs_tokenizer("This request")
+        return self._pool
+
+    @property
+    def adapters(self) -> Sequence[str]:
+        return self.link.adapters if self.link else ()
+
+    async def refresh(self) -> None:
+        """Ask the engine again for its adapters and its context, if it is there."""
+        if self.link:
+            with suppress(Unavailable):
+                await self.link.probe()
+
+    def serves(self, name: str | None) -> bool:
+        return not name or name in self.settings.model_names or name in self.adapters
+
+    def check_model(self, name: str | None) -> str | None:
+        """Refuse a name that is not served. Give it back if it is an adapter's."""
+        if not name or name in self.settings.model_names:
+            return None
+        if name in self.adapters:
+            return name
+        raise UnknownModel(
+            f"The model {name!r:.100} is not served here. Use {self.name!r}, or leave the model "
+            "out.",
+            param="model",
+        )
+
+    async def plan(
+        self, request: GenerationRequest, prompt_ids: list[list[int]] | None = None
+    ) -> Plan:
+        """The one place where a request is checked against the model.
+
+        Whoever has the prompts' ids already passes them, and nothing is rendered again. An empty
+        list stands for a prompt that is not known, or no longer matters.
+        """
+        adapter = self.check_model(request.model)
+        if self.tokenizer is None:
+            check_ids_only(request)
+        check_values(request, self._id_limit)
+        source = request.input
+        if prompt_ids is None:
+            rendered = await self.render(source, self._limits(request))
+        else:
+            size = self._size_with_template(source) + 4 * sum(map(len, prompt_ids))
+            rendered = await run(self.pool, prompts.adopt_ids, source, prompt_ids, chars=size)
+        plan = Plan(request, self.facts, rendered, adapter=adapter)
+        if prompt_ids is not None and not any(prompt_ids):
+            return plan
+        _check_room(plan)
+        if request.bad_words:
+            size = sum(8 * len(word) + 512 for word in request.bad_words)
+            words = await run(self.pool, _bad_words, request.bad_words, chars=size)
+            plan = replace(plan, bad_words=words)
+        if needs_constraint(request, rendered[0].prompt):
+            constraint = await self._grammars.constraint(request, rendered[0].prompt)
+            plan = replace(plan, constraint=constraint)
+        return plan
+
+    async def count(self, request: GenerationRequest) -> int:
+        """The prompt tokens that generation would report. A prompt may be longer than fits."""
+        self.check_model(request.model)
+        drops_turns = request.fit.overflow == "drop_oldest"
+        limits = self._limits(request) if drops_turns else PromptLimits()
+        return sum(count_ids(each.prompt) for each in await self.render(request.input, limits))
+
+    async def render(self, source: Chat | Texts, limits: PromptLimits) -> list[Rendered]:
+        """The prompt of a chat, or one for each text."""
+        if isinstance(source, Texts):
+            return await self._encode(source, limits)
+        settings = self.settings
+        if self._looks_for_images:
+            source = await with_images(source, settings.allowed_media_domains)
+        if settings.template_kwargs:
+            source = replace(source, template_kwargs=_variables(source, settings.template_kwargs))
+        size = source.size if source.chat_template is None else self._size_with_template(source)
+        trusted = settings.trust_control_tokens
+        return [await run(self.pool, prompts.render_chat, source, limits, trusted, chars=size)]
+
+    async def detokenize(self, ids: list[int], skip_special_tokens: bool) -> str:
+        [text] = await self.detokenize_each([ids], skip_special_tokens, "tokens")
+        return text
+
+    async def detokenize_each(
+        self, lists: list[list[int]], skip_special_tokens: bool, param: str
+    ) -> list[str]:
+        check_prompt_count(len(lists), param)
+        size = 4 * sum(map(len, lists))
+        return await run(
+            self.pool, prompts.detokenize, lists, skip_special_tokens, param, chars=size
+        )
+
+    def translations(self, cache_salt: str | None) -> Translations:
+        return Translations(store_of(self.renderer).cache, cache_salt)
+
+    def check_engine(self) -> Engine:
+        if self.link is None:
+            raise InvalidInput(
+                "This server has no engine, so it cannot generate. In a clone of tokenlane, run "
+                "`make chat`. Or start it with --engine local, or with --engine-url and another "
+                f"--engine. There are: {NAMES}."
+            )
+        return self.link.started()
+
+    def engine_method(self, name: str, what: str) -> Callable[..., Awaitable[Any]]:
+        """A method that an engine need not have. `what` names its work to a client."""
+        method: Callable[..., Awaitable[Any]] | None = getattr(self.check_engine(), name, None)
+        if method is None:
+            raise InvalidInput(
+                f"This server's engine and model cannot do {what}. Serve a model for that, on an "
+                f"engine that has the method `{name}`."
+            )
+        return method
+
+    @asynccontextmanager
+    async def engine_at_work(self) -> AsyncIterator[None]:
+        """Give one call to the engine a deadline, and count it if it fails."""
+        try:
+            async with self.deadlines.watch():
+                yield
+        except TokenlaneError as error:
+            self.counts.engine_failures += isinstance(error, EngineError)
+            raise
+
+    def generation(self, plan: Plan, headers: Mapping[str, str]) -> Generation:
+        """`headers` go to the engine with each of the plan's replies."""
+        return Generation(self.check_engine(), plan, self.counts, self.deadlines, headers)
+
+    @cached_property
+    def _grammars(self) -> Grammars:
+        # With no engine, a grammar is only written out, for vLLM.
+        notation: Notation | None = "structural_tag"
+        if self.link:
+            notation = getattr(self.link.engine, "call_grammar", None)
+        return Grammars(self.renderer.tokenizer, notation)
+
+    def _limit_context(self, engines: int | None) -> None:
+        context = min(filter(None, [engines, self._own_context]), default=None)
+        self.facts = replace(self.facts, context=context)
+
+    def _limits(self, request: GenerationRequest) -> PromptLimits:
+        fit = request.fit
+        context = self.facts.context
+        reserved = 1 if request.max_tokens is None else request.max_tokens
+        if not fit.reserves_max_tokens:
+            if fit.overflow == "error":
+                reserved = 1
+            elif context and reserved >= context:
+                # No prompt leaves that much room, so the prompt and the reply get half each.
+                reserved = context // 2
+        return PromptLimits(fit, context, reserved)
+
+    async def _encode(self, texts: Texts, limits: PromptLimits) -> list[Rendered]:
+        count = len(texts.prompts)
+        check_prompt_count(count, texts.param)
+        if self.tokenizer is None:
+            return [
+                Rendered(prompts.take_ids(ids, limits, self._id_limit, texts.param))
+                for ids in texts.prompts
+            ]
+        size = texts.size + 256 * count
+        return await run(self.pool, prompts.encode_texts, texts, limits, chars=size)
+
+    def _size_with_template(self, source: Chat | Texts) -> int:
+        """A request's own template could take any time, if the operator allows it at all."""
+        if isinstance(source, Texts) or source.chat_template is None:
+            return source.size
+        is_the_models = source.chat_template in self.info.chat_templates
+        if not (is_the_models or self.settings.trust_request_chat_template):
+            raise InvalidInput(
+                "A template in a request is refused unless the server runs with "
+                "--trust-request-chat-template. Leave chat_template out.",
+                param="chat_template",
+            )
+        return HEAVY
+
+
+def _variables(chat: Chat, defaults: Mapping[str, object]) -> dict[str, object]:
+    """The operator's template variables, under all that the request sets itself."""
+    variables = dict(defaults)
+    if chat.reasoning_effort is not None:
+        # The renderer derives these two from the effort, where they are not given.
+        variables.pop("reasoning_effort", None)
+        variables.pop("enable_thinking", None)
+    return variables | dict(chat.template_kwargs or {})
+
+
+def _check_room(plan: Plan) -> None:
+    least = plan.request.stops.min_tokens
+    for rendered in plan.prompts:
+        if not count_ids(rendered.prompt):
+            raise InvalidInput("The prompt is empty, so no reply can follow it.", param="prompt")
+        if least and (most := plan.max_tokens(rendered.prompt)) is not None and least > most:
+            raise InvalidInput(
+                f"min_tokens is {least}, but the reply may have only {most}. Lower it.",
+                param="min_tokens",
+            )
+
+
+def _bad_words(renderer: Renderer, words: list[str]) -> BadWords:
+    return BadWords(renderer.tokenizer, words)

@@ -1,0 +1,129 @@
+"""`Plan`: a request that has been checked against the model, ready to be written out or run."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from tokenlane.engines.engine import Sampling
+from tokenlane.errors import InvalidInput
+from tokenlane.generation.constraint import UNCONSTRAINED, Constraint
+from tokenlane.generation.prompts import Rendered
+from tokenlane.generation.request import Chat, GenerationRequest
+from tokenlane.grammar.bad_words import BadWords
+from tokenlane.prompt import Prompt, count_ids
+from tokenlane.reply.detokenizer import Stops
+from tokenlane.reply.reader import ReplyReader, ReplyRules, format_end_ids
+from tokenlane.reply.text_readers import IdReader, Reader, TextReader
+from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
+
+MAX_CHOICES = 256
+_MAX_BIAS = 100.0
+# vLLM's and llama.cpp's clients send this to ask for no seed.
+_NO_SEED = -1
+
+
+class ModelFacts(Struct, frozen=True):
+    """What all the plans of a model have in common."""
+
+    tokenizer: Tokenizer | None
+    end_ids: frozenset[int]
+    context: int | None
+    # The sampling options of a request that sets none.
+    sampling_defaults: Mapping[str, Any]
+    # The operator's limit on the ids of any reply.
+    max_new_tokens: int | None
+
+
+class Plan(Struct, frozen=True):
+    request: GenerationRequest
+    facts: ModelFacts
+    prompts: list[Rendered]
+    constraint: Constraint = UNCONSTRAINED
+    bad_words: BadWords | None = None
+    # The engine's LoRA adapter that the request names as its model.
+    adapter: str | None = None
+
+    @property
+    def prompt_tokens(self) -> int:
+        count = 0
+        for rendered in self.prompts:
+            count += count_ids(rendered.prompt)
+        return count
+
+    def max_tokens(self, prompt: Prompt) -> int | None:
+        """The most ids that a reply may have, if the request or the context limits them."""
+        asked = self.request.max_tokens
+        if cap := self.facts.max_new_tokens:
+            asked = cap if asked is None else min(asked, cap)
+        if self.facts.context is None:
+            return asked
+        room = self.facts.context - count_ids(prompt)
+        return room if asked is None else min(asked, room)
+
+    def check_can_generate(self) -> None:
+        """Refuse what is sound, and what only tokenlane cannot do. Render passes that on."""
+        for name in self.request.foreign or ():
+            raise InvalidInput(f"{name} is not supported on this route. Leave it out.", param=name)
+        if self.constraint.refusal:
+            raise self.constraint.refusal
+        count = len(self.prompts) * self.request.n
+        if count > MAX_CHOICES:
+            raise InvalidInput(
+                f"The prompts and n make {count} choices, and the limit is {MAX_CHOICES}. Send "
+                "fewer.",
+                param="prompt",
+            )
+
+    def sampling(self, prompt: Prompt, index: int, headers: Mapping[str, str]) -> Sampling:
+        """How the engine samples one of a prompt's `n` replies."""
+        request = self.request
+        options = {**self.facts.sampling_defaults, **msgspec.to_builtins(request.sampling)}
+        options["top_k"] = max(options.get("top_k", 0), 0)
+        options["logit_bias"] = {
+            token_id: min(max(bias, -_MAX_BIAS), _MAX_BIAS)
+            for token_id, bias in options.get("logit_bias", {}).items()
+        }
+        seed = options.pop("seed", _NO_SEED)
+        sampling = Sampling(
+            **options,
+            max_tokens=self.max_tokens(prompt),
+            stop_ids=self._stop_ids(prompt),
+            min_tokens=request.stops.min_tokens,
+            ignore_eos=request.stops.ignore_eos,
+            # With one seed, all the replies would be the same.
+            seed=None if seed == _NO_SEED else seed ^ (index << 20),
+            bad_words=self.bad_words,
+            cache_salt=request.input.cache_salt,
+            priority=request.priority,
+            adapter=self.adapter,
+            headers=headers,
+        )
+        matcher = self.constraint.matcher
+        return replace(sampling, grammar=matcher.copy()) if matcher else sampling
+
+    def reader(self, prompt: Prompt, stops: Stops) -> Reader:
+        """A new reader, for one reply to the prompt."""
+        tokenizer = self.facts.tokenizer
+        request = self.request
+        if tokenizer is None:
+            return IdReader(self.facts.end_ids, stops)
+        if not isinstance(request.input, Chat):
+            return TextReader(tokenizer, prompt.ids, stops)
+        rules = ReplyRules(
+            json_list=request.input.must_call or bool(request.grammars),
+            single_call=request.single_call,
+            include_reasoning=request.include_reasoning,
+        )
+        return ReplyReader(core_of(tokenizer), prompt, stops, rules)
+
+    def _stop_ids(self, prompt: Prompt) -> frozenset[int]:
+        stops = self.request.stops
+        ids = frozenset(stops.stop_token_ids or ())
+        if stops.ignore_eos:
+            return ids
+        if self.facts.tokenizer and prompt.reply_format:
+            ids |= format_end_ids(core_of(self.facts.tokenizer), prompt.reply_format.ends)
+        return ids | self.facts.end_ids

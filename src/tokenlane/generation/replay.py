@@ -1,0 +1,70 @@
+"""Reading ids that were sampled elsewhere, as generation would have. No state stays here."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from itertools import islice
+
+import msgspec
+from msgspec import Struct
+
+from tokenlane.generation.plan import Plan
+from tokenlane.generation.run import IDS_AT_A_TIME, Choice, Update, finish_as
+from tokenlane.prompt import Prompt
+from tokenlane.reply.detokenizer import REASONS
+from tokenlane.reply.reader import ReplyReader
+from tokenlane.reply.text_readers import TextReader
+from tokenlane.stored.states import resume, save
+from tokenlane.tokenizer.checks import check_ids
+from tokenlane.tokenizer.tokenizer import core_of
+
+
+class Sampled(Struct, kw_only=True):
+    """What an engine gave for one reply: all of it, or the next part of a stream."""
+
+    choice: int
+    ids: list[int]
+    # For each id, (id, logprob) of itself and then of the best. It is read a little at a time.
+    logprobs: Iterator[list[tuple[int, float]]]
+    finish_reason: str | None
+    stop_reason: str | int | None
+    # Where the last part left off.
+    state: str | None
+
+
+async def replay(
+    plan: Plan, prompt: Prompt, sampled: Sampled, deliver: Callable[[Update], None]
+) -> str:
+    """Deliver at least one update, and give the state from which the next part goes on."""
+    assert plan.facts.tokenizer
+    ids = check_ids(sampled.ids, core_of(plan.facts.tokenizer).sampled_limit, "token_ids")
+    stops = plan.request.stops
+    if isinstance(sampled.stop_reason, int):
+        # An id that the engine stopped at is no text, even if the request does not name it.
+        stop_ids = [*(stops.stop_token_ids or ()), sampled.stop_reason]
+        stops = msgspec.structs.replace(stops, stop_token_ids=stop_ids)
+    reader = plan.reader(prompt, stops)
+    assert isinstance(reader, ReplyReader | TextReader)
+    stream = reader.stream if isinstance(reader, TextReader) else reader
+    if sampled.state is not None:
+        resume(stream, sampled.state)
+    choice = Choice(sampled.choice, reader)
+    for start in range(0, len(ids) or 1, IDS_AT_A_TIME):
+        if start:
+            await asyncio.sleep(0)
+        part = ids[start : start + IDS_AT_A_TIME]
+        deliver(choice.read(part, list(islice(sampled.logprobs, len(part)))))
+        if stream.finish_reason:
+            break
+    if sampled.finish_reason and not stream.finish_reason:
+        deliver(_ending(choice, sampled.finish_reason, sampled.stop_reason))
+    return save(stream)
+
+
+def _ending(choice: Choice, given: str, stop_reason: str | int | None) -> Update:
+    """The engine's reasons stand where the reader has none of its own."""
+    known = next((reason for reason in REASONS if reason == given), None)
+    update = choice.read([], reason=known or "abort")
+    assert update.finish
+    reason = update.finish.reason if known else given
+    finish_as(update, reason, update.finish.stop_reason or stop_reason)
+    return update

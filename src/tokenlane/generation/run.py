@@ -1,0 +1,286 @@
+"""Running a plan on the engine.
+
+Each update is handed on as soon as it is read, with no queue between. So a client that reads
+slowly holds the engine's stream back. However the work ends, the engine's is cancelled with it.
+"""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import aclosing
+from dataclasses import replace
+from functools import partial
+from time import perf_counter
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from tokenlane.engines.engine import (
+    Engine,
+    Generate,
+    PromptReport,
+    ReportingStep,
+    Sampling,
+    Step,
+    refuse,
+)
+from tokenlane.engines.thinking import within_budget
+from tokenlane.errors import EngineError, InvalidInput, TokenlaneError, Unavailable
+from tokenlane.generation.counts import Counts
+from tokenlane.generation.engine_link import Deadlines
+from tokenlane.generation.plan import Plan
+from tokenlane.prompt import Prompt, count_ids
+from tokenlane.reply.detokenizer import Reason
+from tokenlane.reply.events import Event, Finish
+from tokenlane.reply.text_readers import Reader
+from tokenlane.tokenizer.tokenizer import core_of
+
+# So many ids are read at a time. Then other requests get their turn.
+IDS_AT_A_TIME = 64
+
+
+class Score(NamedTuple):
+    token_id: int
+    token: bytes
+    logprob: float
+
+
+# For each id, its own score and then the best.
+Scores = Sequence[Sequence[Score]]
+
+
+class Update(Struct):
+    """What is new in one reply."""
+
+    # The reply's place among all those of the request.
+    choice: int
+    events: list[Event]
+    # The ids that the reader took. Those after a stop are not among them.
+    ids: list[int]
+    scores: Scores = ()
+    # The last event, if it ends the reply.
+    finish: Finish | None = None
+    # Why the reply broke off, if it did.
+    error: TokenlaneError | None = None
+    # What the engine tells of the prompt, once.
+    cached_tokens: int | None = None
+    prompt_scores: Scores = ()
+
+
+class Choice:
+    __slots__ = ("index", "reader")
+
+    def __init__(self, index: int, reader: Reader) -> None:
+        self.index = index
+        self.reader = reader
+
+    def read(
+        self,
+        ids: list[int],
+        logprobs: Sequence[Iterable[tuple[int, float]]] = (),
+        reason: Reason | None = None,
+    ) -> Update:
+        """With a `reason`, the reply ends after these ids, unless it ends sooner."""
+        reader = self.reader
+        before = reader.token_count
+        events = reader.read(ids)
+        if reason:
+            events += reader.end(reason)
+        update = Update(self.index, events, ids)
+        if events and type(events[-1]) is Finish:
+            update.finish = events[-1]
+        taken = reader.token_count - before
+        if taken < len(ids):
+            update.ids = ids[:taken]
+        if logprobs:
+            update.scores = self.spelled(logprobs[:taken])
+        return update
+
+    def spelled(self, logprobs: Iterable[Iterable[tuple[int, float]]]) -> Scores:
+        spell = self.reader.token_bytes
+        return [
+            [Score(token_id, spell(token_id), logprob) for token_id, logprob in scores]
+            for scores in logprobs
+        ]
+
+
+def finish_as(update: Update, reason: str, stop_reason: str | int | None) -> None:
+    """Give an update that ends its reply other reasons than the reader's."""
+    assert update.finish
+    update.finish = Finish(reason, stop_reason, update.finish.reasoning_tokens)
+    update.events[-1] = update.finish
+
+
+MAX_GENERATIONS = 4096
+_log = logging.getLogger("tokenlane")
+
+# It must have taken the update even if it is cancelled while it waits.
+Deliver = Callable[[Update], Awaitable[None]]
+
+
+class Generation:
+    """All the replies of one plan. Making it raises what can be refused beforehand."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        plan: Plan,
+        counts: Counts,
+        deadlines: Deadlines,
+        headers: Mapping[str, str],
+    ) -> None:
+        plan.check_can_generate()
+        request = plan.request
+        if request.sampling.prompt_logprobs is not None and not hasattr(engine, "scores_prompts"):
+            name = getattr(engine, "name", type(engine).__name__)
+            raise refuse(name, "prompt_logprobs", "logprobs of the prompt")
+        self._plan = plan
+        self._deadlines = deadlines
+        self._replies: list[_Reply] = []
+        for rendered in plan.prompts:
+            prompt = rendered.prompt
+            generate = _with_thinking_budget(engine.generate, plan, prompt)
+            for index in range(request.n):
+                choice = Choice(len(self._replies), plan.reader(prompt, request.stops))
+                sampling = plan.sampling(prompt, index, headers)
+                self._replies.append(_Reply(choice, generate, prompt, sampling, counts))
+
+    async def run(self, deliver: Deliver) -> None:
+        """Exactly one update ends each reply. If one reply fails, the others go on."""
+        running = len(self._deadlines)
+        if running + len(self._replies) > MAX_GENERATIONS:
+            raise Unavailable(f"{running} replies are being generated. Try again later.")
+        if len(self._replies) == 1:
+            await self._run_one(self._replies[0], deliver)
+            return
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for reply in self._replies:
+                    tasks.create_task(self._run_one(reply, deliver))
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+
+    async def _run_one(self, reply: "_Reply", deliver: Deliver) -> None:
+        try:
+            async with self._deadlines.watch():
+                await reply.relay(deliver)
+        except Exception as error:
+            if reply.last is None:
+                reply.fail(self._explained(error))
+        assert reply.last
+        await deliver(reply.last)
+
+    def _explained(self, error: Exception) -> TokenlaneError:
+        if not isinstance(error, TokenlaneError):
+            _log.error("The engine failed.", exc_info=error)
+            return EngineError(f"The engine failed: {error!r:.300}. The server's log has more.")
+        if isinstance(error, EngineError):
+            _log.error("A reply failed: %r", str(error))
+        grammar = self._plan.constraint.grammar
+        matcher = self._plan.constraint.matcher
+        # An engine names a kind of grammar, where a client knows only its own field.
+        if isinstance(error, InvalidInput) and grammar and matcher and error.param == matcher.kind:
+            error.param = grammar.param
+        return error
+
+
+class _Reply:
+    def __init__(
+        self, choice: Choice, generate: Generate, prompt: Prompt, sampling: Sampling, counts: Counts
+    ) -> None:
+        self._choice = choice
+        self._generate = generate
+        self._prompt = prompt
+        self._sampling = sampling
+        self._counts = counts
+        # The update that ends the reply. It is delivered once the engine has been let go.
+        self.last: Update | None = None
+
+    async def relay(self, deliver: Deliver) -> None:
+        """Deliver all updates but the last."""
+        sampling = self._sampling
+        if sampling.max_tokens == 0:
+            if sampling.prompt_logprobs is None:
+                self.last = self._choice.read([], reason="length")
+                return
+            # An engine scores a prompt only on its way to a token, which `_read` then leaves out.
+            sampling = replace(sampling, max_tokens=1)
+        waits = self._counts.seconds_to_first_token
+        since = perf_counter()
+        async with aclosing(self._generate(self._prompt, sampling)) as steps:
+            async for step in steps:
+                if count := len(step.ids):
+                    now = perf_counter()
+                    is_first = waits is self._counts.seconds_to_first_token
+                    shares = 1 if is_first else count
+                    waits.observe((now - since) / shares, shares)
+                    waits = self._counts.seconds_between_tokens
+                    since = now
+                for part in _in_parts(step) if count > IDS_AT_A_TIME else (step,):
+                    update = self._read(part)
+                    if update.finish:
+                        self.last = update
+                        return
+                    await deliver(update)
+                    # An engine whose steps are all ready never waits, and would starve others.
+                    if self._choice.reader.token_count % IDS_AT_A_TIME < len(part.ids):
+                        await asyncio.sleep(0)
+        raise EngineError("The engine broke off before the reply's end. Check its log.")
+
+    def fail(self, error: TokenlaneError) -> None:
+        self._counts.engine_failures += isinstance(error, EngineError)
+        self.last = self._choice.read([], reason="error")
+        self.last.error = error
+        finish_as(self.last, "error", str(error))
+
+    def _read(self, step: Step) -> Update:
+        ids = step.ids
+        reason: Reason | None = step.finish_reason
+        limit = self._sampling.max_tokens
+        if limit is not None and len(ids) >= (room := limit - self._choice.reader.token_count):
+            if len(ids) > room or not reason:
+                reason = "length"
+            ids = ids[:room]
+        try:
+            update = self._choice.read(ids, step.logprobs, reason)
+            if type(step) is ReportingStep:
+                self._add_report(update, step.report)
+        except InvalidInput as error:
+            raise EngineError(f"The engine sampled what this model lacks: {error}") from None
+        self._counts.generated_tokens += len(update.ids)
+        return update
+
+    def _add_report(self, update: Update, report: PromptReport) -> None:
+        if report.cached_tokens is not None:
+            update.cached_tokens = min(report.cached_tokens, count_ids(self._prompt))
+        if report.logprobs is not None:
+            first = [(self._prompt.ids[0], 0.0)]
+            update.prompt_scores = self._choice.spelled([first, *report.logprobs])
+
+
+def _with_thinking_budget(generate: Generate, plan: Plan, prompt: Prompt) -> Generate:
+    budget = plan.request.thinking_budget
+    tokenizer = plan.facts.tokenizer
+    if budget is None or not (tokenizer and prompt.reply_format and prompt.reply_format.reasoning):
+        return generate
+    constraint = plan.constraint
+    if constraint.matcher and not constraint.answer_matcher:
+        return generate  # The grammar allows no reasoning at all.
+    return partial(
+        within_budget,
+        generate,
+        budget=budget,
+        answer_grammar=constraint.answer_matcher,
+        core=core_of(tokenizer),
+    )
+
+
+def _in_parts(step: Step) -> Iterator[Step]:
+    """A long step as several. The first has its report, and the last its reason."""
+    for start in range(0, len(step.ids), IDS_AT_A_TIME):
+        end = start + IDS_AT_A_TIME
+        reason = step.finish_reason if end >= len(step.ids) else None
+        part = type(step)(step.ids[start:end], step.logprobs[start:end], reason)
+        if isinstance(part, ReportingStep) and isinstance(step, ReportingStep):
+            part.report = PromptReport() if start else step.report
+        yield part

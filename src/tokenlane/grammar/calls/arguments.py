@@ -1,0 +1,224 @@
+"""One tool's arguments, in each of the ways that formats write them."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from tokenlane.grammar.calls import regexes
+from tokenlane.grammar.calls.shapes import members, shapes, standalone
+from tokenlane.grammar.calls.tree import (
+    EMPTY,
+    SPACES,
+    Inexpressible,
+    Json,
+    Part,
+    Rule,
+    Text,
+    choice,
+    optional,
+    sequence,
+)
+from tokenlane.grammar.calls.values import (
+    BARE_KEY_CHARS,
+    COMMA,
+    ElementValues,
+    PythonValues,
+    QuotedValues,
+    bare_key,
+    bare_string,
+    check_object,
+    in_order,
+    tag_key,
+    unlisted_key,
+)
+from tokenlane.grammar.enforceable import Schema
+from tokenlane.reply.formats.format import ReplyFormat
+from tokenlane.reply.formats.patterns import AT_START, SLOT, Pattern, split
+
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+
+
+def arguments(form: ReplyFormat, body: str, schema: Schema, root: Schema) -> Part:
+    """`body` names the slot of the call's pattern. The schema's references lead into `root`."""
+    if body in ("call", "arguments"):
+        return Json(standalone(_closed(schema), root))
+    objects = [shape for shape in shapes(schema, root) if shape.get("type") == "object"]
+    if body == "object":
+        values = QuotedValues(root, form.quote) if form.quote else PythonValues(root)
+        return Rule(choice(map(values.of_shape, objects)))
+    if body == "elements":
+        return Rule(choice(map(ElementValues(root, form).members, objects)))
+    if body == "keywords":
+        return Rule(choice(_keywords(shape, root) for shape in objects))
+    return choice(map(_Pairs(form, root).of_object, objects))
+
+
+def _closed(schema: Schema) -> Schema:
+    """Arguments get no key that the tool does not list, unless its schema invites others."""
+    listed = schema.get("properties")
+    is_plain = not schema.keys() & {"$ref", "allOf", "anyOf", "oneOf", "patternProperties"}
+    if listed and is_plain and all(key in listed for key in schema.get("required", ())):
+        return {"additionalProperties": False, **schema}
+    return schema
+
+
+def _keywords(shape: Schema, root: Schema) -> Part:
+    check_object(shape)
+    values = PythonValues(root)
+    listed, others = members(shape)
+    items = [
+        (sequence(bare_key(key), Text("="), values.value(schema)), is_required)
+        for key, schema, is_required in listed
+    ]
+    other = None
+    if others is not False:
+        other = sequence(unlisted_key(shape, BARE_KEY_CHARS), Text("="), values.value(others))
+    return sequence(Text("("), in_order(items, other, COMMA), Text(")"))
+
+
+class _Pairs:
+    """Each argument between markers of its own. A string has no quotes, and no escapes."""
+
+    def __init__(self, form: ReplyFormat, root: Schema) -> None:
+        self._root = root
+        patterns = {pattern.body: pattern for pattern in map(split, reversed(form.pairs))}
+        first = split(form.pairs[0])
+        self._for_text = patterns.get("string", first)
+        self._for_json = patterns.get("json", first)
+        self._patterns = [split(pair) for pair in form.pairs]
+        self._markers = _ending_a_value(form)
+
+    def of_object(self, shape: Schema) -> Part:
+        check_object(shape)
+        listed, others = members(shape)
+        items = [
+            (self._pair(tag_key(key), schema), is_required) for key, schema, is_required in listed
+        ]
+        other = None
+        if others is not False:
+            other = self._pair(Rule(unlisted_key(shape, BARE_KEY_CHARS)), others)
+        return in_order(items, other, EMPTY)
+
+    def _pair(self, key: Part, schema: Any) -> Part:
+        found = shapes(schema, self._root)
+        texts = [shape for shape in found if _is_string(shape)]
+        others = [shape for shape in found if not _is_string(shape)]
+        closer = self._for_text.tail.replace(" ", "")
+        is_typed = self._for_text is not self._for_json
+        values: dict[Pattern, list[Part]] = {self._for_text: [], self._for_json: []}
+        for shape in texts:
+            values[self._for_text].append(self._text(shape, closer, [] if is_typed else others))
+        if others:
+            closer = self._for_json.tail.replace(" ", "")
+            ways = [self._json(shape) for shape in others]
+            if not (texts or is_typed):
+                ways += self._printed(others)
+            values[self._for_json].append(sequence(choice(ways), Text(closer, True)))
+        ways = [
+            sequence(self._heads(pattern, key), choice(parts))
+            for pattern, parts in values.items()
+            if parts
+        ]
+        return sequence(choice(ways), SPACES)
+
+    def _heads(self, like: Pattern, key: Part) -> Part:
+        """A format may name each JSON type in a head of its own."""
+        alike = [
+            each for each in self._patterns if (each.body, each.tail) == (like.body, like.tail)
+        ]
+        return choice(_head(each.head, key) for each in alike)
+
+    def _text(self, shape: Schema, closer: str, rivals: list[Schema]) -> Part:
+        """`rivals` are the other types that the parser could take this text for."""
+        if "const" in shape:
+            if any(marker in shape["const"] for marker in self._markers):
+                raise Inexpressible(f"the value {shape['const']!r:.60} holds a marker")
+            return sequence(Text(shape["const"]), Text(closer, True))
+        text = bare_string(shape, self._markers, closer)
+        starts = "".join(map(_starts_of_unchecked_text, rivals))
+        if starts and text.shape is None:
+            return replace(text, shape=regexes.regex(rf"\s*([^\s{starts}][\s\S]*)?"))
+        return text
+
+    def _printed(self, found: list[Schema]) -> list[Part]:
+        """A template that prints a list or an object writes it as Python does."""
+        nested = [shape for shape in found if shape.get("type") in ("array", "object")]
+        try:
+            return [Rule(PythonValues(self._root).of_shape(shape)) for shape in nested]
+        except Inexpressible:
+            return []
+
+    def _json(self, shape: Schema) -> Part:
+        if "const" not in shape:
+            return Json(standalone(shape, self._root))
+        value = shape["const"]
+        spellings = {json.dumps(value, ensure_ascii=False)}
+        if value is None or isinstance(value, bool):
+            spellings.add(repr(value))  # A template that prints the value writes it as Python does.
+        return choice(map(Text, sorted(spellings)))
+
+
+def _head(head: str, key: Part) -> Part:
+    """A newline just before a value is required, so that it cannot be taken for the value's."""
+    marker = head.rstrip("\n")
+    newlines = head[len(marker) :]
+    return sequence(spelled(marker, {"key": key}), Text(newlines) if newlines else EMPTY)
+
+
+def _is_string(shape: Schema) -> bool:
+    return shape.get("type") == "string" or isinstance(shape.get("const"), str)
+
+
+def _starts_of_unchecked_text(shape: Schema) -> str:
+    """How a string begins that would be read as this type, and might then break its schema."""
+    match shape.get("type"):
+        case "array" if shape.keys() - {"type"}:
+            return r"\["
+        case "object" if shape.keys() - {"type"}:
+            return "{"
+        case "integer" | "number" if any(key in shape for key in _BOUNDS):
+            return r"\d\-"
+    return ""
+
+
+def _ending_a_value(form: ReplyFormat) -> tuple[str, ...]:
+    """The markers at which the parser may end a bare value."""
+    found = []
+    for head, _, tail in map(split, (*form.pairs, *form.calls)):
+        opener = re.match(r"\s*(<[^<>]*>?|\S*)", SLOT.split(head)[0])
+        assert opener
+        # After a tag's prefix, a space is optional. Between its words, it is not.
+        found += [opener[1].replace("｜ ", "｜"), *re.findall(r"</?[^<>]*>", tail.replace(" ", ""))]
+    found += [split(pair).tail.strip() for pair in form.pairs]
+    return tuple(dict.fromkeys(filter(None, found)))
+
+
+_WHITESPACE = re.compile(r"(\s+)")
+_NEWLINE = Text("\n")
+_SPACE = Text(" ")
+
+
+def spelled(pattern: str, slots: Mapping[str, Part] = {}) -> Part:
+    """Any whitespace that the parser takes is allowed, except that a tag stays on one line."""
+    parts: list[Part] = []
+    before = ""
+    for at, run in enumerate(SLOT.split(pattern.removeprefix(AT_START))):
+        if at % 2:
+            parts.append(slots[run])
+            continue
+        for word in filter(None, _WHITESPACE.split(run)):
+            if not word.isspace():
+                parts.append(Text(word, True))
+            elif " " not in word:
+                parts += [optional(_NEWLINE)] * len(word)
+            elif before.count("<") > before.count(">"):
+                # A word that follows another inside a tag needs its space.
+                parts.append(
+                    _SPACE if before[-1].isalnum() or before[-1] == '"' else optional(_SPACE)
+                )
+            else:
+                parts.append(SPACES)
+            before += word
+    return sequence(*parts)

@@ -1,0 +1,122 @@
+"""A JSON schema, as alternatives that each have one type or one value."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from tokenlane.grammar.calls.tree import Inexpressible
+from tokenlane.grammar.enforceable import Schema, resolved, subschemas
+
+_TYPES = ("string", "number", "boolean", "null", "array", "object")
+# These hold for the values that have a type, wherever in a union they are written.
+_CONSTRAINTS = frozenset(
+    {
+        *("type", "enum", "const", "pattern", "format", "minLength", "maxLength", "multipleOf"),
+        *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
+        *("items", "prefixItems", "additionalItems", "minItems", "maxItems"),
+        *("properties", "required", "additionalProperties", "patternProperties"),
+        *("minProperties", "maxProperties"),
+    }
+)
+_MAX_DEPTH = 16
+_MAX_SHAPES = 256
+
+
+class Member(NamedTuple):
+    key: str
+    schema: Any
+    is_required: bool
+
+
+def shapes(schema: Any, root: Schema) -> list[Schema]:
+    """Each has a `const`, or else one `type`. What stands inside them is left as it is."""
+    found: list[Schema] = []
+    for plain in _without_unions(schema, root, _MAX_DEPTH):
+        declared = plain.get("type", _TYPES)
+        types = [declared] if isinstance(declared, str) else declared
+        if "const" in plain or "enum" in plain:
+            values = [plain["const"]] if "const" in plain else plain["enum"]
+            found += [{"const": value} for value in values if _has_type(value, types)]
+            continue
+        for name in types:
+            if name == "boolean":
+                found += [{"const": True}, {"const": False}]
+            else:
+                found.append({"const": None} if name == "null" else plain | {"type": name})
+    return found
+
+
+def members(shape: Schema) -> tuple[list[Member], Any]:
+    """An object's listed members, and the schema of any others, which is False for none.
+
+    An object that lists its properties gets no others, unless its schema invites them.
+    """
+    properties, required = shape.get("properties", {}), shape.get("required", ())
+    others = shape.get("additionalProperties", not properties)
+    unlisted = {key: shape.get("additionalProperties", True) for key in required}
+    schemas = properties | {key: unlisted[key] for key in unlisted if key not in properties}
+    listed = [Member(key, schema, key in required) for key, schema in schemas.items()]
+    return [member for member in listed if member.schema is not False], others
+
+
+def standalone(schema: Any, root: Schema) -> Schema:
+    """A part of a schema, with what its references need."""
+    if not isinstance(schema, dict):
+        return {}
+    if any("$ref" in part for part in subschemas(schema)):
+        return schema | {"$defs": root["$defs"]}
+    return schema
+
+
+def _without_unions(schema: Any, root: Schema, depth: int) -> list[Schema]:
+    if not isinstance(schema, dict):
+        return [{}] if schema else []
+    if not depth:
+        raise Inexpressible("its unions and references are nested too deeply")
+    found = [{key: value for key, value in schema.items() if key in _CONSTRAINTS}]
+    for branches in _conditions(schema, root):
+        ways = [way for branch in branches for way in _without_unions(branch, root, depth - 1)]
+        found = [_both(first, second) for first in found for second in ways]
+        if len(found) > _MAX_SHAPES:
+            raise Inexpressible(f"it has over {_MAX_SHAPES} alternatives")
+    return found
+
+
+def _conditions(schema: Schema, root: Schema) -> Iterator[list[Any]]:
+    """A value must fit one schema of each list."""
+    if "$ref" in schema:
+        if (target := resolved(schema, root)) is None:
+            raise Inexpressible(f"its reference {schema['$ref']!r:.60} is no JSON pointer")
+        yield [target]
+    yield from ([part] for part in schema.get("allOf", ()))
+    yield from (schema[key] for key in ("anyOf", "oneOf") if key in schema)
+
+
+def _both(first: Schema, second: Schema) -> Schema:
+    merged = first | second
+    for key in first.keys() & second.keys():
+        if key == "required":
+            merged[key] = [*first[key], *second[key]]
+        elif key == "properties":
+            shared = first[key].keys() & second[key].keys()
+            joined = {name: {"allOf": [first[key][name], second[key][name]]} for name in shared}
+            merged[key] = first[key] | second[key] | joined
+        elif first[key] != second[key]:
+            raise Inexpressible(f"it combines two values of {key}")
+    return merged
+
+
+def _has_type(value: object, types: Any) -> bool:
+    match value:
+        case bool():
+            return "boolean" in types
+        case int():
+            return "integer" in types or "number" in types
+        case float():
+            return "number" in types or (value.is_integer() and "integer" in types)
+        case str():
+            return "string" in types
+        case list():
+            return "array" in types
+        case dict():
+            return "object" in types
+    return "null" in types

@@ -1,0 +1,150 @@
+"""A grammar in llguidance's Lark, which is what a `Matcher` runs.
+
+Its lexer takes the longest lexeme and never goes back. So a literal is written one character at a
+time, and free text is one lexeme together with the marker that ends it.
+"""
+
+import json
+import re
+from collections.abc import Collection, Mapping
+from functools import cache
+from importlib.metadata import version
+from itertools import groupby
+
+from tokenlane.grammar.calls.tree import (
+    MAX_SPACES,
+    Chars,
+    Choice,
+    Free,
+    Json,
+    Lexeme,
+    OtherToken,
+    Part,
+    Repeat,
+    Rule,
+    Sequence,
+    Text,
+    pieces,
+)
+from tokenlane.grammar.sources import quoted
+
+_ANY_TEXT = "/(?s:.*)/"
+
+
+def as_lark(part: Part, added_ids: Mapping[str, int], end_ids: Collection[int]) -> str:
+    writer = _Writer(added_ids, end_ids)
+    start = writer.name(part)
+    return "\n".join([f"start: {start}", *writer.lines])
+
+
+class _Writer:
+    def __init__(self, added_ids: Mapping[str, int], end_ids: Collection[int]) -> None:
+        self._added_ids = added_ids
+        self._end_ids = end_ids
+        self._by_part: dict[Part, str] = {}
+        self._by_body: dict[tuple[str, str], str] = {}
+        self.lines: list[str] = []
+
+    def name(self, part: Part) -> str:
+        if part in self._by_part:
+            return self._by_part[part]
+        if isinstance(part, Rule):
+            name = self._by_part[part] = f"rule{len(self._by_part)}"
+            self.lines.append(f"{name}: {self.name(part.part)}")
+        else:
+            name = self._by_part[part] = self._define("r", self._body(part))
+        return name
+
+    def _define(self, prefix: str, body: str) -> str:
+        """A name in capitals is a lexeme."""
+        if (prefix, body) not in self._by_body:
+            name = self._by_body[prefix, body] = f"{prefix}{len(self._by_body)}"
+            self.lines.append(f"{name}: {body}")
+        return self._by_body[prefix, body]
+
+    def _body(self, part: Part) -> str:
+        match part:
+            case Text(text, is_marker):
+                return _literal(pieces(text, self._added_ids) if is_marker else [text]) or '""'
+            case Sequence(parts):
+                return " ".join(map(self.name, parts))
+            case Choice(parts):
+                kept = [p for p in parts if type(p) is not OtherToken or self._tokens(p.excluded)]
+                return " | ".join(map(self.name, kept))
+            case Repeat(inner, least, most):
+                return _repeated(self.name(inner), least, most)
+            case Json(schema):
+                return "%json " + json.dumps(schema | {"x-guidance": _json_options()})
+            case Free():
+                return self._free(part)
+            case OtherToken(excluded):
+                return self._tokens(excluded)
+        return self._define("T", _regex(part))
+
+    def _free(self, free: Free) -> str:
+        markers = " | ".join(map(quoted, free.excluded))
+        conditions = [_ANY_TEXT]
+        if markers:
+            conditions.append(f"~({_ANY_TEXT} ({markers}) {_ANY_TEXT})")
+        if free.shape:
+            conditions.append(f"({_regex(free.shape)})")
+        if free.shortest or free.longest is not None:
+            conditions.append(f"({_repeated('/(?s:.)/', free.shortest, free.longest)})")
+        text = last = self._define("T", " & ".join(conditions))
+        closer = pieces(free.closer, self._added_ids)
+        if closer and isinstance(closer[0], str):
+            last = self._define("T", f"{text} {quoted(closer[0])}")
+            del closer[0]
+        tokens = self._tokens(free.excluded) if free.has_tokens else ""
+        earlier = f"({text} {tokens})* " if tokens else ""
+        return f"{earlier}{last} {_literal(closer)}"
+
+    def _tokens(self, excluded: tuple[str, ...]) -> str:
+        banned = {piece for marker in excluded for piece in pieces(marker, self._added_ids)}
+        ids = sorted(set(self._added_ids.values()) - banned - set(self._end_ids))
+        runs = [[i for _, i in run] for _, run in groupby(enumerate(ids), lambda x: x[1] - x[0])]
+        return f"<[{','.join(f'{run[0]}-{run[-1]}' for run in runs)}]>" if runs else ""
+
+
+@cache
+def allows_unicode_escapes() -> bool:
+    """The llguidance that vLLM 0.35 pins lacks this option. A model must then write é itself."""
+    return tuple(map(int, re.findall(r"\d+", version("llguidance")))) >= (1, 9, 1)
+
+
+def _json_options() -> dict[str, object]:
+    """Some templates indent their JSON, and some escape what is not ASCII."""
+    options: dict[str, object] = {"whitespace_pattern": rf"[ \n\t\r]{{1,{MAX_SPACES}}}"}
+    if allows_unicode_escapes():
+        options["json_allow_general_unicode_escapes"] = True
+    return options
+
+
+def _literal(runs: list[str | int]) -> str:
+    return " ".join(
+        f"<[{run}]>" if isinstance(run, int) else " ".join(map(quoted, run)) for run in runs
+    )
+
+
+def _repeated(item: str, least: int, most: int | None) -> str:
+    if most == 0:
+        return '""'
+    return f"{item}{{{least},{'' if most is None else most}}}"
+
+
+def _regex(part: Part) -> str:
+    match part:
+        case Text(text):
+            return quoted(text)
+        case Chars(ranges):
+            spelled = "".join(rf"\x{{{first:x}}}-\x{{{last:x}}}" for first, last in ranges)
+            return f"/[{spelled}]/" if ranges else r"/[^\s\S]/"
+        case Sequence(parts):
+            return " ".join(f"({_regex(inner)})" for inner in parts)
+        case Choice(parts):
+            return " | ".join(map(_regex, parts))
+        case Repeat(inner, least, most):
+            return _repeated(f"({_regex(inner)})", least, most)
+        case Lexeme(inner):
+            return _regex(inner)
+    raise AssertionError(f"{part} is not regular")

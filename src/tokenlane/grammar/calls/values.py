@@ -1,0 +1,323 @@
+"""The values that fit a schema, in notations that are much like JSON."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from tokenlane.grammar.calls import regexes
+from tokenlane.grammar.calls.shapes import members, shapes
+from tokenlane.grammar.calls.tree import (
+    ANY_CHAR,
+    CONTROLS,
+    EMPTY,
+    Chars,
+    Free,
+    Inexpressible,
+    Json,
+    Lexeme,
+    Part,
+    Repeat,
+    Rule,
+    Text,
+    choice,
+    optional,
+    other_start,
+    separated,
+    sequence,
+)
+from tokenlane.grammar.enforceable import Schema
+from tokenlane.reply.formats.format import ReplyFormat
+from tokenlane.reply.formats.patterns import LIST_ITEM, tag_prefix
+
+# A key that is not quoted has none of the characters that could end it.
+BARE_KEY_CHARS = ANY_CHAR.without(CONTROLS).without(" \"'\\<>()[]{},:=")
+STRING_CHARS = ANY_CHAR.without(CONTROLS).without('"\\')
+COMMA = sequence(Text(","), optional(Text(" ")))
+COLON = sequence(Text(":"), optional(Text(" ")))
+_STRING_KEYWORDS = ("pattern", "format", "minLength", "maxLength")
+_NUMBER_KEYWORDS = (
+    "type",
+    "minimum",
+    "maximum",
+    "exclusiveMinimum",
+    "exclusiveMaximum",
+    "multipleOf",
+)
+_BARE_KEY = re.compile(r"""[^][(){},:=<>"'\n]{1,128}""")
+_TAG_KEY = re.compile(r'[^<>"\n]{1,128}')
+_OBJECT_KEYWORDS = ("patternProperties", "minProperties", "maxProperties")
+_MAX_KEY_CHARS = 64
+
+
+class Values(ABC):
+    """Lists and objects are the same in all notations. A subclass spells the rest."""
+
+    # What may stand inside brackets, around their items.
+    padding: Part = EMPTY
+    comma: Part = COMMA
+
+    def __init__(self, root: Schema) -> None:
+        self.root = root
+        self._rules: dict[str, Rule] = {}
+
+    def value(self, schema: Any) -> Part:
+        key = json.dumps(schema)
+        if key not in self._rules:
+            rule = self._rules[key] = Rule(EMPTY)
+            rule.part = choice(map(self.of_shape, shapes(schema, self.root)))
+        return self._rules[key]
+
+    def of_shape(self, shape: Schema) -> Part:
+        if "const" in shape:
+            return self.constant(shape["const"])
+        match shape["type"]:
+            case "string":
+                return self.string(shape)
+            case "array":
+                return self.bracketed("[", self._items(shape), "]")
+            case "object":
+                return self.bracketed("{", self.members(shape), "}")
+        return self.number(shape)
+
+    def constant(self, value: object) -> Part:
+        match value:
+            case str():
+                return self.string_constant(value)
+            case list():
+                items = [(self.item(self.constant(item)), True) for item in value]
+                return self.bracketed("[", in_order(items, None, self.comma), "]")
+            case dict():
+                items = [
+                    (self.member(self.key(key), self.constant(item)), True)
+                    for key, item in value.items()
+                ]
+                return self.bracketed("{", in_order(items, None, self.comma), "}")
+        return Text(json.dumps(value))
+
+    def members(self, shape: Schema) -> Part:
+        self.check_object(shape)
+        listed, others = members(shape)
+        items = {
+            key: (self.member(self.key(key), self.value(schema)), is_required)
+            for key, schema, is_required in listed
+        }
+        other = None
+        if others is not False:
+            other = self.member(self.other_key(shape), self.value(others))
+        return choice(
+            in_order([items[key] for key in order], other, self.comma)
+            for order in self.orders(list(items))
+        )
+
+    def member(self, key: Part, value: Part) -> Part:
+        return sequence(key, COLON, value)
+
+    def item(self, value: Part) -> Part:
+        return value
+
+    def orders(self, keys: list[str]) -> list[list[str]]:
+        return [keys]
+
+    def check_object(self, shape: Schema) -> None:
+        check_object(shape)
+
+    def number(self, shape: Schema) -> Part:
+        return Json({key: shape[key] for key in _NUMBER_KEYWORDS if key in shape})
+
+    def key(self, key: str) -> Part:
+        return self.string_constant(key)
+
+    def other_key(self, shape: Schema) -> Part:
+        return sequence(Text('"'), unlisted_key(shape, STRING_CHARS), Text('"'))
+
+    @abstractmethod
+    def string(self, shape: Schema) -> Part: ...
+
+    @abstractmethod
+    def string_constant(self, text: str) -> Part: ...
+
+    def _items(self, shape: Schema) -> Part:
+        rest = shape.get("items", True)
+        first = shape.get("prefixItems", [])
+        if isinstance(rest, list):  # Older drafts write a tuple so.
+            first, rest = rest, shape.get("additionalItems", True)
+        least, most = int(shape.get("minItems", 0)), shape.get("maxItems")
+        most = None if most is None else int(most)
+        first = first[:most]
+        items: Part = EMPTY
+        if rest is not False and not first:
+            return separated(self.item(self.value(rest)), self.comma, least, most)
+        if rest is not False and most != len(first):
+            more = sequence(self.comma, self.item(self.value(rest)))
+            items = Repeat(more, max(least - len(first), 0), most and most - len(first))
+        for at in reversed(range(len(first))):
+            item = self.item(self.value(first[at]))
+            items = sequence(self.comma if at else EMPTY, item, items)
+            items = items if at < least else optional(items)
+        return items
+
+    def bracketed(self, opener: str, inside: Part, closer: str) -> Part:
+        return sequence(Text(opener), self.padding, inside, self.padding, Text(closer))
+
+
+class PythonValues(Values):
+    """Python's literals. Templates mix JSON's into them, and the parser reads both."""
+
+    _single_quoted = Lexeme(regexes.regex(r"""'([^'\\]|\\[\\'"nrt])*'"""))
+
+    def constant(self, value: object) -> Part:
+        if value is None or isinstance(value, bool):
+            return choice([Text(repr(value)), Text(json.dumps(value))])
+        return super().constant(value)
+
+    def string(self, shape: Schema) -> Part:
+        limits = {key: shape[key] for key in _STRING_KEYWORDS if key in shape}
+        double_quoted = Json({"type": "string", **limits})
+        if not limits:
+            return choice([double_quoted, self._single_quoted])
+        return choice([double_quoted, sequence(Text("'"), bare_string(shape, ("'", "\\"), "'"))])
+
+    def string_constant(self, text: str) -> Part:
+        spellings = {json.dumps(text, ensure_ascii=False), repr(text)}
+        return choice(map(Text, sorted(spellings)))
+
+    def other_key(self, shape: Schema) -> Part:
+        key = unlisted_key(shape, STRING_CHARS.without("'"))
+        return choice(sequence(Text(quote), key, Text(quote)) for quote in "\"'")
+
+
+class QuotedValues(Values):
+    """Bare keys, and strings between a marker of the format's own, with no escapes."""
+
+    def __init__(self, root: Schema, quote: str) -> None:
+        super().__init__(root)
+        self._quote = quote
+
+    def constant(self, value: object) -> Part:
+        if value is None:  # A template that prints the value writes it as Python does.
+            return choice([Text("null"), Text("None")])
+        return super().constant(value)
+
+    def orders(self, keys: list[str]) -> list[list[str]]:
+        """Gemma's template sorts the keys, and so its models do."""
+        by_letter = sorted(keys, key=str.lower)
+        return [keys] if keys == by_letter else [keys, by_letter]
+
+    def string(self, shape: Schema) -> Part:
+        return sequence(Text(self._quote, True), bare_string(shape, (self._quote,), self._quote))
+
+    def string_constant(self, text: str) -> Part:
+        if self._quote in text:
+            raise Inexpressible(f"one of its values holds {self._quote}")
+        return sequence(Text(self._quote, True), Text(text), Text(self._quote, True))
+
+    def key(self, key: str) -> Part:
+        return bare_key(key)
+
+    def other_key(self, shape: Schema) -> Part:
+        return unlisted_key(shape, BARE_KEY_CHARS)
+
+
+class ElementValues(Values):
+    """Nested elements. Each value ends with the prefix of its closing tag, since text must."""
+
+    comma = EMPTY
+
+    def __init__(self, root: Schema, form: ReplyFormat) -> None:
+        super().__init__(root)
+        self._prefix = tag_prefix(form.calls[0])
+        self._end = Text(self._prefix, True)
+        self._outer_tags = re.findall(r"</(\w+)>", "".join((*form.calls, *form.call_lists)))
+
+    def member(self, key: Part, value: Part) -> Part:
+        return sequence(self._end, Text("<"), key, Text(">"), value, Text("</"), key, Text(">"))
+
+    def item(self, value: Part) -> Part:
+        return self.member(Text(LIST_ITEM), value)
+
+    def bracketed(self, opener: str, inside: Part, closer: str) -> Part:
+        return sequence(inside, self._end)
+
+    def constant(self, value: object) -> Part:
+        if isinstance(value, str | list | dict):
+            return super().constant(value)
+        return sequence(super().constant(value), self._end)
+
+    def number(self, shape: Schema) -> Part:
+        return sequence(super().number(shape), self._end)
+
+    def string(self, shape: Schema) -> Part:
+        return bare_string(shape, (self._prefix,), self._prefix)
+
+    def string_constant(self, text: str) -> Part:
+        if self._prefix in text:
+            raise Inexpressible(f"one of its values holds {self._prefix}")
+        return sequence(Text(text), self._end)
+
+    def key(self, key: str) -> Part:
+        if key.startswith("/"):
+            raise Inexpressible(f"the key {key!r:.60} cannot stand in a tag")
+        return tag_key(key)
+
+    def other_key(self, shape: Schema) -> Part:
+        """No grammar can make a free key's two tags agree. But neither may close the call."""
+        return unlisted_key(shape, BARE_KEY_CHARS.without("/"), self._outer_tags)
+
+
+def in_order(items: Sequence[tuple[Part, bool]], other: Part | None, separator: Part) -> Part:
+    """Items in their order, each required or not, and then any number of the `other`."""
+    later = [sequence(separator, item) for item, _ in items]
+    later = [part if items[at][1] else optional(part) for at, part in enumerate(later)]
+    others = Repeat(sequence(separator, other)) if other else EMPTY
+    # No separator stands before the item that comes first.
+    ways = []
+    for at, (item, is_required) in enumerate(items):
+        ways.append(sequence(item, *later[at + 1 :], others))
+        if is_required:
+            return choice(ways)
+    if other:
+        ways.append(sequence(other, others))
+    return optional(choice(ways)) if ways else EMPTY
+
+
+def check_object(shape: Schema) -> None:
+    for keyword in _OBJECT_KEYWORDS:
+        if keyword in shape:
+            raise Inexpressible(f"it has {keyword}")
+
+
+def bare_key(key: str) -> Part:
+    if not _BARE_KEY.fullmatch(key) or key != key.strip():
+        raise Inexpressible(f"the key {key!r:.60} cannot be written without quotes")
+    return Text(key)
+
+
+def tag_key(key: str) -> Part:
+    if not _TAG_KEY.fullmatch(key) or key != key.strip():
+        raise Inexpressible(f"the key {key!r:.60} cannot stand in a tag")
+    return Text(key)
+
+
+def unlisted_key(shape: Schema, alphabet: Chars, reserved: Sequence[str] = ()) -> Part:
+    """A listed key must have its own schema's value, so no other key may equal it."""
+    taken = (*shape.get("properties", ()), *shape.get("required", ()), *reserved)
+    listed = [f"{key}\0" for key in taken]
+    return sequence(other_start(listed, alphabet), Lexeme(Repeat(alphabet, 0, _MAX_KEY_CHARS)))
+
+
+def string_shape(shape: Schema) -> Part | None:
+    """The regular expression that a string must match."""
+    # Libraries write a format's own pattern beside it, so the pattern is enough.
+    if "pattern" in shape:
+        return regexes.pattern(shape["pattern"])
+    if shape.get("format") in regexes.FORMATS:
+        return regexes.regex(regexes.FORMATS[shape["format"]])
+    return None
+
+
+def bare_string(shape: Schema, excluded: tuple[str, ...], closer: str) -> Free:
+    longest = shape.get("maxLength")
+    longest = None if longest is None else int(longest)
+    return Free(excluded, closer, string_shape(shape), int(shape.get("minLength", 0)), longest)

@@ -1,0 +1,216 @@
+"""`GrammarCompiler`: a schema, a regex, choices or a grammar in Lark or GBNF to a `Matcher`."""
+
+import asyncio
+import json
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+
+from tokenlane.errors import InvalidInput
+from tokenlane.grammar import compile_guard
+from tokenlane.grammar import enforceable as schemas
+from tokenlane.grammar.matcher import Matcher, check_state
+from tokenlane.grammar.refusals import Unsupported
+from tokenlane.grammar.sources import Kind, Reasoning, checked_source, for_llguidance
+from tokenlane.once import Once
+from tokenlane.reply.formats.detect import resolve_format
+from tokenlane.reply.formats.format import ReplyFormat
+from tokenlane.tokenizer.core import Core, encode_inside
+from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+CACHED_GRAMMARS = 64
+# With one, a slow grammar would hold up every other.
+_THREADS = 2
+
+
+class _TooComplex(Unsupported):
+    """Each try at such a grammar takes seconds, so it gets only one."""
+
+
+class GrammarOptions(TypedDict, total=False):
+    """The options of `GrammarCompiler.compile`."""
+
+    json_schema: Mapping[str, Any] | str | None
+    json_object: bool
+    regex: str | None
+    choice: Sequence[str] | None
+    lark: str | None
+    gbnf: str | None
+    strict: bool
+    reply_format: ReplyFormat | str | None
+    in_reasoning: bool
+
+
+class GrammarCompiler:
+    """Threads can share one. It loads nothing until its first grammar."""
+
+    def __init__(self, tokenizer: Tokenizer | None) -> None:
+        if not isinstance(tokenizer, Tokenizer | None):
+            raise InvalidInput(
+                f"tokenizer must be a tokenlane Tokenizer, not {type(tokenizer).__name__}.",
+                param="tokenizer",
+            )
+        self._tokenizer = tokenizer
+        self._vocabulary = Once(lambda: _vocabulary(self._core()))
+        self._threads = Once(lambda: ThreadPoolExecutor(_THREADS, "tokenlane-grammar"))
+        self._cached_start = lru_cache(CACHED_GRAMMARS)(self._start)
+
+    def compile(
+        self,
+        *,
+        json_schema: Mapping[str, Any] | str | None = None,
+        json_object: bool = False,
+        regex: str | None = None,
+        choice: Sequence[str] | None = None,
+        lark: str | None = None,
+        gbnf: str | None = None,
+        strict: bool = True,
+        reply_format: ReplyFormat | str | None = None,
+        in_reasoning: bool = False,
+    ) -> Matcher:
+        """A new matcher for exactly one of the six kinds of grammar.
+
+        Unless it is `strict`, a schema loses the keywords that cannot be enforced.
+        With a `reply_format`, the reply may reason freely before the grammar applies.
+        `in_reasoning` says that the prompt has already opened the reasoning.
+        """
+        core = self._core()
+        given: list[tuple[Kind, Any]] = [
+            ("json_schema", json_schema),
+            ("json_schema", {"type": "object"} if json_object else None),
+            ("regex", regex),
+            ("choice", choice),
+            ("lark", lark),
+            ("gbnf", gbnf),
+        ]
+        given = [(kind, value) for kind, value in given if value is not None]
+        if len(given) != 1:
+            raise InvalidInput(
+                "Give exactly one of json_schema, json_object, regex, choice, lark, gbnf."
+            )
+        [(kind, value)] = given
+        source = checked_source(kind, value)
+        reasoning = _reasoning(core, resolve_format(reply_format), in_reasoning)
+        start, enforced = self._cached_start(kind, json.dumps(source), reasoning, strict)
+        return Matcher(start.deep_copy(), core, kind, json.loads(enforced), reasoning)
+
+    async def compile_async(self, **options: Unpack[GrammarOptions]) -> Matcher:
+        """`compile`, on a thread of the compiler's own."""
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._threads(), partial(self.compile, **options))
+
+    def _core(self) -> Core:
+        if self._tokenizer is None:
+            raise InvalidInput(
+                "Structured output needs a tokenizer. Make the GrammarCompiler with one.",
+                param="tokenizer",
+            )
+        return core_of(self._tokenizer)
+
+    def _start(
+        self, kind: Kind, source_json: str, reasoning: Reasoning | None, strict: bool
+    ) -> tuple["LLMatcher", str]:
+        """The state before any token, and the JSON of the source that it enforces."""
+        source = json.loads(source_json)
+        if kind != "json_schema":
+            return self._build(kind, source, reasoning), source_json
+        schemas.simplify(source)
+        return self._build_schema(source, reasoning, strict), json.dumps(source)
+
+    def _build_schema(
+        self, schema: schemas.Schema, reasoning: Reasoning | None, strict: bool
+    ) -> "LLMatcher":
+        """A schema that compiles as it is, is never relaxed."""
+        try:
+            return self._build("json_schema", schema, reasoning)
+        except _TooComplex:
+            raise
+        except InvalidInput as error:
+            if error.param != "json_schema":
+                raise
+            if strict:
+                fault = schemas.first_fault(schema, self._compiles)
+                raise (fault.error() if fault else error) from None
+        schemas.relax(schema)
+        return self._build_schema(schema, reasoning, strict=True)
+
+    def _compiles(self, schema: schemas.Schema) -> bool:
+        try:
+            self._build("json_schema", schema, None)
+        except _TooComplex:
+            raise
+        except InvalidInput:
+            return False
+        return True
+
+    def _build(self, kind: Kind, source: Any, reasoning: Reasoning | None) -> "LLMatcher":
+        from llguidance import LLMatcher, LLParserLimits
+
+        core = self._core()
+        grammar = for_llguidance(kind, source, reasoning, core.added_ids)
+        is_small = len(grammar) <= schemas.SAFE_CHARS
+        if not (is_small or compile_guard.survives(grammar, core.vocab_size, core.added_ids)):
+            raise _TooComplex(
+                f"This {kind} is too complex: it refers too deeply, or takes over "
+                f"{compile_guard.CPU_SECONDS} seconds to compile. Simplify it.",
+                param=kind,
+            )
+        limits = LLParserLimits(verbose_errors=False)
+        try:
+            state = LLMatcher(self._vocabulary(), grammar, log_level=0, limits=limits)
+        except ValueError as error:
+            raise InvalidInput(f"This {kind} cannot be used: {error}.", param=kind) from None
+        state.compute_bitmask()  # Some grammars are found too complex only here.
+        check_state(state, kind)
+        return state
+
+
+def _reasoning(core: Core, reply_format: ReplyFormat | None, is_open: bool) -> Reasoning | None:
+    markers = reply_format.reasoning_markers if reply_format else None
+    if markers is None and is_open:
+        raise InvalidInput(
+            "in_reasoning needs a reply_format that has reasoning. Pass the prompt's.",
+            param="reply_format",
+        )
+    if markers is None:
+        return None
+    opener, closer = markers
+    first = max(filter(opener.startswith, core.added_ids), key=len, default="")
+    # Families share formats. A member that has no token for the opener does not reason unasked.
+    if not (first or is_open):
+        return None
+    # Where one token opens both the reasoning and the answer, a reply can begin with either.
+    bypass = closer[closer.rindex(first) :] if first and first in closer[1:] else ""
+    return Reasoning(opener, closer, is_open, bypass)
+
+
+class _Tokens:
+    """What llguidance reads of a tokenizer."""
+
+    bos_token_id = None
+
+    def __init__(self, core: Core, end_ids: list[int]) -> None:
+        self._core, self.eos_token_id = core, end_ids[0]
+        self.tokens = core.vocabulary().bytes
+        # No grammar matches these as text, so a JSON string cannot hold a control token.
+        self.special_token_ids = sorted({*core.added, *end_ids})
+
+    def __call__(self, text: bytes) -> list[int]:
+        """The ids for text that a grammar forces. With none, any spelling of it is allowed."""
+        return encode_inside(self._core, text.decode(), "none") or []
+
+
+def _vocabulary(core: Core) -> "LLTokenizer":
+    from llguidance import LLTokenizer, TokenizerWrapper
+
+    if not (end_ids := sorted(i for i in core.end_ids if i < core.vocab_size)):
+        raise Unsupported(
+            f"{core.info.name} has no end token, so a grammar could never end its reply. Set "
+            "eos_token in its tokenizer_config.json.",
+            param="tokenizer",
+        )
+    return LLTokenizer(TokenizerWrapper(_Tokens(core, end_ids)), eos_token=end_ids)

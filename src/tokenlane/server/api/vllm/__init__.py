@@ -1,1 +1,0 @@
-"""vLLM's routes for ids: tokenize, render and derender."""

@@ -1,1 +1,0 @@
-"""Whole tasks for people: bulk encoding, the inspection of a model, and the doctor."""

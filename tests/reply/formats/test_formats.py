@@ -1,0 +1,104 @@
+import pickle
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.reply.replies import encode, run, start
+from tests.support import load
+from tokenlane import InvalidInput
+from tokenlane.reply.formats.detect import detect_format, resolve_format
+from tokenlane.reply.formats.format import ReplyFormat
+from tokenlane.reply.formats.table import FORMATS
+
+
+def test_a_format_is_a_value():
+    own = ReplyFormat("own", reasoning=["<r>{text}</r>"])
+    assert {own, pickle.loads(pickle.dumps(own))} == {ReplyFormat("own", reasoning="<r>{text}</r>")}
+    assert resolve_format(own) is own
+    assert resolve_format({"name": "own", "reasoning": "<r>{text}</r>"}) == own
+    assert resolve_format(None) is None
+
+
+def test_markers_leave_out_what_frames_a_turn():
+    assert FORMATS["hermes"].markers == {"<think>", "</think>", "<tool_call>", "</tool_call>"}
+    assert FORMATS["hermes"].reasoning_markers == ("<think>", "</think>")
+    assert FORMATS["llama_3"].reasoning_markers is None
+    assert not any("<|end|>" in marker for marker in FORMATS["gpt_oss"].markers)
+
+
+def test_an_unknown_template_is_not_guessed_at():
+    assert detect_format("{% for tool in tools %}Call {{ tool }} in JSON.{% endfor %}", {}) is None
+    assert detect_format("<tool_call>{{ call.name }}\n```json\n{{ call.arguments }}", {}) is None
+
+
+def test_a_users_own_format_is_read():
+    own = {
+        "reasoning": "<plan>\n{text}\n</plan>\n",
+        "calls": '\n<use tool="{name}">{pairs}</use>',
+        "pairs": "<set {key}>{value}</set>",
+    }
+    tok = load("smollm2")
+    ids = encode(tok, '<plan>\na\n</plan>\nb\n<use tool="f"><set s>1</set> <set n>1</set></use>')
+    assert run(start(tok, own), ids) == ("b", "a", [("f", '{"s": "1", "n": 1}')])
+
+
+@pytest.mark.parametrize(
+    ("value", "hint"),
+    [
+        ("hermez", "hermes"),
+        (7, "hermes"),
+        ({"call": "x"}, "calls"),
+        ({"calls": 3}, "string"),
+        ({"calls": "<a>{text}"}, "exactly one"),
+        ({"calls": "<a>{arguments}"}, "{name}"),
+        ({"calls": "{call}"}, "begin with a marker"),
+        ({"calls": "<a>{name}{pairs}"}, "pairs"),
+        ({"calls": "<a>{name}{name}{call}"}, "repeat"),
+        ({"pairs": "<a>{value}</a>"}, "{key}"),
+        ({"reasoning": "<a>{text}"}, "after its body"),
+        ({"ignore": " "}, "blank"),
+        ({"ignore": "{skip}a"}, "each entry of ignore"),
+        ({"quote": "a" * 257}, "at most 256"),
+        ({"separator": 1}, "takes strings"),
+        ({"quote": "\udc00"}, "surrogate"),
+    ],
+)
+def test_a_bad_format_is_refused_with_the_mend(value, hint):
+    with pytest.raises(InvalidInput) as caught:
+        resolve_format(value)
+    assert hint in str(caught.value)
+    assert caught.value.param == "reply_format"
+
+
+def test_any_format_that_is_accepted_can_be_run():
+    edge = st.lists(
+        st.sampled_from([*"^ \n(\\a", "<b>", "{name}", "{skip}", "{key}"]), max_size=3
+    ).map("".join)
+
+    def around(*bodies):
+        return st.tuples(edge, st.sampled_from(bodies), edge).map("".join)
+
+    fields = {
+        "reasoning": around("a{text}<b>"),
+        "call_lists": around("{calls}"),
+        "ignore": edge,
+        "separator": edge,
+        "quote": edge,
+    }
+    calls = around("{call}", "{name}{arguments}", "{name}{pairs}", "{name}{object}")
+    required = {"calls": calls, "pairs": around("{key}a{value}<b>").map("<b>".__add__)}
+    tok = load("smollm2")
+
+    @given(
+        st.fixed_dictionaries(required, optional=fields), st.lists(edge | st.sampled_from("f{}"))
+    )
+    def check(description, output):
+        try:
+            reply = start(tok, description)
+        except InvalidInput:
+            return
+        run(reply, encode(tok, "".join(output)))
+        assert reply.finish_reason
+
+    check()
