@@ -9,7 +9,7 @@ import pytest
 from tests.engines.replay import ReplayEngine, event, events
 from tests.engines.serving import free_port
 from tests.support import data, load
-from tokenlane import (
+from tokenlane import (, TokenlaneError
     BadWords,
     EngineError,
     GrammarCompiler,

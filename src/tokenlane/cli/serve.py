@@ -102,7 +102,9 @@ def serve(
         model_names=tuple(served_model_name or [model]),
         source=model,
         revision=revision,
-        engine=_engine_settings(engine, engine_url, engine_api_key),
+        engine=EngineSettings(kind=engine, url=engine_url, api_key=engine_api_key)
+        if engine
+        else None,
         waits_for_engine=wait_for_engine,
         request_seconds=request_timeout,
         template_kwargs=read_template_kwargs(default_chat_template_kwargs),
@@ -123,7 +125,6 @@ def serve(
         shutdown_seconds=shutdown_timeout,
         allowed_origins=tuple(allowed_origins or ()),
         max_body_bytes=max_body_bytes,
-        history_bytes=(segment_cache_mib << 20) // 4,
         keep_alive_seconds=keep_alive_timeout,
     )
 
@@ -141,15 +142,3 @@ def _media_hashes(algorithm: str | None, vllms_model: str | None, model: str) ->
     if algorithm is None and vllms_model is None:
         return None
     return MediaHashes(algorithm=algorithm or "blake3", model=vllms_model or model)
-
-
-def _engine_settings(kind: str | None, url: str | None, key: str | None) -> EngineSettings | None:
-    if kind is None:
-        return None
-    from tokenlane.engines.table import takes_api_key
-
-    # A user's class may read the variable itself, so only a key on the command line must reach it.
-    is_from_variable = key == os.environ.get("TOKENLANE_ENGINE_API_KEY")
-    if key and is_from_variable and ":" in kind and not takes_api_key(kind):
-        key = None
-    return EngineSettings(kind=kind, url=url, api_key=key)

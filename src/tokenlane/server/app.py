@@ -16,7 +16,6 @@ from tokenlane.api.json_parts import encode, encode_in_parts
 from tokenlane.api.route import Answer, Call, Headers, Route
 from tokenlane.generation.model import ServedModel
 from tokenlane.pool.pool import MustWait
-from tokenlane.server.histories import Histories
 from tokenlane.server.logs import log_request
 from tokenlane.server.metrics import Metrics
 from tokenlane.server.relay import Relay
@@ -51,7 +50,6 @@ class App:
             for path, route in self._routes.items()
             if route.request
         }
-        self._histories = Histories(http.history_bytes)
         self._api_keys = [key.encode() for key in http.api_keys]
         self._held_bytes = 0
 
@@ -161,7 +159,7 @@ class App:
 
     def _handle(self, route: Route, call: Call, body: bytes) -> Coroutine[Any, Any, Any]:
         try:
-            request = self._histories.read(body.removeprefix(BOM_UTF8), self._decoders[route.path])
+            request = self._decoders[route.path](body.removeprefix(BOM_UTF8))
         except (ValueError, RecursionError) as error:
             encoding = call.headers.get(b"content-encoding", b"identity").decode("latin-1")
             if encoding != "identity":

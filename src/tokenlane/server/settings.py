@@ -16,8 +16,6 @@ class HttpSettings:
     # A request needs one of these, if there are any.
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     max_body_bytes: int = DEFAULT_MAX_BODY_BYTES
-    # The bound on the histories that are kept. They mostly share the segment cache's memory.
-    history_bytes: int = 0
     keep_alive_seconds: int = DEFAULT_KEEP_ALIVE_SECONDS
     shutdown_seconds: float = DEFAULT_SHUTDOWN_SECONDS
     # The origins whose pages may call the server from a browser.
