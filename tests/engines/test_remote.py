@@ -9,7 +9,7 @@ import pytest
 from tests.engines.replay import ReplayEngine, event, events
 from tests.engines.serving import free_port
 from tests.support import data, load
-from tokenlane import (, TokenlaneError
+from tokenlane import (
     BadWords,
     EngineError,
     GrammarCompiler,
@@ -17,6 +17,7 @@ from tokenlane import (, TokenlaneError
     Prompt,
     ReplyFormat,
     Sampling,
+    TokenlaneError,
     bad_word_ids,
 )
 from tokenlane.engines.llama_cpp import LlamaCppEngine
