@@ -22,34 +22,22 @@ from tokenlane.tools import Tool, check_tools
 
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(list[int]).decode
+_json_of = attrgetter("json")
+_count_of = attrgetter("count")
 
 
 class Run(msgspec.Struct, frozen=True, gc=False):
-    """Consecutive ids as JSON, with a comma before each, ready to be joined."""
+    """Consecutive ids as JSON, with a comma before each. A server only joins and sends these."""
 
     json: bytes
     count: int
-    # The same ids as numbers. A server passes only the JSON on, so its cache does without these.
-    numbers: Sequence[int] | None = None
 
     @classmethod
     def of(cls, ids: Sequence[int]) -> "Run":
-        return cls(json_of(ids), len(ids), ids)
-
-    @property
-    def ids(self) -> Sequence[int]:
-        return _decode(b"[%b]" % self.json[1:]) if self.numbers is None else self.numbers
+        return cls(b"," + _encode(ids)[1:-1] if ids else b"", len(ids))
 
     def __sizeof__(self) -> int:
-        return len(self.json) + (0 if self.numbers is None else 8 * self.count)
-
-
-def json_of(ids: Sequence[int]) -> bytes:
-    return b"," + _encode(ids)[1:-1] if ids else b""
-
-
-_json_of = attrgetter("json")
-_count_of = attrgetter("count")
+        return len(self.json)
 
 
 class FrozenIds(list[int]):
@@ -69,12 +57,8 @@ class FrozenIds(list[int]):
     __reduce__ = stored.reduce
 
 
-def join_ids(runs: Sequence[Run]) -> FrozenIds:
-    ids = FrozenIds()
-    # Two added tokens in a row have an empty run between them.
-    for run in filter(_count_of, runs):
-        list.extend(ids, run.ids)
-    return ids
+def join_ids(runs: Sequence[Run]) -> list[int]:
+    return _decode(join_json(runs))
 
 
 def join_json(runs: Sequence[Run]) -> bytes:
@@ -82,19 +66,6 @@ def join_json(runs: Sequence[Run]) -> bytes:
     parts = [b"[", *filter(None, map(_json_of, runs)), b"]"]
     parts[1] = parts[1].removeprefix(b",")
     return b"".join(parts)
-
-
-def total(runs: Sequence[Run]) -> int:
-    count: int = sum(map(_count_of, runs))
-    return count
-
-
-def merged(runs: Sequence[Run]) -> Run:
-    """One run for several. It has numbers if they all do."""
-    json = b"".join(map(_json_of, runs))
-    if any(run.numbers is None for run in runs):
-        return Run(json, total(runs))
-    return Run(json, total(runs), tuple(join_ids(runs)))
 
 
 @dataclass(frozen=True)
@@ -141,7 +112,7 @@ class Prompt:
     ) -> "Prompt":
         """A prompt for ids that were made elsewhere."""
         return new_prompt(
-            [Run.of(tuple(check_ids(ids, MAX_TOKEN_ID, "ids")))],
+            [Run.of(check_ids(ids, MAX_TOKEN_ID, "ids"))],
             _tools=check_tools(plain_copy(tools, "tools")),
             reply_format=resolve_format(reply_format),
         )
@@ -151,7 +122,7 @@ class Prompt:
         """A list that cannot be changed. It is built on first use, which rendering never needs."""
         ids: list[int] | None = self.__dict__.get("_ids")
         if ids is None:
-            ids = self.__dict__["_ids"] = join_ids(self._runs)
+            ids = self.__dict__["_ids"] = FrozenIds(join_ids(self._runs))
         return ids
 
     @property
@@ -218,7 +189,7 @@ def new_prompt(
         own["_ids"] = None
     own |= fields
     own["_runs"] = runs
-    own["_count"] = total(runs)
+    own["_count"] = sum(map(_count_of, runs))
     return prompt
 
 
@@ -226,7 +197,7 @@ def continued(prompt: Prompt, ids: Sequence[int]) -> Prompt:
     """The prompt followed by some ids, for an engine that goes on with a reply."""
     if not ids:
         return prompt
-    return new_prompt([*prompt._runs, Run.of(tuple(ids))], like=prompt, _conversation=None)
+    return new_prompt([*prompt._runs, Run.of(ids)], like=prompt, _conversation=None)
 
 
 def runs_of(prompt: Prompt) -> Sequence[Run]:
@@ -248,3 +219,14 @@ def count_ids(prompt: Prompt) -> int:
 
 def ids_json(prompt: Prompt) -> bytes:
     return join_json(prompt._runs)
+
+
+def last_ids(prompt: Prompt, count: int) -> list[int]:
+    """The end of `prompt.ids`, without building the rest."""
+    ids: list[int] = []
+    for run in reversed(prompt._runs):
+        # The first part is empty, or else holds the ids that are not wanted.
+        ids[:0] = map(int, run.json.rsplit(b",", count - len(ids))[1:])
+        if len(ids) == count:
+            break
+    return ids

@@ -15,7 +15,7 @@ from tokenlane.chat.cache import Cache
 def hits_of_a_round(cache, chats):
     hits = 0
     for chat in chats:
-        for key in (f"{chat} {number}" for number in range(10)):
+        for key in ((f"{chat} {number}",) for number in range(10)):
             if cache.get(key):
                 hits += 1
             else:
@@ -42,7 +42,7 @@ def assert_the_count_is_true(cache):
     """A count that has drifted shows in how many new entries the cache then holds."""
 
     def kept_by(cache):
-        keys = [f"new {number:04}" for number in range(500)]
+        keys = [(f"new {number:04}",) for number in range(500)]
         for key in keys:
             cache.put(key, b"x")
         return sum(map(bool, cache.get_many(keys))), cache.bytes
@@ -66,7 +66,7 @@ def test_threads_that_write_at_once_keep_the_bound_and_the_count():
     cache = Cache(20_000)
 
     def write(number):
-        cache.put(YieldingKey(number % 300), b"x" * (number % 700 + 1))
+        cache.put((YieldingKey(number % 300),), b"x" * (number % 700 + 1))
         return cache.bytes
 
     with ThreadPoolExecutor(8) as threads:
@@ -79,7 +79,7 @@ def test_a_key_that_grows_in_the_cache_does_not_spoil_the_count():
     for number in range(100):
         key = f"{number} " + "é" * 100
         size = sys.getsizeof(key)
-        cache.put(key, b"x")
+        cache.put((key,), b"x")
         msgspec.json.encode(key)  # Python now keeps the string's UTF-8 inside it.
         assert sys.getsizeof(key) > size
     assert_the_count_is_true(cache)

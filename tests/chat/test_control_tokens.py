@@ -141,9 +141,9 @@ def test_no_text_in_any_field_adds_a_control_token(model):
     def check(fields):
         system, *others = fields
         assert control_ids(chosen, render("a", *others).ids) == expected
-        teachable = chat_format.markers.teachable
-        taught = control_ids(chosen, render(system, *"bcde").ids, but=teachable)
-        assert taught == [marker for marker in expected if marker not in teachable]
+        reply_markers = chat_format.markers.reply_markers
+        taught = control_ids(chosen, render(system, *"bcde").ids, but=reply_markers)
+        assert taught == [marker for marker in expected if marker not in reply_markers]
 
     check()
 

@@ -47,8 +47,8 @@ def test_a_call_is_not_parted_from_its_result():
 
 
 def test_renders_grow_with_the_logarithm(monkeypatch):
-    renders, write = [], ChatFormat.write_parts
-    monkeypatch.setattr(ChatFormat, "write_parts", lambda *args: renders.append(1) or write(*args))
+    renders, write = [], ChatFormat.write_pieces
+    monkeypatch.setattr(ChatFormat, "write_pieces", lambda *args: renders.append(1) or write(*args))
     renderer("smollm2").render(dialogue(1000), max_prompt_tokens=5000, overflow="drop_oldest")
     assert 2 < len(renders) <= 12
 

@@ -82,7 +82,7 @@ def add(content, **flags):
 )
 def test_it_turns_itself_off_where_cuts_are_not_exact(name, edit, tmp_path):
     store = check_warm_equals_cold(edited(name, tmp_path, edit))
-    assert (store.cache, store.hits) == (None, 0)
+    assert (store.cache.bytes, store.hits) == (0, 0)
 
 
 @pytest.mark.parametrize(

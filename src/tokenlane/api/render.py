@@ -12,7 +12,7 @@ from tokenlane.api.fields import Object, RawList, RawListOrNull
 from tokenlane.api.image_hashes import vllm_hash
 from tokenlane.api.route import Call, Route
 from tokenlane.generation.plan import Plan
-from tokenlane.generation.prompts import Rendered, template_kwargs_of
+from tokenlane.generation.prompts import Rendered
 from tokenlane.generation.request import Chat, GenerationRequest
 from tokenlane.generation.settings import MediaHashes
 from tokenlane.prompt import Prompt, ids_json, tools_of
@@ -179,7 +179,7 @@ def _parse_context(request: GenerationRequest, chat: Chat, rendered: Rendered) -
         not request.single_call,
         request.include_reasoning,
         {
-            **(template_kwargs_of(chat) or {}),
+            **(chat.template_kwargs or {}),
             "add_generation_prompt": not is_prefill and chat.add_generation_prompt is not False,
             "continue_final_message": is_prefill,
         },
@@ -195,15 +195,12 @@ def _features(prompt: Prompt, hashes: MediaHashes | None) -> Features:
 
 
 ROUTES = [
-    Route(
-        "POST", "/v1/chat/completions/render", render_chat, ChatRequest, GenerateRequest, quick=True
-    ),
+    Route("POST", "/v1/chat/completions/render", render_chat, ChatRequest, GenerateRequest),
     Route(
         "POST",
         "/v1/completions/render",
         render_completion,
         CompletionRequest,
         list[GenerateRequest],
-        quick=True,
     ),
 ]

@@ -139,8 +139,6 @@ class Route:
     response: Any = None
     # Whether it answers without the API key.
     public: bool = False
-    # Whether the handler may be tried outside a task: it gives JSON, and calls `before_waiting`.
-    quick: bool = False
     media_types: tuple[str, ...] = ("application/json",)
     # An error in its protocol's shape. That may have another status for it, which is set here.
     error_body: Callable[[HttpError], object] = error_body

@@ -1,6 +1,7 @@
 """Building a chat's messages and tools, for the protocols that spell them otherwise."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 from urllib.parse import quote
 
 from msgspec import Struct
@@ -9,11 +10,14 @@ from tokenlane.api.fields import Object
 from tokenlane.api.json_parts import encode
 from tokenlane.api.route import Call
 from tokenlane.chat.messages.conversation import JsonTools, decode
+from tokenlane.chat.renderer import cache_of
 from tokenlane.errors import InvalidInput
 from tokenlane.tools import check_tools, tool_name
 
 IGNORED_TOOLS_HEADER = "x-tokenlane-ignored-tools"
 _MAX_HEADER_CHARS = 1024
+
+T = TypeVar("T")
 
 
 class Translated(Struct, frozen=True):
@@ -26,6 +30,34 @@ class Translated(Struct, frozen=True):
 
     def __sizeof__(self) -> int:
         return 200 + sum(map(len, self.messages))
+
+
+class Translator:
+    """A client sends its whole history with each turn, so a translation is cached by its JSON.
+
+    A translation is a function of the bytes alone, with a name that no other has. Its result is
+    shared, and never changes. It tells its size by `__sizeof__`, and a `ValueError` is the client's
+    fault.
+    """
+
+    def __init__(self, call: Call, cache_salt: str | None) -> None:
+        self._cache = cache_of(call.model.renderer, cache_salt)
+
+    def one(self, translate: Callable[[bytes], T], json: bytes, param: str) -> T:
+        return self._cache.one(translate.__name__, json, lambda: _checked(translate, json, param))
+
+    def each(self, translate: Callable[[bytes], T], items: list[bytes], param: str) -> list[T]:
+        def translate_at(index: int) -> T:
+            return _checked(translate, items[index], f"{param}[{index}]")
+
+        return self._cache.each(translate.__name__, items, translate_at)
+
+
+def _checked(translate: Callable[[bytes], T], json: bytes, param: str) -> T:
+    try:
+        return translate(json)
+    except (ValueError, RecursionError) as error:
+        raise InvalidInput(f"{param} is not valid: {error!s:.300}", param=param) from None
 
 
 def translated(kind: str, messages: Sequence[Object]) -> Translated:

@@ -1,5 +1,8 @@
 """A cache bounded in bytes, which threads share and which stays usable after a fork.
 
+Each turn of a conversation repeats the earlier ones. Three kinds of entry spare that work: what a
+message's JSON reads as, what `tojson` writes for a value, and the ids of a segment of text.
+
 It forgets what was used longest ago, with one exception. When more chats take turns than fit, that
 rule alone would forget each just before its next turn, and every look-up would miss. So a key that
 was forgotten does not get back in at once. It leaves a placeholder in the order of use, and gets in
@@ -10,13 +13,15 @@ Writers take turns, so the bound always holds. Readers take no lock, and only ch
 """
 
 import os
+import secrets
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from itertools import compress
-from operator import methodcaller
-from typing import Any
+from functools import partial
+from itertools import compress, count, repeat
+from operator import methodcaller, not_
+from typing import Any, TypeVar
 
 # An entry's slots in the two dicts, and the headers that `__sizeof__` leaves out.
 _ENTRY_BYTES = 300
@@ -25,9 +30,12 @@ _PLACEHOLDER_BYTES = 200
 _BYTES_A_HASH = 2048
 _size_of = methodcaller("__sizeof__")
 
+Key = tuple[Hashable, ...]
+T = TypeVar("T")
+
 
 class Cache:
-    """Keys are strings, bytes or tuples. A value is true, and tells its size by `__sizeof__`."""
+    """A key is a tuple. A value is true, and tells its size by `__sizeof__`."""
 
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
@@ -43,7 +51,7 @@ class Cache:
         self._forgotten: set[int] = set()
         self._long_forgotten: set[int] = set()
 
-    def get(self, key: Hashable) -> Any:
+    def get(self, key: Key) -> Any:
         value = self._entries.get(key)
         if value is not None:
             try:  # noqa: SIM105 - `suppress` would cost more than the look-up
@@ -52,7 +60,7 @@ class Cache:
                 pass  # Another thread has just dropped it.
         return value
 
-    def get_many(self, keys: Sequence[Hashable]) -> list[Any]:
+    def get_many(self, keys: Sequence[Key]) -> list[Any]:
         """As `get` for each key, with no loop in Python."""
         values = list(map(self._entries.get, keys))
         try:  # noqa: SIM105 - as above
@@ -61,7 +69,7 @@ class Cache:
             pass
         return values
 
-    def put(self, key: Hashable, value: object) -> None:
+    def put(self, key: Key, value: object) -> None:
         cost = _cost(key, value)
         if cost > self.max_bytes // 2:
             return
@@ -109,6 +117,41 @@ class Cache:
         self._forgotten.add(trace)
 
 
-def _cost(key: Hashable, value: object) -> int:
-    key_bytes = sum(map(_size_of, key)) if type(key) is tuple else key.__sizeof__()
-    return key_bytes + value.__sizeof__() + _ENTRY_BYTES
+class SaltedCache:
+    """One caller's view of a cache. Views with different salts share no entry."""
+
+    __slots__ = ("_cache", "_suffix")
+
+    def __init__(self, cache: Cache, salt: str | None = None) -> None:
+        self._cache = cache
+        # No kind has a colon in it.
+        self._suffix = "" if salt is None else f":{salt}"
+
+    def one(self, kind: str, key: Hashable, make: Callable[[], T]) -> T:
+        """The entry of this kind for a key. If there is none, it is made and kept."""
+        salted = (kind + self._suffix, key)
+        value: T | None = self._cache.get(salted)
+        if value is None:
+            value = make()
+            self._cache.put(salted, value)
+        return value
+
+    def each(self, kind: str, keys: Sequence[Hashable], make: Callable[[int], T]) -> list[T]:
+        """As `one` for each key. `make` is given the index of a key that has no entry."""
+        values = self._cache.get_many(list(zip(repeat(kind + self._suffix), keys)))
+        # In a long chat few are missing, so this loops only over those.
+        for index in list(compress(count(), map(not_, values))):
+            values[index] = self.one(kind, keys[index], partial(make, index))
+        return values
+
+
+def new_kind() -> str:
+    """A kind of entry that only its owner knows, and that does not keep the owner alive."""
+    return secrets.token_hex(8)
+
+
+def _cost(key: Key, value: object) -> int:
+    return sum(map(_size_of, key)) + value.__sizeof__() + _ENTRY_BYTES
+
+
+NO_CACHE = SaltedCache(Cache(0))

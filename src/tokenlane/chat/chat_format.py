@@ -2,14 +2,16 @@
 
 import re
 import secrets
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from tokenlane.chat.encoding.guard import Guard, Suspects, find_markers
-from tokenlane.chat.encoding.segments import Chunker, Job, Segmenter, SegmentStore
+from tokenlane.chat.cache import SaltedCache, new_kind
+from tokenlane.chat.encoding.guard import Guard, MarkerFinder, find_control_tokens
+from tokenlane.chat.encoding.segments import Segmenter, SegmentStore
 from tokenlane.chat.media.slots import without_urls
-from tokenlane.chat.messages.conversation import Conversation
+from tokenlane.chat.messages.conversation import Conversation, InputReader
 from tokenlane.chat.messages.repairs import arrange, can_write_calls, take_turns
 from tokenlane.chat.messages.tool_forms import simpler_forms
 from tokenlane.chat.templates.budget import Overrun
@@ -28,29 +30,31 @@ _SWITCH = re.compile(r"/\w+")
 
 class ChatFormat:
     def __init__(
-        self, core: Core, store: SegmentStore, source: str, reply_format: ReplyFormat | None
+        self, core: Core, store: SegmentStore, reply_format: ReplyFormat | None, source: str
     ) -> None:
         self.core = core
         self._cache = store.cache
-        # This stands for the chat format in cache keys, without keeping it alive.
-        self.key = object()
+        self._kind = new_kind()
         self._template = Template(source)
         self._writes_boundaries = "token_boundary" in self._template.names
         self._constants = {"documents": None, **core.info.named_tokens}
         self.reply_format = reply_format or detect_format(source, core.info.tokenizer_config)
         self.traits = _with_call_notation(probe(self._template, self._constants), self.reply_format)
-        self.markers = find_markers(core, self._template, self.traits, self.reply_format)
-        self.suspects = Suspects(self.markers, self._template)
+        self.markers = find_control_tokens(core, self._template, self.traits, self.reply_format)
+        self.finder = MarkerFinder(self.markers, self._template)
         # What the template looks for in a text. A plain word is rather the key of a message.
         sought = (text for text in self._template.sought if text.strip())
         self.sought = sorted(text for text in sought if not text.isidentifier())
         # Those of them, such as "/no_think", by which a message may change the generation prompt.
         self.switches = [text for text in self.sought if _SWITCH.fullmatch(text.strip())]
         self._segmenter = Segmenter(core, store, self.markers.control)
-        self._chunker = Chunker(self._segmenter, store, self.key)
 
-    def guard(self) -> Guard:
-        return Guard(self.suspects)
+    def guard(self, clean: Iterable[object] = ()) -> Guard:
+        """`clean` has messages and tools that are already known to need no tags."""
+        return Guard(self.finder, clean)
+
+    def reader(self, cache: SaltedCache) -> InputReader:
+        return InputReader(self.traits, self.guard().needs_no_tag, cache, self._kind)
 
     def arranged(self, conversation: Conversation) -> list[Message]:
         """The messages in the order in which the template gets them."""
@@ -60,9 +64,9 @@ class ChatFormat:
 
     def write(self, conversation: Conversation, guard: Guard) -> str:
         """The prompt's text, with the guard's tags still in it."""
-        return "".join(self.write_parts(conversation, guard))
+        return "".join(self.write_pieces(conversation, guard))
 
-    def write_parts(self, conversation: Conversation, guard: Guard) -> list[str]:
+    def write_pieces(self, conversation: Conversation, guard: Guard) -> list[str]:
         messages = self.arranged(conversation)
         tools = conversation.tools
         variables = conversation.variables
@@ -74,9 +78,8 @@ class ChatFormat:
         if self.traits.images:
             messages = list(map(without_urls, messages))
         if not conversation.trusted:
-            if not conversation.harmless:
-                messages = guard.messages(messages, conversation.vetted)
-                tools = tools and guard.value(tools)
+            messages = guard.messages(messages)
+            tools = tools and guard.value(tools)
             variables = variables and guard.value(variables)
         if conversation.continue_final_message:
             sentinel = f"{secrets.randbits(90)} "
@@ -89,7 +92,8 @@ class ChatFormat:
         if self._writes_boundaries:
             given["token_boundary"] = guard.boundary()
         try:
-            parts = self._run(self._constants | variables | given, conversation.salt)
+            cache = SaltedCache(self._cache, conversation.salt)
+            pieces = self._run(self._constants | variables | given, cache)
         except InvalidInput as error:
             if isinstance(error, Overrun) and len(messages) > _MANY_MESSAGES:
                 raise TooMuchHistory(
@@ -100,18 +104,20 @@ class ChatFormat:
                     param="messages",
                 ) from None
             raise InvalidInput(guard.untag(str(error))[0], param=error.param) from None
-        return [_cut_at("".join(parts), sentinel)] if conversation.continue_final_message else parts
+        if conversation.continue_final_message:
+            return [_cut_at("".join(pieces), sentinel)]
+        return pieces
 
-    def _run(self, variables: dict[str, Any], salt: str | None) -> list[str]:
+    def _run(self, variables: dict[str, Any], cache: SaltedCache) -> list[str]:
         try:
-            return self._template.parts(variables, self._cache, salt)
+            return self._template.pieces(variables, cache)
         except Overrun:
             raise
         except InvalidInput as error:
-            return self._run_repaired(variables, salt, error)
+            return self._run_repaired(variables, cache, error)
 
     def _run_repaired(
-        self, variables: dict[str, Any], salt: str | None, refusal: InvalidInput
+        self, variables: dict[str, Any], cache: SaltedCache, refusal: InvalidInput
     ) -> list[str]:
         """For a conversation that the template has refused: the first form of it that renders."""
 
@@ -120,7 +126,7 @@ class ChatFormat:
         ) -> list[str] | InvalidInput:
             given = variables | {"messages": messages, "tools": tools}
             try:
-                return self._template.parts(given, self._cache, salt)
+                return self._template.pieces(given, cache)
             except Overrun:
                 raise
             except InvalidInput as error:
@@ -145,21 +151,28 @@ class ChatFormat:
             param="tools",
         )
 
-    def encode(self, parts: list[str], conversation: Conversation, guard: Guard) -> list[Run]:
+    def encode(self, pieces: list[str], conversation: Conversation, guard: Guard) -> list[Run]:
         """The ids of a text that may have the guard's tags in it."""
-        if self._writes_boundaries and len(pieces := guard.cut_at_boundaries("".join(parts))) > 1:
-            return [run for piece in pieces for run in self.encode([piece], conversation, guard)]
-        job = Job(not conversation.trusted, conversation.salt, not conversation.is_from_json)
-        is_long = sum(map(len, parts)) > self._segmenter.too_short_to_cache
+        cache = SaltedCache(self._cache, conversation.salt)
+        protect = not conversation.trusted
         try:
-            if is_long and len(parts) > 1 and self._chunker.is_usable:
-                return self._chunker.encode(parts, guard, job)
-            return self._segmenter.encode(*guard.untag("".join(parts)), job)
+            if guard.tag:
+                return self.encode_tagged("".join(pieces), guard, cache, protect=protect)
+            count = len(conversation.messages)
+            return self._segmenter.encode_pieces(pieces, count, cache, protect=protect)
         except UnicodeEncodeError:
             conversation.check_strings()
             raise InvalidInput(
                 "The chat template wrote half of a surrogate pair.", param="chat_template"
             ) from None
+
+    def encode_tagged(
+        self, tagged: str, guard: Guard, cache: SaltedCache, *, protect: bool
+    ) -> list[Run]:
+        runs = []
+        for text in guard.cut_at_boundaries(tagged) if guard.tag else [tagged]:
+            runs += self._segmenter.encode(*guard.untag(text), cache, protect=protect)
+        return runs
 
 
 def _with_call_notation(traits: Traits, reply_format: ReplyFormat | None) -> Traits:

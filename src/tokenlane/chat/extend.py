@@ -1,9 +1,10 @@
 """What a template writes between a sampled reply and the next one.
 
-The conversation is rendered twice: as it was, and with a stand-in for the reply followed by the
-new messages. If the second text goes on from the first, what follows the stand-in is the bridge.
+The conversation is rendered twice: as it was, and with a placeholder for the reply followed by the
+new messages. If the second text goes on from the first, what follows the placeholder is the bridge.
 """
 
+import dataclasses
 import json
 import re
 import secrets
@@ -14,16 +15,57 @@ from itertools import takewhile
 from msgspec.structs import replace
 
 from tokenlane import forks
+from tokenlane.chat.assemble import encode_text
 from tokenlane.chat.chat_format import ChatFormat
 from tokenlane.chat.encoding.guard import Guard
-from tokenlane.chat.messages.conversation import Conversation
-from tokenlane.chat.messages.normalise import normalise
+from tokenlane.chat.messages.conversation import Conversation, conversation_of
+from tokenlane.chat.messages.normalise import normalise, tools_for_template
 from tokenlane.chat.templates.probe import REASONING_FIELDS, Message
 from tokenlane.errors import InvalidInput
 from tokenlane.plain import plain_copy
-from tokenlane.prompt import Prompt, new_prompt, runs_of
+from tokenlane.prompt import Prompt, Run, count_ids, join_ids, new_prompt, runs_of, sampled_ranges
 from tokenlane.tokenizer.core import Core
 from tokenlane.tokenizer.literals import any_of
+
+
+def next_prompt(
+    chat_format: ChatFormat,
+    prompt: Prompt,
+    sampled: list[int],
+    new: list[Message],
+    keep_history: bool,
+) -> Prompt:
+    core = chat_format.core
+    guard = chat_format.guard()
+    end = core.spelling(sampled[-1]) if sampled else ""
+    end = end if end in end_tokens(chat_format) else ""
+    table = core.vocabulary().bytes
+    data = b"".join([table[i] for i in sampled[: len(sampled) - bool(end)] if i < len(table)])
+    said = data.decode(errors="replace")
+
+    earlier = conversation_of(prompt) or _made_up_conversation(chat_format, prompt)
+    bridge = Bridge(chat_format, earlier, said, end, called_names(chat_format, prompt, sampled))
+    conversation = bridge.conversation(new)
+    tagged = bridge.write(conversation, guard, keep_history)
+    # Pipelines treat the start of a text apart, so a token goes first, and is then taken off.
+    lead = end or _lead(chat_format)
+    texts, runs, media = encode_text(
+        chat_format, conversation, guard, [lead + tagged], conversation.messages[-len(new) :]
+    )
+    skipped = 1 if lead else 0
+    shift = count_ids(prompt) + len(sampled) - skipped
+    moved = [dataclasses.replace(item, offset=item.offset + shift) for item in media]
+    return new_prompt(
+        [*runs_of(prompt), Run.of([*sampled, *join_ids(runs)[skipped:]])],
+        like=prompt,
+        _texts=[prompt.text, said, end, "".join(texts)[len(lead) :]],
+        media=(
+            *prompt.media,
+            *moved,
+        ),
+        _conversation=conversation,
+        _sampled=(*sampled_ranges(prompt), (count_ids(prompt), count_ids(prompt) + len(sampled))),
+    )
 
 
 class Bridge:
@@ -52,7 +94,7 @@ class Bridge:
         self._reasoned = bool(closed and reasoning.replace(opener, "").strip())
 
     def conversation(self, new_messages: list[Message]) -> Conversation:
-        """The whole conversation, with the stand-in."""
+        """The whole conversation, with the placeholder."""
         earlier = self._earlier
         traits = self._chat_format.traits
         results = list(takewhile(_is_result, new_messages))
@@ -75,7 +117,6 @@ class Bridge:
             messages=[*history, *normalise([reply, *new_messages], traits)],
             add_generation_prompt=True,
             continue_final_message=False,
-            harmless=False,
         )
 
     def write(self, conversation: Conversation, guard: Guard, keep_history: bool) -> str:
@@ -161,6 +202,26 @@ def end_tokens(chat_format: ChatFormat) -> set[str]:
     core, reply_format = chat_format.core, chat_format.reply_format
     ends = {*map(core.spelling, core.end_ids), *(reply_format.ends if reply_format else ())}
     return (ends | chat_format.markers.closing) & core.added_ids.keys()
+
+
+def _lead(chat_format: ChatFormat) -> str:
+    """Any special token that leaves the text after it alone."""
+    plain = (t.content for t in chat_format.core.added.values() if t.special and not t.rstrip)
+    return next(plain, "")
+
+
+def _made_up_conversation(chat_format: ChatFormat, prompt: Prompt) -> Conversation:
+    """For a prompt that was made from ids, whose conversation is not known."""
+    return Conversation(
+        messages=normalise([{"role": "user", "content": "?"}], chat_format.traits),
+        tools=tools_for_template(prompt.tools, chat_format.traits),
+        variables={},
+        add_generation_prompt=True,
+        continue_final_message=False,
+        chat_template=None,
+        trusted=False,
+        salt=None,
+    )
 
 
 def _unique_word() -> str:

@@ -5,20 +5,18 @@ from functools import lru_cache, partial
 from typing import Any, Literal
 
 from tokenlane import stored
-from tokenlane.chat.assemble import assemble_fitting, assemble_next
+from tokenlane.chat.assemble import Draft
+from tokenlane.chat.cache import SaltedCache
 from tokenlane.chat.chat_format import ChatFormat
 from tokenlane.chat.encoding.guard import special_tokens
 from tokenlane.chat.encoding.segments import SegmentStore
+from tokenlane.chat.extend import next_prompt
 from tokenlane.chat.masks.example import Example, Shares, example_of, shares_of, trained_messages
 from tokenlane.chat.masks.frames import Frames
 from tokenlane.chat.messages.conversation import (
-    Conversation,
-    JsonMessages,
-    MessageCache,
+    ChatInput,
     conversation_of,
-    template_variables,
 )
-from tokenlane.chat.messages.tool_forms import tools_for_template
 from tokenlane.errors import InvalidInput
 from tokenlane.once import Once
 from tokenlane.plain import plain_copy
@@ -27,7 +25,6 @@ from tokenlane.reply.formats.detect import resolve_format
 from tokenlane.reply.formats.format import ReplyFormat
 from tokenlane.tokenizer.checks import check_count, check_ids, check_text
 from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
-from tokenlane.tools import Tool, callable_tools
 
 DEFAULT_CACHE_BYTES = 64 * 2**20
 # This many chat formats are kept, counting the templates that come with a call.
@@ -86,22 +83,19 @@ class Renderer:
         `add_generation_prompt` is true unless the final message is continued. Calls with
         different values of `cache_salt` share nothing in the cache.
         """
-        _check_options(add_generation_prompt, continue_final_message, max_prompt_tokens, overflow)
-        if add_generation_prompt is None:
-            add_generation_prompt = not continue_final_message
-        chat_format, conversation, may_call = self._read(
-            messages,
-            tools,
-            tool_choice,
-            add_generation_prompt,
-            continue_final_message,
-            reasoning_effort,
-            template_kwargs,
-            chat_template,
-            trust_control_tokens,
-            cache_salt,
+        chat = ChatInput(
+            messages=messages,
+            tools=tools,
+            tool_choice=plain_copy(tool_choice, "tool_choice"),
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            reasoning_effort=reasoning_effort,
+            template_kwargs=template_kwargs,
+            chat_template=chat_template,
+            trust_control_tokens=trust_control_tokens,
+            cache_salt=cache_salt,
         )
-        return assemble_fitting(chat_format, conversation, max_prompt_tokens, may_call, overflow)
+        return draft_of(self, chat).fitted(max_prompt_tokens, overflow)
 
     def example(
         self,
@@ -124,28 +118,24 @@ class Renderer:
         last assistant turn if the template leaves it out. The mask covers each assistant message
         whose `weight` is not 0, or with `last_turn_only` just the last one.
         """
-        _check_options(False, False, max_prompt_tokens, overflow)
-        chat_format, conversation, may_call = self._read(
-            messages,
-            tools,
-            tool_choice,
-            False,
-            False,
-            reasoning_effort,
-            template_kwargs,
-            chat_template,
-            trust_control_tokens,
-            cache_salt,
+        chat = ChatInput(
+            messages=messages,
+            tools=tools,
+            tool_choice=plain_copy(tool_choice, "tool_choice"),
+            add_generation_prompt=False,
+            reasoning_effort=reasoning_effort,
+            template_kwargs=template_kwargs,
+            chat_template=chat_template,
+            trust_control_tokens=trust_control_tokens,
+            cache_salt=cache_salt,
         )
-        trained = trained_messages(conversation.messages, last_turn_only)
-        fit = partial(
-            assemble_fitting, chat_format, conversation, max_prompt_tokens, may_call, overflow
-        )
-        prompt = fit()
-        shares = shares_of(chat_format, prompt, self._frames)
+        draft = draft_of(self, chat)
+        trained = trained_messages(draft.conversation.messages, last_turn_only)
+        prompt = draft.fitted(max_prompt_tokens, overflow)
+        shares = shares_of(draft.chat_format, prompt, self._frames)
         if shares.missing_stop_id is not None and count_ids(prompt) == max_prompt_tokens:
-            prompt = fit(spare=1)
-            shares = shares_of(chat_format, prompt, self._frames)
+            prompt = draft.fitted(max_prompt_tokens, overflow, spare=1)
+            shares = shares_of(draft.chat_format, prompt, self._frames)
         return example_of(prompt, shares, trained)
 
     def extend(
@@ -173,49 +163,23 @@ class Renderer:
         )
         sampled = check_ids(sampled_ids, chat_format.core.sampled_limit, "sampled_ids")
         new = plain_copy(new_messages, "new_messages")
-        return assemble_next(chat_format, prompt, sampled, new, keep_history)
-
-    def _read(
-        self,
-        messages: Sequence[object],
-        tools: Sequence[object] | None,
-        tool_choice: str | Mapping[str, Any] | None,
-        add_generation_prompt: bool,
-        continue_final_message: bool,
-        reasoning_effort: str | None,
-        template_kwargs: Mapping[str, Any] | None,
-        chat_template: str | None,
-        trust_control_tokens: bool,
-        cache_salt: str | None,
-    ) -> tuple[ChatFormat, Conversation, list[Tool] | None]:
-        """A call's chat format, its checked arguments, and the tools that its reply may call."""
-        if chat_template is not None:
-            check_text(chat_template, "chat_template")
-        if cache_salt is not None:
-            check_text(cache_salt, "cache_salt")
-        message_cache = MessageCache(self._store().cache, cache_salt)
-        offered = message_cache.tools(tools)
-        choice = None if tool_choice is None else plain_copy(tool_choice, "tool_choice")
-        may_call = callable_tools(offered, choice)
-        chat_format = chat_format_of(self, chat_template, bool(offered))
-        conversation = Conversation(
-            messages=message_cache.messages(messages, chat_format),
-            tools=tools_for_template(
-                offered if may_call or chat_format.traits.tools else None, chat_format.traits
-            ),
-            variables=template_variables(template_kwargs, reasoning_effort, choice),
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=continue_final_message,
-            chat_template=chat_template,
-            trusted=trust_control_tokens,
-            salt=cache_salt,
-            harmless=message_cache.harmless,
-            vetted=message_cache.vetted,
-            is_from_json=type(messages) is JsonMessages,
-        )
-        return chat_format, conversation, may_call
+        return next_prompt(chat_format, prompt, sampled, new, keep_history)
 
     __reduce__ = stored.reduce
+
+
+def draft_of(renderer: Renderer, chat: ChatInput) -> Draft:
+    """For the rest of the package: a chat that is checked, with the template that will write it."""
+    if chat.chat_template is not None:
+        check_text(chat.chat_template, "chat_template")
+    chat_format = chat_format_of(renderer, chat.chat_template, chat.has_tools)
+    return Draft.of(chat, chat_format, cache_of(renderer, chat.cache_salt))
+
+
+def cache_of(renderer: Renderer, cache_salt: str | None) -> SaltedCache:
+    if cache_salt is not None:
+        check_text(cache_salt, "cache_salt")
+    return SaltedCache(renderer._store().cache, cache_salt)
 
 
 def chat_format_of(renderer: Renderer, chat_template: str | None, has_tools: bool) -> ChatFormat:
@@ -273,18 +237,4 @@ def store_of(renderer: Renderer) -> SegmentStore:
 def _chat_format(
     tokenizer: Tokenizer, store: Once[SegmentStore], reply_format: ReplyFormat | None, source: str
 ) -> ChatFormat:
-    return ChatFormat(core_of(tokenizer), store(), source, reply_format)
-
-
-def _check_options(generate: bool | None, prefill: bool, limit: int | None, overflow: str) -> None:
-    if generate and prefill:
-        raise InvalidInput(
-            "continue_final_message and add_generation_prompt cannot both be true. Leave one out.",
-            param="continue_final_message",
-        )
-    if limit is not None:
-        check_count(limit, "max_prompt_tokens", least=1)
-    if overflow not in ("error", "drop_oldest"):
-        raise InvalidInput(
-            f'overflow must be "error" or "drop_oldest", not {overflow!r:.40}.', param="overflow"
-        )
+    return ChatFormat(core_of(tokenizer), store(), reply_format, source)

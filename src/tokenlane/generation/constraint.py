@@ -22,12 +22,10 @@ from tokenlane.grammar.matcher import Matcher, mark_own_calls, reasoning_of
 from tokenlane.grammar.refusals import Unsupported
 from tokenlane.grammar.sources import checked_source
 from tokenlane.plain import plain_copy
-from tokenlane.pool.pool import before_waiting
-from tokenlane.prompt import Prompt, tools_of
+from tokenlane.prompt import Prompt, last_ids, tools_of
 from tokenlane.reply.detokenizer import Stops
 from tokenlane.reply.formats.format import ReplyFormat
 from tokenlane.reply.reader import ReplyReader, ReplyRules
-from tokenlane.reply.turn import last_ids
 from tokenlane.tokenizer.core import Core
 from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
 from tokenlane.tools import Tool, function_of, tool_name
@@ -189,7 +187,6 @@ class Grammars:
                 "structural_tag is not supported on this route. Use another kind of grammar.",
                 param=grammar.param,
             )
-        before_waiting()
         if self._waiting >= MAX_WAITING_GRAMMARS:
             raise Unavailable(
                 f"{MAX_WAITING_GRAMMARS} grammars are being compiled. Try again later."

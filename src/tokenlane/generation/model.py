@@ -8,7 +8,7 @@ from typing import Any, Self
 from msgspec.structs import replace
 
 from tokenlane.chat.media.layouts import find_layout
-from tokenlane.chat.renderer import Renderer, store_of
+from tokenlane.chat.renderer import Renderer
 from tokenlane.engines.engine import Engine
 from tokenlane.engines.table import NAMES, make_engine
 from tokenlane.errors import EngineError, InvalidInput, TokenlaneError, Unavailable, UnknownModel
@@ -30,7 +30,6 @@ from tokenlane.generation.request import (
 )
 from tokenlane.generation.run import Generation
 from tokenlane.generation.settings import Settings, info_without_tokenizer, sampling_defaults
-from tokenlane.generation.translations import Translations
 from tokenlane.grammar.bad_words import BadWords
 from tokenlane.grammar.calls.call_grammar import Notation
 from tokenlane.model.pipeline import MAX_TOKEN_ID
@@ -175,9 +174,10 @@ class ServedModel:
             source = await with_images(source, settings.allowed_media_domains)
         if settings.template_kwargs:
             source = replace(source, template_kwargs=_variables(source, settings.template_kwargs))
-        size = source.size if source.chat_template is None else self._size_with_template(source)
-        trusted = settings.trust_control_tokens
-        return [await run(self.pool, prompts.render_chat, source, limits, trusted, chars=size)]
+        if settings.trust_control_tokens:
+            source = replace(source, trust_control_tokens=True)
+        size = self._size_with_template(source)
+        return [await run(self.pool, prompts.render_chat, source, limits, chars=size)]
 
     async def detokenize(self, ids: list[int], skip_special_tokens: bool) -> str:
         [text] = await self.detokenize_each([ids], skip_special_tokens, "tokens")
@@ -191,9 +191,6 @@ class ServedModel:
         return await run(
             self.pool, prompts.detokenize, lists, skip_special_tokens, param, chars=size
         )
-
-    def translations(self, cache_salt: str | None) -> Translations:
-        return Translations(store_of(self.renderer).cache, cache_salt)
 
     def check_engine(self) -> Engine:
         if self.link is None:

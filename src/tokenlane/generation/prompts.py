@@ -3,13 +3,12 @@
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
-from itertools import repeat
 from typing import Any
 
 from msgspec import Struct
 
-from tokenlane.chat.messages.conversation import MessageCache, conversation_of, decode
-from tokenlane.chat.renderer import Renderer, chat_format_of, store_of
+from tokenlane.chat.messages.conversation import conversation_of, decode
+from tokenlane.chat.renderer import Renderer, chat_format_of, draft_of
 from tokenlane.errors import ContextExceeded, InvalidInput
 from tokenlane.generation.request import Chat, Fit, Texts, needs_tokenizer
 from tokenlane.prompt import Prompt, Run, count_ids, new_prompt, runs_of
@@ -17,7 +16,7 @@ from tokenlane.tokenizer.backends import Span
 from tokenlane.tokenizer.checks import check_ids, check_text
 from tokenlane.tokenizer.core import CHUNK_CHARS
 from tokenlane.tokenizer.tokenizer import Side, Tokenizer, core_of
-from tokenlane.tools import callable_tools
+from tokenlane.tools import callable_tools, check_tools
 
 
 class PromptLimits(Struct, frozen=True):
@@ -81,10 +80,6 @@ class PromptLimits(Struct, frozen=True):
         return f"{problem} ({details})"
 
 
-# Templates read whether to reason under one of these names.
-_THINKING_VARIABLES = ("enable_thinking", "thinking")
-
-
 class Rendered(Struct, frozen=True):
     prompt: Prompt
     offsets: list[Span] | None = None
@@ -93,31 +88,15 @@ class Rendered(Struct, frozen=True):
     earlier_calls: int = 0
 
 
-def render_chat(renderer: Renderer, chat: Chat, limits: PromptLimits, trusted: bool) -> Rendered:
-    """`trusted` lets the messages spell control tokens."""
+def render_chat(renderer: Renderer, chat: Chat, limits: PromptLimits) -> Rendered:
     if chat.size > MAX_RUN_CHARS:
         check_runs_in_messages(chat.messages)
     kept = limits.kept
     fit = limits.fit
     truncates_later = kept is not None and fit.overflow == "error"
-    # The renderer takes these as JSON too, though its public types do not say so.
-    messages: Any = chat.messages
-    tools: Any = chat.tools
+    limit = None if truncates_later else limits.limit
     try:
-        prompt = renderer.render(
-            messages,
-            tools=tools,
-            tool_choice=chat.tool_choice,
-            add_generation_prompt=chat.add_generation_prompt,
-            continue_final_message=chat.continue_final_message,
-            reasoning_effort=chat.reasoning_effort,
-            template_kwargs=template_kwargs_of(chat),
-            chat_template=chat.chat_template,
-            max_prompt_tokens=None if truncates_later else limits.limit,
-            overflow=fit.overflow,
-            trust_control_tokens=trusted,
-            cache_salt=chat.cache_salt,
-        )
+        prompt = draft_of(renderer, chat).fitted(limit, fit.overflow)
     except ContextExceeded as error:
         problem = limits.explained(error.problem, error.count)
         raise ContextExceeded(
@@ -135,12 +114,6 @@ def render_chat(renderer: Renderer, chat: Chat, limits: PromptLimits, trusted: b
         limits.check(count_ids(prompt), "messages")
     spellings = _spellings(renderer, prompt) if chat.wants_spellings else None
     return Rendered(prompt, offsets, spellings, earlier_calls)
-
-
-def template_kwargs_of(chat: Chat) -> Any:
-    if chat.thinking is None:
-        return chat.template_kwargs
-    return {**(chat.template_kwargs or {}), **dict.fromkeys(_THINKING_VARIABLES, chat.thinking)}
 
 
 def encode_texts(renderer: Renderer, texts: Texts, limits: PromptLimits) -> list[Rendered]:
@@ -172,7 +145,7 @@ def adopt_ids(
     tools = None
     reply_format = None
     if isinstance(source, Chat):
-        offered = MessageCache(store_of(renderer).cache, source.cache_salt).tools(source.tools)
+        offered = check_tools(decode(source.tools or b"null", "tools"))
         tools = callable_tools(offered, source.tool_choice)
         with suppress(InvalidInput):  # A model with no chat template still has replies.
             reply_format = chat_format_of(renderer, source.chat_template, bool(tools)).reply_format
@@ -230,8 +203,7 @@ def _count_calls(prompt: Prompt) -> int:
     conversation = conversation_of(prompt)
     if conversation is None:
         return 0
-    lists = map(dict.get, conversation.messages, repeat("tool_calls"))
-    return sum(map(len, filter(None, lists)))
+    return sum([len(each["tool_calls"]) for each in conversation.messages if "tool_calls" in each])
 
 
 def _spellings(renderer: Renderer, prompt: Prompt) -> list[str]:

@@ -12,7 +12,6 @@ from tokenlane.chat.media.picture import MAX_IMAGE_BYTES, bad_image
 from tokenlane.chat.messages.conversation import JsonMessages, decode
 from tokenlane.errors import InvalidInput
 from tokenlane.generation.request import Chat
-from tokenlane.pool.pool import before_waiting
 
 MAX_REMOTE_IMAGES = 16
 MAX_REDIRECTS = 3
@@ -46,7 +45,6 @@ async def inline_remote_images(messages: list[Any], hosts: tuple[str, ...]) -> i
         raise bad_image(f"too many: at most {MAX_REMOTE_IMAGES} are fetched. Send data: URLs")
     if not parts:
         return 0
-    before_waiting()
     import httpx2
 
     added = 0

@@ -8,49 +8,33 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from tokenlane.chat.messages.conversation import JsonMessages, JsonTools
+from tokenlane.chat.messages.conversation import ChatInput, JsonMessages, JsonTools
 from tokenlane.errors import InvalidInput
 from tokenlane.reply.detokenizer import Stops, check_stops
 from tokenlane.tokenizer.checks import check_ids
 from tokenlane.tokenizer.tokenizer import Side
-from tokenlane.tools import ToolChoice
 
 GrammarKind = Literal["json_schema", "json_object", "regex", "choice", "lark", "structural_tag"]
 
 
-class Input(Struct, frozen=True, kw_only=True):
-    """What prompts are made of."""
-
-    # The bytes that it took on the wire, by which the pool decides where to work on it.
-    size: int
-    add_special_tokens: bool = False
-    # Requests with different salts share nothing in a cache, ours or the engine's.
-    cache_salt: str | None = None
-    wants_offsets: bool = False
-    wants_spellings: bool = False
-
-
-class Chat(Input, frozen=True, kw_only=True):
+class Chat(ChatInput, frozen=True, kw_only=True):
     """A conversation in OpenAI's shape, which is the one that templates read."""
 
     # These two are still JSON, and are decoded only if they were not seen before.
     messages: JsonMessages
     tools: JsonTools | None = None
-    tool_choice: ToolChoice | None = None
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool = False
-    reasoning_effort: str | None = None
-    # Whether the model should reason. None leaves that to its template.
-    thinking: bool | None = None
-    template_kwargs: Mapping[str, Any] | None = None
-    chat_template: str | None = None
+    # The bytes that it took on the wire, by which the pool decides where to work on it.
+    size: int
+    add_special_tokens: bool = False
+    wants_offsets: bool = False
+    wants_spellings: bool = False
 
     @property
     def must_call(self) -> bool:
         return self.tool_choice == "required" or type(self.tool_choice) is dict
 
 
-class Texts(Input, frozen=True, kw_only=True):
+class Texts(Struct, frozen=True, kw_only=True):
     """Prompts that pass no template. Each is a text, or ids."""
 
     prompts: Sequence[str | list[int]]
@@ -60,6 +44,12 @@ class Texts(Input, frozen=True, kw_only=True):
     split_special_tokens: bool = False
     # Whether each reply begins with its prompt.
     echo: bool = False
+    # The rest are as a chat's.
+    size: int
+    add_special_tokens: bool = False
+    wants_offsets: bool = False
+    wants_spellings: bool = False
+    cache_salt: str | None = None
 
 
 class Fit(Struct, frozen=True, kw_only=True):
@@ -125,6 +115,11 @@ class GenerationRequest(Struct, frozen=True, kw_only=True):
 
 
 MAX_PROMPTS = 4096
+
+
+def with_thinking(template_kwargs: Mapping[str, Any] | None, is_on: bool) -> dict[str, Any]:
+    """Templates read whether to reason under one of these two names."""
+    return {**(template_kwargs or {}), "enable_thinking": is_on, "thinking": is_on}
 
 
 def check_values(request: GenerationRequest, id_limit: int) -> None:

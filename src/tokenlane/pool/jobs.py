@@ -30,8 +30,8 @@ def cache_counts(renderer: Renderer) -> dict[str, int]:
     return {
         "hits": store.hits,
         "misses": store.misses,
-        "bytes": store.cache.bytes if store.cache else 0,
-        "max_bytes": store.cache.max_bytes if store.cache else 0,
+        "bytes": store.cache.bytes,
+        "max_bytes": store.cache.max_bytes,
     }
 
 

@@ -189,16 +189,6 @@ class TokenizerPool:
         return partial(RayWorker, setup, session, actors, self._actor_options)
 
 
-class MustWait(Exception):
-    """Work that was tried outside a task has to be run again inside one."""
-
-
-def before_waiting() -> None:
-    """The server first tries a request outside any task, where it cannot wait for anything."""
-    if asyncio.current_task() is None:
-        raise MustWait
-
-
 async def run(pool: TokenizerPool, job: Callable[..., T], *args: Any, chars: int) -> T:
     """For the rest of the package: `job(renderer, *args)`, whose work is about `chars` of text.
 
@@ -206,7 +196,6 @@ async def run(pool: TokenizerPool, job: Callable[..., T], *args: Any, chars: int
     """
     if chars <= pool._inline_chars:
         return job(pool._renderer, *args)
-    before_waiting()
     if (scheduler := pool._scheduler) is None:
         raise PoolError(CLOSED)
     if asyncio.get_running_loop() is not scheduler.loop:

@@ -1,6 +1,6 @@
 """What a prompt has already written of the assistant's turn."""
 
-from tokenlane.prompt import Prompt, runs_of
+from tokenlane.prompt import Prompt, last_ids
 from tokenlane.reply.machine import Machine
 from tokenlane.reply.parser import Parser, Piece
 from tokenlane.tokenizer.checks import check_ids
@@ -36,16 +36,6 @@ def last_text_ids(core: Core, prompt: Prompt) -> list[int]:
     """
     ids = last_ids(prompt, _CHARACTER_BYTES)
     return [] if ids and ids[-1] in core.added else ids
-
-
-def last_ids(prompt: Prompt, count: int) -> list[int]:
-    """The end of `prompt.ids`, without building the rest."""
-    ids: list[int] = []
-    for run in reversed(runs_of(prompt)):
-        ids[:0] = run.ids[len(ids) - count :]
-        if len(ids) == count:
-            break
-    return ids
 
 
 def _last_call(pieces: list[Piece]) -> int:

@@ -3,7 +3,6 @@
 import asyncio
 import hmac
 from codecs import BOM_UTF8
-from collections.abc import Coroutine
 from time import perf_counter
 from typing import Any
 
@@ -12,10 +11,9 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tokenlane.api.errors import Disconnected, HttpError, error_body, http_error, schema_error
-from tokenlane.api.json_parts import encode, encode_in_parts
+from tokenlane.api.json_parts import encode_in_parts
 from tokenlane.api.route import Answer, Call, Headers, Route
 from tokenlane.generation.model import ServedModel
-from tokenlane.pool.pool import MustWait
 from tokenlane.server.logs import log_request
 from tokenlane.server.metrics import Metrics
 from tokenlane.server.relay import Relay
@@ -42,9 +40,6 @@ class App:
         self.metrics = Metrics(model)
         routes = all_routes(self.metrics, http.root_path)
         self._routes = {route.path: route for route in routes}
-        self.quick_routes = {
-            path.encode(): route for path, route in self._routes.items() if route.quick
-        }
         self._decoders = {
             path: msgspec.json.Decoder(route.request).decode
             for path, route in self._routes.items()
@@ -52,29 +47,6 @@ class App:
         }
         self._api_keys = [key.encode() for key in http.api_keys]
         self._held_bytes = 0
-
-    def answer_at_once(
-        self, url: bytes, headers: Headers, body: bytes
-    ) -> tuple[int, Headers, bytes] | None:
-        """The status, headers and JSON for one of `quick_routes`, or None if it must use ASGI."""
-        route = self.quick_routes[url]
-        call = Call(self._model, headers)
-        if len(body) > self._http.max_body_bytes or (self._api_keys and not self._has_key(call)):
-            return None
-        if self._http.allowed_origins and b"origin" in call.headers:
-            return None
-        try:
-            self._handle(route, call, body).send(None)
-            raise RuntimeError(f"The handler of {route.path} waited outside a task.")
-        except StopIteration as done:
-            status, result = 200, done.value
-        except MustWait:
-            return None
-        except Exception as error:
-            status, result = _failure(error, route, call)
-        json = encode(result)
-        self._record(route, call, status)
-        return status, call.reply_headers, json
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         call = Call(self._model, scope["headers"])
@@ -146,7 +118,7 @@ class App:
         chunks: list[bytes] = []
         try:
             await self._read(call, receive, chunks)
-            return await self._handle(route, call, b"".join(chunks))
+            return await route.handler(call, self._decode(route, call, b"".join(chunks)))
         finally:
             self._held_bytes -= sum(map(len, chunks))
 
@@ -157,17 +129,16 @@ class App:
             offered.append(token)
         return any(hmac.compare_digest(given, key) for given in offered for key in self._api_keys)
 
-    def _handle(self, route: Route, call: Call, body: bytes) -> Coroutine[Any, Any, Any]:
+    def _decode(self, route: Route, call: Call, body: bytes) -> object:
+        call.body_bytes = len(body)
         try:
-            request = self._decoders[route.path](body.removeprefix(BOM_UTF8))
+            return self._decoders[route.path](body.removeprefix(BOM_UTF8))
         except (ValueError, RecursionError) as error:
             encoding = call.headers.get(b"content-encoding", b"identity").decode("latin-1")
             if encoding != "identity":
                 message = f"The body's Content-Encoding is {encoding!r:.40}. Send it uncompressed."
                 raise HttpError(415, message) from None
             raise schema_error(error) from None
-        call.body_bytes = len(body)
-        return route.handler(call, request)
 
     async def _read(self, call: Call, receive: Receive, chunks: list[bytes]) -> None:
         self._check_size(int(call.headers.get(b"content-length", 0)))

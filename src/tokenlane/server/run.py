@@ -7,8 +7,6 @@ import signal
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
-from typing import cast
 
 import uvicorn
 from starlette.middleware.cors import CORSMiddleware
@@ -42,7 +40,7 @@ class Server(uvicorn.Server):
         self.metrics = app.metrics
         config = uvicorn.Config(
             _with_cors(app, http.allowed_origins),
-            http=cast(type[Connection], partial(Connection, app)),
+            http=Connection,
             lifespan="off",
             ws="none",
             log_level=http.log_level,

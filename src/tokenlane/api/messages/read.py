@@ -19,10 +19,17 @@ from tokenlane.api.fields import (
 from tokenlane.api.json_parts import encode
 from tokenlane.api.messages.history import Text, system_messages, translate_message
 from tokenlane.api.route import Call
-from tokenlane.api.translation import function_tool, name_ignored_tools, tools_json
+from tokenlane.api.translation import Translator, function_tool, name_ignored_tools, tools_json
 from tokenlane.chat.messages.conversation import JsonMessages, JsonTools
 from tokenlane.errors import InvalidInput
-from tokenlane.generation.request import Chat, Fit, GenerationRequest, Grammar, SamplingOptions
+from tokenlane.generation.request import (
+    Chat,
+    Fit,
+    GenerationRequest,
+    Grammar,
+    SamplingOptions,
+    with_thinking,
+)
 from tokenlane.reply.detokenizer import Stops
 from tokenlane.tools import ToolChoice
 
@@ -97,17 +104,20 @@ _decode_tools = msgspec.json.Decoder(list[Tool] | None).decode
 
 
 def read_messages(call: Call, body: CountTokensRequest) -> GenerationRequest:
-    translations = call.model.translations(body.cache_salt)
-    history = translations.each(translate_message, map(bytes, body.messages), "messages")
+    translator = Translator(call, body.cache_salt)
+    history = translator.each(translate_message, list(map(bytes, body.messages)), "messages")
     if not history:
         raise InvalidInput("messages must have at least one message.", param="messages")
     system = [Text(body.system)] if isinstance(body.system, str) else body.system or []
     messages = JsonMessages(map(encode, system_messages([*system])))
     messages += chain.from_iterable([entry.messages for entry in history])
-    tools = translations.one(_translate_tools, bytes(body.tools or b"null"), "tools")
+    tools = translator.one(_translate_anthropic_tools, bytes(body.tools or b"null"), "tools")
     name_ignored_tools(call, tools.ignored)
     config = body.output_config or OutputConfig()
     thinking = body.thinking
+    template_kwargs = body.chat_template_kwargs
+    if thinking:
+        template_kwargs = with_thinking(template_kwargs, thinking.type != "disabled")
     chat = Chat(
         size=call.body_bytes,
         messages=messages,
@@ -115,8 +125,7 @@ def read_messages(call: Call, body: CountTokensRequest) -> GenerationRequest:
         tool_choice=_tool_choice(body.tool_choice, tools) if body.tool_choice else None,
         continue_final_message=history[-1].kind == "assistant",
         reasoning_effort=config.effort,
-        thinking=thinking.type != "disabled" if thinking else None,
-        template_kwargs=body.chat_template_kwargs,
+        template_kwargs=template_kwargs,
         cache_salt=body.cache_salt,
     )
     formats = {"output_config": config.format, "output_format": body.output_format}
@@ -140,7 +149,7 @@ def read_messages(call: Call, body: CountTokensRequest) -> GenerationRequest:
     )
 
 
-def _translate_tools(json: bytes) -> _Tools:
+def _translate_anthropic_tools(json: bytes) -> _Tools:
     functions = []
     ignored = []
     for tool in _decode_tools(json) or ():

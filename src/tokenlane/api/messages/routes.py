@@ -30,8 +30,6 @@ async def render_message(call: Call, body: CountTokensRequest) -> GenerateReques
 _route = partial(Route, "POST", error_body=error_body)
 ROUTES = [
     _route("/v1/messages", create_message, MessagesRequest, Object, media_types=JSON_OR_EVENTS),
-    _route(
-        "/v1/messages/count_tokens", count_message_tokens, CountTokensRequest, Object, quick=True
-    ),
-    _route("/v1/messages/render", render_message, CountTokensRequest, GenerateRequest, quick=True),
+    _route("/v1/messages/count_tokens", count_message_tokens, CountTokensRequest, Object),
+    _route("/v1/messages/render", render_message, CountTokensRequest, GenerateRequest),
 ]

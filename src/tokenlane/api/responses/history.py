@@ -11,6 +11,7 @@ from tokenlane.api.fields import Object
 from tokenlane.api.responses.tools import flat_name
 from tokenlane.api.translation import (
     Translated,
+    Translator,
     content_of,
     image_part,
     text_part,
@@ -18,7 +19,6 @@ from tokenlane.api.translation import (
     translated,
 )
 from tokenlane.chat.messages.conversation import JsonMessages
-from tokenlane.generation.translations import Translations
 
 # Our `encrypted_content` is only encoded. This tells it from another server's.
 _SEALED = "tokenlane:"
@@ -77,7 +77,7 @@ def sealed(reasoning: str) -> str:
     return _SEALED + base64.b64encode(reasoning.encode()).decode()
 
 
-def chat_messages(translations: Translations, items: list[bytes]) -> JsonMessages:
+def chat_messages(translator: Translator, items: list[bytes]) -> JsonMessages:
     """A turn of the assistant is several items, and one message."""
     messages = JsonMessages()
     turn: list[bytes] = []
@@ -86,11 +86,11 @@ def chat_messages(translations: Translations, items: list[bytes]) -> JsonMessage
         if len(turn) == 1:
             messages.append(turn[0])
         else:
-            messages.extend(translations.one(_merge, b"[%b]" % b",".join(turn), "input").messages)
+            messages.extend(translator.one(_merge, b"[%b]" % b",".join(turn), "input").messages)
         turn.clear()
 
     last_kind = ""
-    for item in translations.each(_translate_item, items, "input"):
+    for item in translator.each(_translate_item, items, "input"):
         is_assistants = item.kind in _ASSISTANT_KINDS
         # Only calls go on from an answer. Anything else begins another message.
         if turn and (not is_assistants or (last_kind == "answer" and item.kind != "call")):

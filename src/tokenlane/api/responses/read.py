@@ -21,7 +21,7 @@ from tokenlane.api.json_parts import encode
 from tokenlane.api.responses.history import chat_messages
 from tokenlane.api.responses.tools import Tools, choose, translate_tools
 from tokenlane.api.route import Call
-from tokenlane.api.translation import name_ignored_tools
+from tokenlane.api.translation import Translator, name_ignored_tools
 from tokenlane.errors import InvalidInput
 from tokenlane.generation.request import Chat, Fit, GenerationRequest, Grammar, SamplingOptions
 
@@ -88,17 +88,17 @@ def read_responses(call: Call, body: ResponsesRequest) -> tuple[GenerationReques
             raise InvalidInput(
                 f"This server stores nothing, so it has no {name}. {fix}", param=name
             )
-    translations = call.model.translations(body.cache_salt)
+    translator = Translator(call, body.cache_salt)
     if isinstance(body.input, str):
         items = [encode({"role": "user", "content": body.input})]
     else:
         items = list(map(bytes, body.input or ()))
-    messages = chat_messages(translations, items)
+    messages = chat_messages(translator, items)
     if body.instructions:
         messages.insert(0, encode({"role": "system", "content": body.instructions}))
     if not messages:
         raise InvalidInput("input must have at least one item.", param="input")
-    tools = translations.one(translate_tools, bytes(body.tools or b"null"), "tools")
+    tools = translator.one(translate_tools, bytes(body.tools or b"null"), "tools")
     name_ignored_tools(call, tools.ignored)
     offered, tool_choice = choose(tools, body.tool_choice)
     chat = Chat(

@@ -32,6 +32,6 @@ async def render_response(call: Call, body: ResponsesRequest) -> GenerateRequest
 _route = partial(Route, "POST", request=ResponsesRequest, error_body=error_body)
 ROUTES = [
     _route("/v1/responses", create_response, response=Object, media_types=JSON_OR_EVENTS),
-    _route("/v1/responses/input_tokens", count_input_tokens, response=Object, quick=True),
-    _route("/v1/responses/render", render_response, response=GenerateRequest, quick=True),
+    _route("/v1/responses/input_tokens", count_input_tokens, response=Object),
+    _route("/v1/responses/render", render_response, response=GenerateRequest),
 ]

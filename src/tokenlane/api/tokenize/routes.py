@@ -46,4 +46,4 @@ async def tokenize(call: Call, body: AnyTokenizeRequest) -> object:
 
 
 _RESPONSE = vllm.TokenizeResponse | llama_cpp.LlamaCppTokens | list[list[tei.TeiToken]]
-ROUTES = [Route("POST", "/tokenize", tokenize, AnyTokenizeRequest, _RESPONSE, quick=True)]
+ROUTES = [Route("POST", "/tokenize", tokenize, AnyTokenizeRequest, _RESPONSE)]

@@ -156,7 +156,7 @@ def _error_body(error: HttpError) -> object:
 
 
 ROUTES = [
-    Route("POST", "/detokenize", detokenize, DetokenizeRequest, DetokenizeResponse, quick=True),
+    Route("POST", "/detokenize", detokenize, DetokenizeRequest, DetokenizeResponse),
     Route(
         "POST",
         "/v1/tokenize",

@@ -17,9 +17,9 @@ a prompt in pieces, and our templates for their models write `token_boundary` be
 
 import re
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import accumulate, chain, pairwise, repeat
+from itertools import accumulate, chain, compress, pairwise, repeat
 from operator import contains
 from typing import Any
 
@@ -31,18 +31,18 @@ from tokenlane.tokenizer.core import Core
 from tokenlane.tokenizer.literals import any_of
 
 # Prompts show the model how to use markers like these, even where the reply format is not known.
-_TEACHABLE = re.compile(r"think|thought|tool.?call", re.IGNORECASE)
+_REPLY_MARKER = re.compile(r"think|thought|tool.?call", re.IGNORECASE)
 _THINKS = re.compile(r"think|thought|channel", re.IGNORECASE)
 # Some models have added tokens for line breaks, indents or plain words. Those are not structure.
 _LOOKS_LIKE_MARKUP = re.compile(r"(?=.*[^\w\s▁])(?=.*\w).{3,}", re.DOTALL)
 
 
 @dataclass(frozen=True)
-class Markers:
+class ControlTokens:
     # The control tokens, which a caller's text never produces.
     control: frozenset[str]
     # The exceptions: reasoning and tool-call markers keep their ids in system and assistant text.
-    teachable: frozenset[str]
+    reply_markers: frozenset[str]
     # What closes an assistant's turn in the history, if a token does.
     closing: frozenset[str]
     # False where only the next turn's opener ends a reply.
@@ -53,9 +53,9 @@ def special_tokens(core: Core) -> frozenset[str]:
     return frozenset(token.content for token in core.added.values() if token.special)
 
 
-def find_markers(
+def find_control_tokens(
     core: Core, template: Template, traits: Traits, reply_format: ReplyFormat | None
-) -> Markers:
+) -> ControlTokens:
     added = re.compile(any_of(core.added_ids))
     of_format = set(added.findall("\0".join(reply_format.markers))) if reply_format else set()
     used = set(added.findall("\0".join([*template.literals, traits.written]))) | of_format
@@ -70,18 +70,18 @@ def find_markers(
     between = added.findall(after_reply.partition(NEXT)[0])
     of_turns.update(between)
     of_turns.update(m for m in added.findall(before_reply) if not _THINKS.search(m))
-    teachable = of_format | set(filter(_TEACHABLE.search, control))
-    return Markers(
+    reply_markers = of_format | set(filter(_REPLY_MARKER.search, control))
+    return ControlTokens(
         control=control,
-        teachable=frozenset((teachable & control) - of_turns),
+        reply_markers=frozenset((reply_markers & control) - of_turns),
         closing=frozenset(between[:1]),
         closes_replies=bool(added.search(traits.finished.partition(REPLY)[2])),
     )
 
 
 _ROLES = frozenset({"system", "developer", "user", "assistant", "tool"})
-_TEACHING_ROLES = frozenset({"system", "developer", "assistant"})
-_TEACHING_FIELDS = frozenset({"content", *REASONING_FIELDS})
+_ROLES_WITH_REPLY_MARKERS = frozenset({"system", "developer", "assistant"})
+_FIELDS_WITH_REPLY_MARKERS = frozenset({"content", *REASONING_FIELDS})
 # Templates compare with these words, so they must arrive as they are.
 _KEYWORDS = frozenset(
     {"role", "content", "type", "text", "image", "function", "name", "description", "parameters"}
@@ -92,13 +92,13 @@ _is_text: Any = str.__instancecheck__
 _is_dict: Any = dict.__instancecheck__
 
 
-class Suspects:
+class MarkerFinder:
     """What to look for, for one template and tokenizer. Shared and unchanging."""
 
-    def __init__(self, markers: Markers, template: Template) -> None:
+    def __init__(self, markers: ControlTokens, template: Template) -> None:
         control = markers.control
-        self.teachable = markers.teachable
-        self.first_chars = {marker[0] for marker in control}
+        self.reply_markers = markers.reply_markers
+        first_chars = {marker[0] for marker in control}
         # Every unfinished marker, such as "<|im".
         starts = {marker[:end] for marker in control for end in range(1, len(marker))}
         # Where the template could go on from one: at the end of a string, or where it cuts text.
@@ -108,22 +108,17 @@ class Suspects:
         sought = any_of(
             text
             for text in template.separators - starts
-            if text[0] in self.first_chars and not any(marker in text for marker in control)
+            if text[0] in first_chars and not any(marker in text for marker in control)
         )
         # Case is ignored, since a template may change it.
-        suspect = f"(?i:{any_of(control)}|(?!{sought}){any_of(starts)}{joint})"
+        marker_or_start = f"(?i:{any_of(control)}|(?!{sought}){any_of(starts)}{joint})"
         # Each pattern starts with one literal character, which Python finds quickly. It then looks
         # back and tests from that character without consuming any more, as markers can overlap.
         self.patterns = {
-            char: re.compile(f"{re.escape(char)}(?<=(?=({suspect})).)", re.DOTALL)
-            for char in self.first_chars
+            char: re.compile(f"{re.escape(char)}(?<=(?=({marker_or_start})).)", re.DOTALL)
+            for char in first_chars
         }
         self.endings, self.middles = _completed_by(template.literals, control, starts)
-        self._only_angles = self.first_chars <= {"<"} and not self.endings
-
-    def cannot_be_in(self, json: bytes) -> bool:
-        """A quick test that JSON text needs no tags. It may say False of a harmless text."""
-        return self._only_angles and b"<" not in json and b"\\u003" not in json
 
 
 def _completed_by(
@@ -143,32 +138,23 @@ def _completed_by(
 class Guard:
     """The tags of one render."""
 
-    __slots__ = ("_suspects", "tag")
+    __slots__ = ("_clean", "_finder", "tag")
 
-    def __init__(self, suspects: Suspects) -> None:
-        self._suspects = suspects
+    def __init__(self, finder: MarkerFinder, clean: Iterable[object]) -> None:
+        self._finder = finder
+        self._clean = set(map(id, clean))
         # The tag is drawn when the first text needs one.
         self.tag = ""
 
-    def messages(self, messages: list[Message], vetted: Sequence[Message] = ()) -> list[Message]:
+    def messages(self, messages: list[Message]) -> list[Message]:
         """Copies of the messages that need tags, and the others as they are."""
-        if not vetted and self.is_harmless(messages):
+        clean = self._clean
+        if not clean and self.needs_no_tag(messages):
             return messages
-        known = set(map(id, vetted))
-        return [m if id(m) in known or self.is_harmless(m) else self._message(m) for m in messages]
-
-    def needs_no_tag(self, value: object) -> bool:
-        """Whether a value needs none, in whatever role or place it ends up."""
-        if self._suspects.endings:
-            return False
-        if type(value) is not str and self.is_harmless(value):
-            return True
-        trial = Guard(self._suspects)
-        trial._walk(value)
-        return not trial.tag
+        return [m if id(m) in clean or self.needs_no_tag(m) else self._message(m) for m in messages]
 
     def value(self, value: Any) -> Any:
-        return value if self.is_harmless(value) else self._walk(value)
+        return value if id(value) in self._clean or self.needs_no_tag(value) else self._walk(value)
 
     def untag(self, text: str) -> tuple[str, list[int]]:
         """The text without tags, and the positions of the characters that had one."""
@@ -184,51 +170,57 @@ class Guard:
         # Of three tags in a row, the first belongs to the character before it.
         return text.rsplit(self.boundary())
 
-    def is_harmless(self, value: object) -> bool:
-        """Whether no string or key has the first character of a marker, which is the usual case."""
-        if self._suspects.endings:
+    def needs_no_tag(self, value: object) -> bool:
+        """Whether no string or key has any part of a marker, which is the usual case."""
+        if self._finder.endings:
             return False
         for level in levels(value):
-            keys = "".join(filter(_is_text, chain.from_iterable(filter(_is_dict, level))))
-            texts = [keys, *filter(_is_text, level)]
-            for char in self._suspects.first_chars:
-                if any(map(contains, texts, repeat(char))):
+            keys = "\0".join(filter(_is_text, chain.from_iterable(filter(_is_dict, level))))
+            texts = list(filter(_is_text, level))
+            for char, pattern in self._finder.patterns.items():
+                with_char = compress(texts, map(contains, texts, repeat(char)))
+                if char in keys or any(map(pattern.search, with_char)):
                     return False
         return True
 
     def _message(self, message: Message) -> Message:
         role = message["role"]
         tagged = {}
-        teaches = role in _TEACHING_ROLES
+        allows_reply_markers = role in _ROLES_WITH_REPLY_MARKERS
         for key, value in message.items():
             if key == "role" and role in _ROLES:
                 tagged[key] = role
             elif key in _KEYWORDS:
-                tagged[key] = self._walk(value, teaches and key in _TEACHING_FIELDS)
+                tagged[key] = self._walk(
+                    value, allows_reply_markers and key in _FIELDS_WITH_REPLY_MARKERS
+                )
             else:
                 tagged[self._walk(key)] = self._walk(value)
         return tagged
 
-    def _walk(self, value: Any, teaches: bool = False) -> Any:
+    def _walk(self, value: Any, allows_reply_markers: bool = False) -> Any:
         if type(value) is str:
-            return self._text(value, teaches)
+            return self._text(value, allows_reply_markers)
         if type(value) is dict:
-            return {self._walk(key): self._walk(item, teaches) for key, item in value.items()}
+            return {
+                self._walk(key): self._walk(item, allows_reply_markers)
+                for key, item in value.items()
+            }
         if isinstance(value, list | tuple):
-            return [self._walk(item, teaches) for item in value]
+            return [self._walk(item, allows_reply_markers) for item in value]
         return value
 
-    def _text(self, text: str, teaches: bool) -> str:
-        suspects = self._suspects
+    def _text(self, text: str, allows_reply_markers: bool) -> str:
+        finder = self._finder
         places = []
-        for char, pattern in suspects.patterns.items():
+        for char, pattern in finder.patterns.items():
             if char in text:
-                exempt = suspects.teachable if teaches else ()
+                exempt = finder.reply_markers if allows_reply_markers else ()
                 places += [hit.end() for hit in pattern.finditer(text) if hit[1] not in exempt]
-        if suspects.endings:
-            if found := suspects.endings.match(text):
+        if finder.endings:
+            if found := finder.endings.match(text):
                 places.append(found.end())
-            elif len(text) < 256 and text.strip().lower() in suspects.middles:
+            elif len(text) < 256 and text.strip().lower() in finder.middles:
                 places.append(len(text.rstrip()))
         if not places:
             return text

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from tokenlane.chat.chat_format import ChatFormat
 from tokenlane.chat.messages.conversation import Conversation
-from tokenlane.chat.messages.normalise import normalise
-from tokenlane.chat.messages.tool_forms import tools_for_template
+from tokenlane.chat.messages.normalise import normalise, tools_for_template
 from tokenlane.chat.templates.probe import SIMPLE_TOOL, Message
 from tokenlane.errors import InvalidInput
 from tokenlane.reply.formats.format import ReplyFormat

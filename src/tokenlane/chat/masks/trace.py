@@ -44,7 +44,7 @@ def trace(chat_format: ChatFormat, conversation: Conversation, ends: re.Pattern[
     tagger = _Tagger(chat_format.sought, ends)
     messages = [tagger.message(message, at) for at, message in enumerate(conversation.messages)]
     guard = chat_format.guard()
-    text = chat_format.write(replace(conversation, messages=messages, vetted=()), guard)
+    text = chat_format.write(replace(conversation, messages=messages), guard)
     if chat_format.traits.images and (images := find_images(chat_format.arranged(conversation))):
         text = Slots(chat_format.core, images, None).expand(text)
     return tagger.read(guard.untag(text)[0])

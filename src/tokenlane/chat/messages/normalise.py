@@ -7,7 +7,7 @@ Everything here works in place, on a private copy. What a template would drop is
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -31,14 +31,13 @@ _parse_json = msgspec.json.Decoder().decode
 
 
 def normalise(
-    messages: object, traits: Traits, param: str = "messages", only: Iterable[int] | None = None
+    messages: object, traits: Traits, param: str = "messages", first_index: int = 0
 ) -> list[Message]:
-    """Each message stays at its index. `only` lists those that are not yet normalised."""
+    """Each message stays at its index. An error counts them from `first_index`."""
     if not isinstance(messages, list | tuple) or not messages:
         raise InvalidInput(f"{param} must be a list of at least one message.", param=param)
     call_names: dict[object, str] = {}
-    for index in range(len(messages)) if only is None else only:
-        message = messages[index]
+    for index, message in enumerate(messages, first_index):
         if traits.string_content and is_plain_text(message):
             continue
         try:
@@ -46,6 +45,18 @@ def normalise(
         except _Problem as problem:
             raise InvalidInput(f"{param}[{index}] {problem}", param=param) from None
     return list(messages)
+
+
+def tools_for_template(tools: list[Message] | None, traits: Traits) -> list[Message] | None:
+    if tools is None:
+        return [] if traits.needs_tool_list else None
+    if not traits.tools:
+        raise InvalidInput(
+            "This chat template lacks tools: it would ignore them. Leave them out, or use a "
+            "template that takes them.",
+            param="tools",
+        )
+    return tools
 
 
 def is_plain_text(message: object) -> bool:
@@ -235,8 +246,8 @@ def _arguments(arguments: object, traits: Traits) -> object:
     if type(parsed) is dict or traits.string_arguments:
         return text
     # A reply that was cut off has such arguments, and its conversation must be able to go on.
-    stand_in = {} if text.strip() == "null" else {_INVALID_ARGUMENTS: text}
-    return _arguments(stand_in, traits)
+    wrapped = {} if text.strip() == "null" else {_INVALID_ARGUMENTS: text}
+    return _arguments(wrapped, traits)
 
 
 def _parsed(arguments: str) -> object:

@@ -1,27 +1,14 @@
-"""A request's tools, in the shape that one template reads."""
+"""Simpler forms of a request's tools, for a template that fails on them as they are."""
 
 import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tokenlane.chat.templates.probe import Message, Traits
-from tokenlane.errors import InvalidInput
+from tokenlane.chat.templates.probe import Message
 
 # The keywords of JSON Schema under which there are more schemas.
 _SCHEMAS_BY_NAME = ("properties", "$defs", "definitions")
 _INNER_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
-
-
-def tools_for_template(tools: list[Message] | None, traits: Traits) -> list[Message] | None:
-    if tools is None:
-        return [] if traits.needs_tool_list else None
-    if not traits.tools:
-        raise InvalidInput(
-            "This chat template lacks tools: it would ignore them. Leave them out, or use a "
-            "template that takes them.",
-            param="tools",
-        )
-    return tools
 
 
 def simpler_forms(tools: list[Message]) -> Iterator[list[Message]]:

@@ -289,20 +289,22 @@ def _tojson(
     options = (ensure_ascii, indent, separators, sort_keys)
     if (indent or separators) and (len(repr(options)) > 80 or indent not in _INDENTS):
         raise Overrun.because("it gives tojson a huge indent or separator")
-    # Tools and calls come again with every turn, so their JSON is cached. The key is MessagePack,
-    # which is ten times faster to write than this JSON.
-    try:
-        key = _pack((value, options, context.salt)) if context.cache else None
-    except (TypeError, OverflowError, UnicodeEncodeError):
-        key = None
-    if key is None or (text := context.cache.get(key)) is None:
-        text = json.dumps(
+
+    def write() -> str:
+        return json.dumps(
             value,
             ensure_ascii=ensure_ascii,
             indent=indent,
             separators=separators,
             sort_keys=sort_keys,
         )
-        if key is not None:
-            context.cache.put(key, text)
+
+    # Tools and calls come again with every turn, so their JSON is cached. The key is MessagePack,
+    # which is ten times faster to write than this JSON.
+    try:
+        key = _pack((value, options))
+    except (TypeError, OverflowError, UnicodeEncodeError):
+        text = write()
+    else:
+        text = context.cache.one("tojson", key, write)
     return text if len(text) < FREE_CHARS else context.budget.made(text)

@@ -10,7 +10,7 @@ from jinja2 import TemplateSyntaxError, nodes
 from jinja2.runtime import Context
 from jinja2.utils import missing
 
-from tokenlane.chat.cache import Cache
+from tokenlane.chat.cache import NO_CACHE, SaltedCache
 from tokenlane.chat.templates import rewrites
 from tokenlane.chat.templates.budget import Budget, Overrun
 from tokenlane.chat.templates.sandbox import Refusal, Sandbox, runtime
@@ -25,8 +25,7 @@ _MISSING = repeat(missing).__next__
 
 class _Run(Context):
     budget: Budget
-    cache: Cache | None
-    salt: str | None
+    cache: SaltedCache
 
     def derived(self, locals: dict[str, Any] | None = None) -> Context:
         """The context of a scoped block, which also sees the variables of the loops around it."""
@@ -62,10 +61,10 @@ class Template:
 
     def render(self, variables: dict[str, Any]) -> str:
         """`variables` must be plain JSON values: a template can call their methods."""
-        return "".join(self.parts(variables, None, None))
+        return "".join(self.pieces(variables, NO_CACHE))
 
-    def parts(self, variables: dict[str, Any], cache: Cache | None, salt: str | None) -> list[str]:
-        """As `render`, with the text in the parts in which the template wrote it."""
+    def pieces(self, variables: dict[str, Any], cache: SaltedCache) -> list[str]:
+        """As `render`, with the text in the pieces in which the template wrote it."""
         names = defaultdict(_MISSING, self._sandbox.globals | variables)
         run = _Run(self._sandbox, names, None, self._blocks)
         if not self._blocks:
@@ -73,7 +72,6 @@ class Template:
             run.resolve_or_missing = names.__getitem__  # type: ignore[method-assign, assignment]
         run.budget = Budget(variables)
         run.cache = cache
-        run.salt = salt
         try:
             return run.budget.collect(self._write(run))
         except Refusal as error:

@@ -2,20 +2,21 @@
 
 import re
 from functools import lru_cache, partial
-from itertools import chain
 from typing import NamedTuple
 
 import tokenizers
 from transformers import TokenizersBackend
 
+from tokenlane.chat.cache import SaltedCache
 from tokenlane.chat.chat_format import ChatFormat
-from tokenlane.chat.encoding.segments import Job, Segmenter, SegmentStore
+from tokenlane.chat.encoding.segments import Segmenter, SegmentStore
 from tokenlane.chat.renderer import DEFAULT_CACHE_BYTES
 from tokenlane.errors import LoadError
 from tokenlane.once import Once
+from tokenlane.prompt import join_ids
 from tokenlane.tokenizer.backends import Match
 from tokenlane.tokenizer.backends.fastokens import FIRST_NEED_CHARS
-from tokenlane.tokenizer.core import CHUNK_CHARS, Core
+from tokenlane.tokenizer.core import CHUNK_CHARS
 from tokenlane.tokenizer.literals import any_of
 from tokenlane.tokenizer.tokenizer import Side, Tokenizer, core_of
 
@@ -74,10 +75,11 @@ class Loaded:
         self._core = core = core_of(tokenizer)
         store = SegmentStore(core, DEFAULT_CACHE_BYTES)
         self._segmenter = Segmenter(core, store, frozenset())
+        self.cache = SaltedCache(store.cache)
         # A text with added tokens is probably a chat. Only chats are worth caching, as their
         # segments come again in the next turn.
-        self._added = re.compile(any_of(core.added_ids if store.cache else ()))
-        self.for_template = lru_cache(_TEMPLATES)(partial(_for_template, core, store))
+        self._added = re.compile(any_of(core.added_ids if store.cache.max_bytes else ()))
+        self.chat_format = lru_cache(_TEMPLATES)(partial(ChatFormat, core, store, None))
 
     def encode(
         self, texts: list[str], match: Match, room: int | None, side: Side
@@ -99,14 +101,8 @@ class Loaded:
             encode_part = core.encode_head if side == "right" else core.encode_tail
             return encode_part(text, match, room)
         if match == "all" and self._added.search(text):
-            runs = self._segmenter.encode(text, (), Job())
-            return list(chain.from_iterable(run.ids for run in runs))
+            return join_ids(self._segmenter.encode(text, (), self.cache, protect=False))
         return core.encode(text, match) if len(text) > CHUNK_CHARS else None
-
-
-def _for_template(core: Core, store: SegmentStore, source: str) -> tuple[ChatFormat, Segmenter]:
-    chat_format = ChatFormat(core, store, source, None)
-    return chat_format, Segmenter(core, store, chat_format.markers.control)
 
 
 def _load(host: TokenizersBackend) -> Loaded | LoadError:

@@ -7,7 +7,6 @@ from typing import Any
 from transformers import TokenizersBackend
 
 from tokenlane.chat.encoding.guard import Guard
-from tokenlane.chat.encoding.segments import Job
 from tokenlane.errors import InvalidInput
 from tokenlane.integrations.transformers._batch import ENCODE_WITH
 from tokenlane.integrations.transformers._snapshot import snapshot_of
@@ -31,12 +30,12 @@ def protected_arguments(
             param="protect_control_tokens",
         )
     source = host.get_chat_template(given.get("chat_template"), given.get("tools"))
-    chat_format, segmenter = snapshot_of(host).encoder.required().for_template(source)
+    loaded = snapshot_of(host).encoder.required()
+    chat_format = loaded.chat_format(source)
     guard = chat_format.guard()
 
     def encode(tagged: str) -> list[int]:
-        text, forged = guard.untag(tagged)
-        return list(join_ids(segmenter.encode(text, forged, Job(protect=True))))
+        return join_ids(chat_format.encode_tagged(tagged, guard, loaded.cache, protect=True))
 
     given["conversation"] = plain_copy(given["conversation"], "conversation")
     for name, value in (given | variables).items():
