@@ -10,6 +10,8 @@ from pathlib import Path
 
 import httpx
 
+# A server starts here, where it can import the engines that tests write.
+ROOT = Path(__file__).parent.parent
 # For peers' servers: they close an idle connection after 5 seconds, when httpx may still reuse it.
 NO_REUSE = {"Connection": "close"}
 
@@ -29,7 +31,7 @@ class Server(httpx.Client):
 def serve(model, *flags, wait=120):
     with tempfile.NamedTemporaryFile() as log:
         command = [sys.executable, "-m", "tokenlane", "serve", model, "--port", "0", *flags]
-        process = subprocess.Popen(list(map(str, command)), stderr=log)
+        process = subprocess.Popen(list(map(str, command)), stderr=log, cwd=ROOT)
         try:
             with Server(base_url=_url(process, Path(log.name), wait), timeout=120) as server:
                 server.process, server.log = process, Path(log.name)

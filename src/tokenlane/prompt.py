@@ -200,6 +200,10 @@ def continued(prompt: Prompt, ids: Sequence[int]) -> Prompt:
     return new_prompt([*prompt._runs, Run.of(ids)], like=prompt, _conversation=None)
 
 
+def with_format(prompt: Prompt, reply_format: ReplyFormat) -> Prompt:
+    return new_prompt(prompt._runs, like=prompt, reply_format=reply_format)
+
+
 def runs_of(prompt: Prompt) -> Sequence[Run]:
     return prompt._runs
 

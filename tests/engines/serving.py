@@ -58,11 +58,11 @@ def free_port():
 
 
 @contextmanager
-def replayed(model, *flags, files=None):
+def replayed(model, *flags, files=None, kind="vllm"):
     files = files or folder(model)
     with (
         ReplayEngine(load(model)) as engine,
-        serve(files, "--engine", "vllm", "--engine-url", engine.url, *flags) as server,
+        serve(files, "--engine", kind, "--engine-url", engine.url, *flags) as server,
     ):
         yield Front(server, engine)
         assert "Traceback" not in server.log.read_text()

@@ -11,7 +11,7 @@ import pytest
 from tests.engines.replay import event, events
 from tests.engines.serving import QUESTION, eventually, replayed
 from tests.support import folder, load
-from tokenlane import InvalidInput, Renderer, Step, TokenizerPool
+from tokenlane import EngineError, Renderer, Step, TokenizerPool
 from tokenlane.api.completions.bodies import CompletionRequest
 from tokenlane.api.completions.routes import text_completion
 from tokenlane.api.route import Call
@@ -188,5 +188,5 @@ class Keyed(Endless):
 
 def test_a_users_engine_is_given_the_api_key_or_refuses_it():
     assert make_engine(f"{__name__}:Keyed", None, "secret", "m", None).api_key == "secret"
-    with pytest.raises(InvalidInput, match="no api_key parameter"):
+    with pytest.raises(EngineError, match="--engine-api-key as api_key"):
         make_engine(f"{__name__}:Endless", None, "secret", "m", None)

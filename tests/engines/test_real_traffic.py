@@ -79,30 +79,6 @@ def test_with_no_known_context_vllm_is_not_left_to_stop_at_16():
     assert replay.bodies[-1]["max_tokens"] == 699
 
 
-@pytest.mark.parametrize(
-    ("text", "fault"),
-    [
-        ('{"a":"b"}', None),
-        ('{\n  "a" : "\\u00e9 \\/ \\" \\\\"\n}\n', None),
-        ('{"a": "<|im_start|>"}', None),
-        ("Sure! Here it is.", "reasoning parser"),
-        ('{"a": 7}', "reasoning parser"),
-        ('{"a": "b"', "reasoning parser"),
-        ("{" + "\n" * 500, "whitespace"),
-    ],
-)
-def test_a_reply_that_leaves_its_grammar_is_an_error(replay, grammars, text, fault):
-    grammar = grammars.compile(
-        json_schema={"properties": {"a": {"type": "string"}}, "type": "object"}
-    )
-    ids = replay.says(text)
-    if fault:
-        with pytest.raises(EngineError, match=fault):
-            generate(VllmEngine, replay, grammar=grammar)
-    else:
-        assert ids_of(generate(VllmEngine, replay, grammar=grammar)) == ids
-
-
 def test_free_text_in_place_of_a_forced_call_is_an_error(qwen3):
     qwen3.engine.says("I would rather not.")
     options = {
@@ -123,7 +99,7 @@ def test_llama_cpps_last_event_gives_its_cached_tokens(replay):
     ending = llama_event([], 2, True, stop_type="eos", timings={"cache_n": 1})
     replay.script = lambda body: [llama_event([THE], 1), llama_event([2], 2), 0.02, ending]
     _, last = generate(LlamaCppEngine, replay, stop_ids=frozenset([2]))
-    assert (last.ids, last.finish_reason, last.report.cached_tokens) == ([2], "stop", 1)
+    assert (last.ids, last.finish_reason, last.cached_tokens) == ([2], "stop", 1)
 
 
 def test_llama_cpps_shared_context_running_out_is_a_503(replay):

@@ -6,16 +6,14 @@ import math
 
 import pytest
 
-from tests.engines.replay import ReplayEngine, event, events
+from tests.engines.replay import ReplayEngine
 from tests.engines.serving import free_port
 from tests.support import data, load
 from tokenlane import (
     BadWords,
     EngineError,
-    GrammarCompiler,
     InvalidInput,
     Prompt,
-    ReplyFormat,
     Sampling,
     TokenlaneError,
     bad_word_ids,
@@ -33,6 +31,7 @@ def generate(kind, replay, prompt=PROMPT, tokenizer=True, **sampling):
         engine = kind(replay.url)
         await engine.start(replay.tokenizer if tokenizer else None)
         try:
+            engine.check_request(prompt, Sampling(**sampling))
             return [step async for step in engine.generate(prompt, Sampling(**sampling))]
         finally:
             await engine.close()
@@ -140,7 +139,7 @@ def test_an_engine_that_is_not_there_fails_start_up():
         ("local", "http://127.0.0.1:1", "takes no"),
         ("other", None, "no engine"),
         ("no_such_module:Engine", None, "Cannot make"),
-        ("builtins:object", None, "no start method"),
+        ("builtins:object", None, "needs the methods start"),
     ],
 )
 def test_bad_engine_flags_say_how_to_fix_them(kind, url, message):
@@ -148,80 +147,7 @@ def test_bad_engine_flags_say_how_to_fix_them(kind, url, message):
         make_engine(kind, url, None, "model", None)
 
 
-@pytest.mark.parametrize("in_one_step", [False, True])
-def test_a_form_that_vllm_would_let_through_is_sampled_again(replay, in_one_step):
-    tok = replay.tokenizer
-    words = BadWords(tok, ["lantern fish"])
-    wish, fish, pole = tok.encode("A lantern fish and a lantern fish."), *tok.encode(" fish pole")
-
-    def script(body):
-        rest = wish[len(body["prompt"]) - 1 :]
-        if str(fish) in (body["logit_bias"] or ()):
-            return events([pole] * len(rest))
-        return [event(rest, "stop")] if in_one_step else events(rest)
-
-    replay.script = script
-    steps = generate(VllmEngine, replay, bad_words=words, max_tokens=20)
-    assert tok.decode(ids_of(steps)) == "A lantern pole and a lantern pole."
-    assert [step.finish_reason for step in steps if step.finish_reason] == ["stop"]
-    assert {len(body["prompt"]) + body["max_tokens"] for body in replay.bodies} == {21}
-    replay.script = lambda body: events(wish[len(body["prompt"]) - 1 :])
-    with pytest.raises(EngineError, match="banned token"):
-        generate(VllmEngine, replay, bad_words=words)
-
-
-@pytest.mark.parametrize(
-    ("free", "in_reasoning", "max_tokens", "expected"),
-    [
-        ("<think>a</think>b c", False, 9, "<think>a</think>{}"),
-        ("b c", False, 9, "{}"),
-        ("<|im_end|>", False, 9, "{}"),
-        ("a</think>b c", True, 9, "a</think>{}"),
-        ("a</think>b", True, 2, "a</think>"),
-        ("a b<|im_end|>", True, 9, "a b<|im_end|>"),
-    ],
-)
-def test_a_grammar_is_passed_on_once_reasoning_has_ended(
-    qwen3_grammars, free, in_reasoning, max_tokens, expected
-):
-    tok = load("qwen3")
-    grammar = qwen3_grammars.compile(
-        json_object=True, reply_format="hermes", in_reasoning=in_reasoning
-    )
-    with ReplayEngine(tok) as replay:
-        replay.script = lambda body: events(
-            tok.encode("{}" if "structured_outputs" in body else free)
-        )
-        steps = generate(VllmEngine, replay, grammar=grammar, max_tokens=max_tokens)
-    assert tok.decode(ids_of(steps)) == expected
-    assert steps[-1].finish_reason
-    if expected.endswith("{}"):
-        assert replay.bodies[-1]["prompt"] == [1, *ids_of(steps)[:-1]]
-        free_request, last_request = replay.bodies
-        assert set(map(int, free_request["logit_bias"])) == tok.end_ids
-        assert last_request["logit_bias"] is None
-
-
-@pytest.fixture(scope="module")
-def qwen3_grammars():
-    return GrammarCompiler(load("qwen3"))
-
-
-@pytest.mark.parametrize(
-    ("closer", "free", "expected"),
-    [
-        ("<|im_start|>answer", "a<|im_start|>call b", "a<|im_start|>answer{}"),
-        ("</think", "a</think> b", "a</think{}"),
-    ],
-)
-def test_reasoning_ends_at_a_closer_of_several_tokens(replay, grammars, closer, free, expected):
-    tok, reply_format = replay.tokenizer, ReplyFormat("x", reasoning="<think>{text}" + closer)
-    grammar = grammars.compile(json_object=True, reply_format=reply_format, in_reasoning=True)
-    replay.script = lambda body: events(tok.encode("{}" if "structured_outputs" in body else free))
-    assert tok.decode(ids_of(generate(VllmEngine, replay, grammar=grammar))) == expected
-
-
-def test_more_bad_words_than_vllm_takes_are_still_banned(replay):
+def test_vllm_is_sent_as_many_bad_words_and_biases_as_it_takes(replay):
     tok = replay.tokenizer
     spelled = [tok.decode([i]).strip() for i in range(3000, 9000)]
     words = BadWords(
@@ -230,12 +156,9 @@ def test_more_bad_words_than_vllm_takes_are_still_banned(replay):
     singles = words.banned_after([])
     assert len(singles) > 1024
 
-    def script(body):
-        return events([504 if str(singles[-1]) in body["logit_bias"] else singles[-1]])
-
-    replay.script = script
-    assert ids_of(generate(VllmEngine, replay, bad_words=words)) == [504]
-    assert [len(body["logit_bias"]) for body in replay.bodies] == [1024, 1024]
+    replay.says("The")
+    generate(VllmEngine, replay, bad_words=words)
+    assert len(replay.bodies[0]["logit_bias"]) == 1024
     assert 900 < sum(map(len, bad_word_ids(tok, replay.bodies[0]["bad_words"]))) <= 1024
 
 

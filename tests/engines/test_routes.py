@@ -108,7 +108,8 @@ def test_reasoning_and_calls_are_parsed_whole_and_streamed(qwen3):
 
 def test_a_forced_call_may_follow_reasoning(qwen3):
     def script(body):
-        text = f"[{CALL}]<|im_end|>" if "structured_outputs" in body else "<think>Hm.</think>No."
+        call = f"<tool_call>{CALL}</tool_call><|im_end|>"
+        text = call if "structured_outputs" in body else "<think>Hm.</think>No."
         return events(load("qwen3").encode(text))
 
     qwen3.engine.script = script

@@ -58,7 +58,7 @@ def test_a_prompts_scores_start_at_its_second_id(replay):
     own = [[None, 1, None], [-2.0, 7, None]]
     replay.script = lambda body: sglang_events([[2]], input_token_logprobs=own)
     [step] = generate(SglangEngine, replay, Prompt.from_ids([1, 7]), prompt_logprobs=0)
-    assert step.report.logprobs == [[(7, -2.0)]]
+    assert step.prompt_logprobs == [[(7, -2.0)]]
     assert replay.bodies[0]["logprob_start_len"] == 0
 
 

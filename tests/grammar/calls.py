@@ -9,7 +9,7 @@ import numpy as np
 
 from tests.reply.replies import encode, run, start
 from tokenlane import GrammarCompiler
-from tokenlane.generation.constraint import calls_schema, write_calls
+from tokenlane.grammar.calls.call_grammar import CallGrammar
 from tokenlane.reply.formats.table import FORMATS
 from tokenlane.tokenizer.tokenizer import core_of
 from tokenlane.tools import tool_name
@@ -91,15 +91,17 @@ def compiler(tok):
     return GrammarCompiler(tok)
 
 
-def written(tok, form, tools=TOOLS, notation="lark", single=False, lazy=False):
-    schema = calls_schema(tools, None, single=False)
-    enforced = compiler(tok).compile(json_schema=schema, strict=False).source
-    names = tuple(map(tool_name, tools))
-    return write_calls(core_of(tok), form, names, enforced, notation, single=single, lazy=lazy)
+def written(tok, form, tools=TOOLS, single=False, lazy=False):
+    schemas = {}
+    for function in (tool["function"] for tool in tools):
+        parameters = function.get("parameters") or {"additionalProperties": False}
+        schema = {"type": "object", **parameters}
+        schemas[function["name"]] = compiler(tok).compile(json_schema=schema, strict=False).source
+    return CallGrammar(core_of(tok), form, schemas, single=single, lazy=lazy)
 
 
 def matcher_for(tok, form, tools=TOOLS, **options):
-    return compiler(tok).compile(lark=written(tok, form, tools, **options).lark)
+    return compiler(tok).compile(lark=written(tok, form, tools, **options).written("lark"))
 
 
 def allows(matcher, tok, text):

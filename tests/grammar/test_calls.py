@@ -100,7 +100,9 @@ def test_what_a_template_writes_is_allowed_if_it_is_valid(template):
         pytest.skip("this llguidance takes no escaped characters")
     form = prompt.reply_format
     grammar = written(tok, form)
-    forced = compiler(tok).compile(lark=grammar.lark, reply_format=grammar.after_reasoning)
+    forced = compiler(tok).compile(
+        lark=grammar.written("lark"), reply_format=grammar.after_reasoning
+    )
     lazy = matcher_for(tok, form, lazy=True)
     for call in VALID:
         text = reply(call)[1]

@@ -25,7 +25,7 @@ def compiler():
 
 
 def matcher_for(form, tools, lazy):
-    tag = written(tiny(), form, tools, "structural_tag", lazy=lazy).for_engine
+    tag = written(tiny(), form, tools, lazy=lazy).written("structural_tag")
     compiled = compiler().compile_structural_tag(tag)
     return pytest.importorskip("xgrammar").GrammarMatcher(compiled)
 

@@ -71,7 +71,7 @@ def test_kimi_k3s_grammars_allow_its_turns_only_if_their_calls_are_valid(thinks)
     for lazy in (False, True):
         grammar = written(tok, reply(*VALID[0])[0], lazy=lazy)
         reasoning = {"reply_format": grammar.after_reasoning, "in_reasoning": thinks}
-        matcher = compiler(tok).compile(lark=grammar.lark, **({} if lazy else reasoning))
+        matcher = compiler(tok).compile(lark=grammar.written("lark"), **({} if lazy else reasoning))
         for call in VALID + INVALID:
             assert allows(matcher, tok, reply(*call)[1]) == (call in VALID), call
 

@@ -132,13 +132,19 @@ def test_render_then_derender_gives_what_generation_gives(front, path):
 
 
 @pytest.mark.parametrize("tool_choice", ["required", FIND])
-@pytest.mark.parametrize("text", [f"[{CALL}]", f"<tool_call>\n{CALL}\n</tool_call>"])
-def test_a_forced_call_is_read_in_either_form_on_every_route(front, tool_choice, text):
-    body = {"messages": QUESTION, "tools": [FIND], "tool_choice": tool_choice}
+@pytest.mark.parametrize(
+    ("keywords", "text"),
+    [({}, f"<tool_call>\n{CALL}\n</tool_call>"), ({"maxProperties": 1}, f"[{CALL}]")],
+)
+def test_every_route_takes_a_forced_call_in_the_one_form(front, tool_choice, keywords, text):
+    parameters = {"properties": {"q": {"type": "string"}}, "required": ["q"], **keywords}
+    tools = [{"type": "function", "function": {"name": "find", "parameters": parameters}}]
+    body = {"messages": QUESTION, "tools": tools, "tool_choice": tool_choice}
     rendered, generated = assert_all_agree(front, CHAT, body, text)
     [call] = generated["choices"][0]["message"]["tool_calls"]
     assert call["function"] == {"name": "find", "arguments": '{"q": "owl"}'}
-    assert "find" in json.dumps(rendered["sampling_params"]["structured_outputs"])
+    [(kind, grammar)] = rendered["sampling_params"]["structured_outputs"].items()
+    assert (kind, "find" in json.dumps(grammar)) == ("json" if keywords else "structural_tag", True)
 
 
 @pytest.mark.parametrize(

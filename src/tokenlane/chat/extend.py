@@ -23,7 +23,16 @@ from tokenlane.chat.messages.normalise import normalise, tools_for_template
 from tokenlane.chat.templates.probe import REASONING_FIELDS, Message
 from tokenlane.errors import InvalidInput
 from tokenlane.plain import plain_copy
-from tokenlane.prompt import Prompt, Run, count_ids, join_ids, new_prompt, runs_of, sampled_ranges
+from tokenlane.prompt import (
+    Prompt,
+    Run,
+    count_ids,
+    join_ids,
+    new_prompt,
+    runs_of,
+    sampled_ranges,
+    with_format,
+)
 from tokenlane.tokenizer.core import Core
 from tokenlane.tokenizer.literals import any_of
 
@@ -184,7 +193,7 @@ def called_names(chat_format: ChatFormat, prompt: Prompt, sampled: list[int]) ->
     reply_format = prompt.reply_format or chat_format.reply_format
     if not (reply_format and reply_format.calls):
         return set()
-    prompt = new_prompt(runs_of(prompt), like=prompt, reply_format=reply_format)
+    prompt = with_format(prompt, reply_format)
     return _call_reader()(chat_format.core, prompt, sampled)
 
 

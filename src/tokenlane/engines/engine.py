@@ -1,8 +1,9 @@
 """`Engine`, and the values that pass through it."""
 
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+import sys
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 from tokenlane import stored
 from tokenlane.errors import InvalidInput
@@ -42,10 +43,9 @@ class Sampling:
     priority: int = 0
     # The headers that tie this reply to its request in logs and traces.
     headers: Mapping[str, str] | None = None
-    # The fields below are set only for an engine that has the attribute which the comment names.
-    # How many alternatives to score beside each id of the prompt (`scores_prompts`).
+    # How many alternatives to score beside each id of the prompt, if the engine `scores_prompts`.
     prompt_logprobs: int | None = None
-    # The LoRA adapter to use (`adapters`).
+    # The LoRA adapter to use, which is one of the engine's `adapters`.
     adapter: str | None = None
 
     __reduce__ = stored.reduce
@@ -58,30 +58,13 @@ class Step(NamedTuple):
     # If asked for, one list of (id, logprob) for each id: its own, then the best, in order.
     logprobs: Sequence[Sequence[tuple[int, float]]] = ()
     finish_reason: Literal["stop", "length"] | None = None
+    # On any one step: how many of the prompt's ids the engine had in its cache.
+    cached_tokens: int | None = None
+    # On the first step, if asked for: as `logprobs`, for each id of the prompt but the first.
+    prompt_logprobs: Sequence[Sequence[tuple[int, float]]] | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
         return stored.reduce(self)
-
-
-class PromptReport(NamedTuple):
-    """What an engine tells of the prompt."""
-
-    # How many of its ids the engine had in its cache.
-    cached_tokens: int | None = None
-    # As a step's, for each id but the first, which nothing predicts.
-    logprobs: Sequence[Sequence[tuple[int, float]]] | None = None
-
-
-class ReportingStep(Step):
-    """Programs unpack a step into three values, so the report is not a fourth."""
-
-    report: PromptReport
-
-
-def with_report(step: Step, report: PromptReport) -> Step:
-    reporting = ReportingStep(*step)
-    reporting.report = report
-    return reporting
 
 
 class TextPair(NamedTuple):
@@ -96,17 +79,15 @@ class TextPair(NamedTuple):
 
 Vector = list[float]
 Steps = AsyncGenerator[Step, None]
-# `Engine.generate`, or a function that wraps it to supply what the engine lacks.
-Generate = Callable[[Prompt, Sampling], Steps]
+Notation = Literal["lark", "gbnf", "structural_tag", "json_schema"]
+BANNED = float("-inf")
 
 
+@runtime_checkable
 class Engine(Protocol):
     """What generates. Its methods are called on one event loop.
 
-    For `/v1/embeddings` it may also have `async embed(prompts, adapter, headers)`, which gives a
-    vector for each list of ids. For `/v1/rerank` it may have `async score(pairs, adapter,
-    headers)`, which gives a number for each pair. A pair has `query` and `document` as text, and
-    `ids` and `type_ids`.
+    It may also declare more abilities, which the manual lists under "Your own engine".
     """
 
     async def start(self, tokenizer: Tokenizer | None) -> int | None:
@@ -123,8 +104,58 @@ class Engine(Protocol):
         """Free everything. It is also called after a `start` that failed."""
 
 
+class BaseEngine(Engine):
+    """Every ability that an engine may declare, with its default. A user's class gets this base."""
+
+    # The notation in which it takes a grammar for calls. With "json_schema" they are a JSON list.
+    call_grammar: Notation = "lark"
+    # Whether it gives the logprobs of a prompt.
+    scores_prompts = False
+    # The names of its LoRA adapters.
+    adapters: Sequence[str] = ()
+    # Whether its steps are whole characters, and it cannot go on from inside one.
+    whole_steps = False
+
+    def check_request(self, prompt: Prompt, sampling: Sampling) -> None:
+        """Refuse what it cannot honour, before a reply that may take several calls begins."""
+
+    async def probe(self) -> int | None:
+        """Raise unless it can generate now. Give its context length, if that may have changed."""
+        return None
+
+    async def embed(
+        self, prompts: Sequence[list[int]], adapter: str | None, headers: Mapping[str, str]
+    ) -> list[Vector]:
+        raise _lacks("embeddings", "embed")
+
+    async def score(
+        self, pairs: Sequence[TextPair], adapter: str | None, headers: Mapping[str, str]
+    ) -> list[float]:
+        raise _lacks("reranking", "score")
+
+
+def first_ids(step: Step, count: int) -> Step:
+    return step._replace(ids=step.ids[:count], logprobs=step.logprobs[:count], finish_reason=None)
+
+
+def banning(sampling: Sampling, ids: Iterable[int], max_biases: int = sys.maxsize) -> Sampling:
+    """Once there are `max_biases`, the later ids are left out."""
+    biases = dict(sampling.logit_bias)
+    for token_id in ids:
+        if len(biases) < max_biases or token_id in biases:
+            biases[token_id] = BANNED
+    return replace(sampling, logit_bias=biases)
+
+
 def refuse(engine: str, param: str, what: str | None = None) -> InvalidInput:
     return InvalidInput(
         f"The engine {engine} cannot honour {what or param}. Leave it out, or change engines.",
         param=param,
+    )
+
+
+def _lacks(work: str, method: str) -> InvalidInput:
+    return InvalidInput(
+        f"This server's engine and model cannot do {work}. Serve a model for that, on an engine "
+        f"that has the method `{method}`."
     )

@@ -10,22 +10,14 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from tokenlane.engines.engine import (
-    PromptReport,
-    Sampling,
-    Step,
-    Steps,
-    TextPair,
-    refuse,
-    with_report,
-)
+from tokenlane.engines.engine import BANNED, Sampling, Step, Steps, TextPair, refuse
 from tokenlane.engines.http import Events, Refused
 from tokenlane.engines.remote import RemoteEngine
-from tokenlane.engines.resume import BANNED
 from tokenlane.errors import EngineError, Unavailable
-from tokenlane.grammar.enforceable import subschemas
+from tokenlane.grammar.calls.call_grammar import schema_as_gbnf
 from tokenlane.grammar.matcher import Matcher
 from tokenlane.prompt import Prompt, ids_json
+from tokenlane.schemas import subschemas
 from tokenlane.tokenizer.tokenizer import Tokenizer
 
 _SAME_NAME = (
@@ -143,7 +135,8 @@ class LlamaCppEngine(RemoteEngine):
     def _adapter_fields(self, adapter: str) -> dict[str, Any]:
         return {"lora": [{"id": self._adapter_ids[adapter], "scale": 1.0}]}
 
-    def _check(self, prompt: Prompt, sampling: Sampling) -> None:
+    def check_request(self, prompt: Prompt, sampling: Sampling) -> None:
+        super().check_request(prompt, sampling)
         # It takes images only beside a prompt of text, in which a user could spell control tokens.
         if prompt.media:
             raise refuse(self.name, "messages", "images")
@@ -156,6 +149,7 @@ class LlamaCppEngine(RemoteEngine):
         if grammar and grammar.kind == "json_schema":
             for skipped in (word for part in subschemas(grammar.source) for word in _skipped(part)):
                 raise refuse(self.name, grammar.kind, f"{skipped} in a schema")
+            schema_as_gbnf(grammar.source)
 
     async def _request(self, prompt: Prompt, sampling: Sampling) -> Steps:
         body = self._body(prompt, sampling)
@@ -247,8 +241,8 @@ def _step(ids: list[int], event: _Event, ending: _Event | None, sampling: Sampli
     scores = () if top is None else _scores(ids, event.completion_probabilities, top)
     if ending is None:
         return Step(ids, scores)
-    step = Step(ids, scores, "length" if ending.stop_type == "limit" else "stop")
-    return with_report(step, PromptReport(ending.timings.cache_n if ending.timings else None))
+    cached_tokens = ending.timings.cache_n if ending.timings else None
+    return Step(ids, scores, "length" if ending.stop_type == "limit" else "stop", cached_tokens)
 
 
 def _scores(ids: list[int], given: list[_Scores], top: int) -> list[list[tuple[int, float]]]:
@@ -264,7 +258,8 @@ def _scores(ids: list[int], given: list[_Scores], top: int) -> list[list[tuple[i
 
 def _grammar(grammar: Matcher) -> dict[str, Any]:
     if grammar.kind == "json_schema":
-        return {"json_schema": grammar.source}
+        # Its own converter puts an object's keys in another order than the one that we check.
+        return {"grammar": schema_as_gbnf(grammar.source)}
     if grammar.kind == "gbnf":
         return {"grammar": grammar.source}
     spelled = ("".join(f"\\U{ord(char):08x}" for char in text) for text in grammar.source)

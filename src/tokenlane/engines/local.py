@@ -7,12 +7,12 @@ import io
 import os
 import sys
 import threading
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from tokenlane.chat.media.picture import bad_image
-from tokenlane.engines.engine import PromptReport, Sampling, Step, refuse
+from tokenlane.engines.engine import BaseEngine, Sampling, Step, Steps, refuse
 from tokenlane.errors import EngineError, LoadError
 from tokenlane.prompt import Media, Prompt
 from tokenlane.tokenizer.tokenizer import Tokenizer
@@ -21,10 +21,8 @@ from tokenlane.tokenizer.tokenizer import Tokenizer
 _GREEDY_BELOW = 1e-5
 
 
-class LocalEngine:
-    name = "local"
+class LocalEngine(BaseEngine):
     scores_prompts = True
-    call_grammar = "lark"
 
     def __init__(self, source: str, revision: str | None, *, sees_images: bool) -> None:
         self._source = weights_at(source)
@@ -38,11 +36,13 @@ class LocalEngine:
         await asyncio.wrap_future(self._thread.submit(self._load))
         return None
 
-    async def generate(self, prompt: Prompt, sampling: Sampling) -> AsyncGenerator[Step, None]:
+    def check_request(self, prompt: Prompt, sampling: Sampling) -> None:
         if sampling.priority:
             raise refuse("local", "priority")
         if prompt.media and not self._sees_images:
             raise refuse("local", "messages", "images, which this model has no weights for")
+
+    async def generate(self, prompt: Prompt, sampling: Sampling) -> Steps:
         loop = asyncio.get_running_loop()
         cancelled = threading.Event()
         # `max_tokens` bounds it. A slow reader must not hold up the one thread.
@@ -98,14 +98,12 @@ class LocalEngine:
 
         ids = torch.tensor([prompt.ids], device=self._model.device)
         pixels = self._pixels(prompt, ids) if prompt.media else {}
-        report = None
+        scores = None
         if sampling.prompt_logprobs is not None:
             with torch.inference_mode():
                 logits = self._model(input_ids=ids, **pixels).logits[0]
-            report = PromptReport(
-                logprobs=prompt_scores(logits, prompt.ids, sampling.prompt_logprobs)
-            )
-        hooks = Hooks(sampling, send, report)
+            scores = prompt_scores(logits, prompt.ids, sampling.prompt_logprobs)
+        hooks = Hooks(sampling, send, scores)
         if sampling.seed is None:
             torch.seed()
         else:

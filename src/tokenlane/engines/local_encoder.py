@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, TypeVar
 
-from tokenlane.engines.engine import Sampling, Steps, TextPair, Vector
+from tokenlane.engines.engine import BaseEngine, Sampling, Steps, TextPair, Vector
 from tokenlane.engines.local import import_for_local, weights_at
 from tokenlane.errors import InvalidInput, LoadError
 from tokenlane.model.files import Folder
@@ -32,9 +32,7 @@ def encoder_task(folder: Folder) -> Task | None:
     return None
 
 
-class LocalEncoder:
-    name = "local"
-
+class LocalEncoder(BaseEngine):
     def __init__(self, source: str, revision: str | None, task: Task) -> None:
         self._source = weights_at(source)
         self._revision = revision

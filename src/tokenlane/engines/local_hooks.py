@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
-from tokenlane.engines.engine import PromptReport, Sampling, Step, with_report
+from tokenlane.engines.engine import Sampling, Step
 from tokenlane.errors import InvalidInput
 from tokenlane.grammar.matcher import Matcher
 
@@ -17,12 +17,12 @@ class Hooks:
     """A logits processor and a stopping criterion for one reply."""
 
     def __init__(
-        self, sampling: Sampling, send: Callable[[Step], bool], report: PromptReport | None
+        self, sampling: Sampling, send: Callable[[Step], bool], prompt_logprobs: Any
     ) -> None:
-        """The `report` goes out with the first step."""
+        """The `prompt_logprobs` go out with the first step."""
         self._sampling = sampling
         self._send = send
-        self._report = report
+        self._prompt_logprobs = prompt_logprobs
         self._sampled: list[int] = []
         self._counts: Counter[int] = Counter()
         self._logprobs: Any = None
@@ -57,8 +57,8 @@ class Hooks:
             step = step._replace(finish_reason="stop")
         elif len(self._sampled) == sampling.max_tokens:
             step = step._replace(finish_reason="length")
-        if self._report and len(self._sampled) == 1:
-            step = with_report(step, self._report)
+        if len(self._sampled) == 1:
+            step = step._replace(prompt_logprobs=self._prompt_logprobs)
         return torch.tensor([self._send(step) or bool(step.finish_reason)], device=ids.device)
 
     def _allowed(self, width: int) -> Any:

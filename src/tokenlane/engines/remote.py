@@ -1,24 +1,20 @@
-"""What the engines behind a URL share: checking the model, and supplying what they lack."""
+"""What the engines behind a URL share: checking the model, and banning single tokens."""
 
 import asyncio
 import logging
-from abc import ABC, abstractmethod
+import sys
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import aclosing
-from dataclasses import replace
-from functools import partial
 from typing import Any, ClassVar
 
 from msgspec import Struct
 
-from tokenlane.engines import resume
-from tokenlane.engines.engine import Sampling, Steps, TextPair, Vector, refuse
-from tokenlane.engines.grammar_check import held_to_grammar
+from tokenlane.engines.engine import BaseEngine, Sampling, Steps, TextPair, Vector, banning, refuse
 from tokenlane.engines.http import Http, Refused
 from tokenlane.engines.remote_encoder import RemoteEncoder
-from tokenlane.errors import EngineError, InvalidInput
+from tokenlane.errors import EngineError
 from tokenlane.grammar.bad_words import BadWords
-from tokenlane.grammar.matcher import Matcher, own_calls_of, reasoning_of
 from tokenlane.prompt import Prompt
 from tokenlane.tokenizer.core import Core
 from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
@@ -30,23 +26,17 @@ _NOT_NOW = (429, 502, 503, 504)
 _log = logging.getLogger("tokenlane")
 
 
-class RemoteEngine(ABC):
+class RemoteEngine(BaseEngine):
     name: ClassVar[str]
-    # Whether its steps are whole characters, and it cannot go on from inside one.
-    whole_steps: ClassVar[bool] = False
     # The most entries of logit_bias that it takes.
-    max_biases: ClassVar[int | None] = None
-    # Whether a flag of the engine can make it put a grammar off, so that its ids must be checked.
-    may_delay_grammars: ClassVar[bool] = False
+    max_biases: ClassVar[int] = sys.maxsize
 
     def __init__(self, url: str, api_key: str | None = None) -> None:
         self._http = Http(self.name, url, api_key)
         self._core: Core | None = None
         self._probed_ids: list[int] = []
         self._has_warned = False
-        self._has_refused_calls = False
         self.context: int | None = None
-        self.adapters: Sequence[str] = ()
 
     async def start(self, tokenizer: Tokenizer | None) -> int | None:
         if tokenizer:
@@ -68,11 +58,20 @@ class RemoteEngine(ABC):
         await self._check_vocabulary()
         return self.context
 
+    def check_request(self, prompt: Prompt, sampling: Sampling) -> None:
+        # Bad words that the engine lets through are mended by resuming, which a grammar forbids.
+        words = sampling.bad_words
+        if words and sampling.grammar:
+            count = len(banning(sampling, words.banned_after([])).logit_bias)
+            if self._needs_watching(words) or count > self._room_for_biases(sampling):
+                raise refuse(self.name, "bad_words", "these bad_words beside structured output")
+
     def generate(self, prompt: Prompt, sampling: Sampling) -> Steps:
-        self._check(prompt, sampling)
+        if words := sampling.bad_words:
+            sampling = banning(sampling, words.banned_after([]), self._room_for_biases(sampling))
         if self._http.was_lost:
             return self._steps_after_probe(prompt, sampling)
-        return self._steps(prompt, sampling)
+        return self._request(prompt, sampling)
 
     async def embed(
         self, prompts: Sequence[list[int]], adapter: str | None, headers: Mapping[str, str]
@@ -95,10 +94,6 @@ class RemoteEngine(ABC):
     async def _detokenize(self, ids: list[int]) -> str: ...
 
     @abstractmethod
-    def _check(self, prompt: Prompt, sampling: Sampling) -> None:
-        """Refuse what the engine cannot honour."""
-
-    @abstractmethod
     def _request(self, prompt: Prompt, sampling: Sampling) -> Steps:
         """One request to the engine. A `Refused` leaves it as `error.for_client()`."""
 
@@ -109,6 +104,10 @@ class RemoteEngine(ABC):
     def _needs_watching(self, words: BadWords) -> bool:
         """Whether the engine could say one of the words, for all that a request can tell it."""
         return any(len(ids) > 1 for ids in words.sequences)
+
+    def _room_for_biases(self, sampling: Sampling) -> int:
+        """The engine may add a bias of its own for each stop id."""
+        return self.max_biases - len(sampling.stop_ids)
 
     async def _encoder(self, adapter: str | None, headers: Mapping[str, str]) -> RemoteEncoder:
         if self._http.was_lost:
@@ -123,76 +122,9 @@ class RemoteEngine(ABC):
 
     async def _steps_after_probe(self, prompt: Prompt, sampling: Sampling) -> Steps:
         await self._probe_for_client()
-        async with aclosing(self._steps(prompt, sampling)) as steps:
+        async with aclosing(self._request(prompt, sampling)) as steps:
             async for step in steps:
                 yield step
-
-    def _steps(self, prompt: Prompt, sampling: Sampling) -> Steps:
-        grammar = sampling.grammar
-        if words := sampling.bad_words:
-            biased = resume.banning(sampling, words.banned_after([]))
-            if not self._needs_watching(words) and self._has_room_for_biases(biased):
-                sampling = biased
-            elif grammar:  # Resuming would begin the grammar again.
-                raise refuse(self.name, "bad_words", "these bad_words beside structured output")
-            else:
-                return resume.without_words(
-                    self._request,
-                    prompt,
-                    sampling,
-                    words,
-                    whole_steps=self.whole_steps,
-                    max_biases=self.max_biases,
-                )
-        if grammar and self._core and (reasoning := reasoning_of(grammar)):
-            return resume.after_reasoning(self._checked, prompt, sampling, reasoning, self._core)
-        return self._checked(prompt, sampling)
-
-    def _checked(self, prompt: Prompt, sampling: Sampling) -> Steps:
-        if sampling.grammar and own_calls_of(sampling.grammar):
-            return self._own_calls(prompt, sampling, sampling.grammar)
-        steps = self._request(prompt, sampling)
-        if sampling.grammar and self._core and self.may_delay_grammars:
-            return held_to_grammar(steps, prompt, sampling.grammar, self._core, self._http.name)
-        return steps
-
-    async def _own_calls(self, prompt: Prompt, sampling: Sampling, grammar: Matcher) -> Steps:
-        """An older engine, or one with another grammar library, refuses a grammar of this kind.
-
-        Forced calls then come as a JSON list. Any others come freely, and are only checked.
-        """
-        assert self._core
-        check = partial(
-            held_to_grammar, prompt=prompt, grammar=grammar, core=self._core, engine=self._http.name
-        )
-        has_begun = False
-        try:
-            async with aclosing(check(self._request(prompt, sampling))) as steps:
-                async for step in steps:
-                    has_begun = True
-                    yield step
-            return
-        except InvalidInput as error:
-            if has_begun:
-                raise
-            refusal = str(error)
-        own_calls = own_calls_of(grammar)
-        plain = replace(sampling, grammar=own_calls and own_calls.as_list)
-        self._check(prompt, plain)
-        second = (
-            self._checked(prompt, plain) if plain.grammar else check(self._request(prompt, plain))
-        )
-        async with aclosing(second) as steps:
-            async for step in steps:
-                if not self._has_refused_calls:
-                    self._has_refused_calls = True
-                    _log.warning("The engine refused a grammar for the model's calls: %r", refusal)
-                yield step
-
-    def _has_room_for_biases(self, sampling: Sampling) -> bool:
-        """The engine may add a bias of its own for each stop id."""
-        count = len(sampling.logit_bias) + len(sampling.stop_ids)
-        return self.max_biases is None or count <= self.max_biases
 
     async def _wait_until_loaded(self) -> None:
         while True:

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from tokenlane.engines.engine import PromptReport, Sampling, Step, Steps, refuse, with_report
+from tokenlane.engines.engine import Sampling, Step, Steps, refuse
 from tokenlane.engines.http import Refused
 from tokenlane.engines.image_markers import data_url, expanded_otherwise, with_markers
 from tokenlane.engines.remote import ModelList, RemoteEngine
@@ -72,7 +72,6 @@ _EVENTS = msgspec.json.Decoder(_Event)
 
 class SglangEngine(RemoteEngine):
     name = "sglang"
-    may_delay_grammars = True
     scores_prompts = True
     call_grammar = "structural_tag"
 
@@ -103,7 +102,8 @@ class SglangEngine(RemoteEngine):
     def _adapter_fields(self, adapter: str) -> dict[str, Any]:
         return {"lora_path": adapter}
 
-    def _check(self, prompt: Prompt, sampling: Sampling) -> None:
+    def check_request(self, prompt: Prompt, sampling: Sampling) -> None:
+        super().check_request(prompt, sampling)
         for name in ("allowed_token_ids", "priority"):
             if getattr(sampling, name):
                 raise refuse(self.name, name)
@@ -119,7 +119,7 @@ class SglangEngine(RemoteEngine):
                 async for event in events:
                     step = self._step(event, count, sampling)
                     if count == 0:
-                        step = with_report(step, self._report(event.meta_info, prompt, sampling))
+                        step = self._first_step(step, event.meta_info, prompt, sampling)
                     count += len(step.ids)
                     if step.finish_reason:
                         is_running = False
@@ -194,15 +194,15 @@ class SglangEngine(RemoteEngine):
         message = f"{self._http.name} ended the reply with {finish.type!r}: {finish.message}"
         raise Refused(message, finish.status_code or 500)
 
-    def _report(self, meta: _Meta, prompt: Prompt, sampling: Sampling) -> PromptReport:
+    def _first_step(self, step: Step, meta: _Meta, prompt: Prompt, sampling: Sampling) -> Step:
         # SGLang does not give the prompt's ids back, so only their number can be compared.
         if prompt.media and meta.prompt_tokens and meta.prompt_tokens != count_ids(prompt):
             raise expanded_otherwise(self._http.name)
         if sampling.prompt_logprobs is None:
-            return PromptReport(meta.cached_tokens)
+            return step._replace(cached_tokens=meta.cached_tokens)
         own = (meta.input_token_logprobs or [])[1:]
         scores = _scores(own, (meta.input_top_logprobs or [])[1:], sampling.prompt_logprobs)
-        return PromptReport(meta.cached_tokens, scores)
+        return step._replace(cached_tokens=meta.cached_tokens, prompt_logprobs=scores)
 
 
 def _scores(

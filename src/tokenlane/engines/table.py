@@ -1,12 +1,11 @@
 """The engines that have a name, and how each is made from an operator's flags."""
 
-import inspect
 from pkgutil import resolve_name
+from types import new_class
 from typing import get_args
 
-from tokenlane.engines.engine import Engine
+from tokenlane.engines.engine import BaseEngine, Engine, Notation
 from tokenlane.errors import EngineError, InvalidInput
-from tokenlane.grammar.calls.call_grammar import Notation
 from tokenlane.model.load import locate
 from tokenlane.model.modalities import folder_modalities
 
@@ -21,7 +20,7 @@ NAMES = ", ".join(["local", *REMOTE_ENGINES])
 
 def make_engine(
     kind: str, url: str | None, api_key: str | None, source: str, revision: str | None
-) -> Engine:
+) -> BaseEngine:
     """`source` and `revision` say where the model's files are."""
     if kind == "local":
         if url:
@@ -30,25 +29,14 @@ def make_engine(
     if kind in REMOTE_ENGINES:
         if not url:
             raise InvalidInput(f"--engine {kind} needs --engine-url, the address of that server.")
-        engine: Engine = resolve_name(REMOTE_ENGINES[kind])(url, api_key)
+        engine: BaseEngine = resolve_name(REMOTE_ENGINES[kind])(url, api_key)
         return engine
     if ":" not in kind:
         raise InvalidInput(f"There is no engine {kind!r}. Use {NAMES}, or module:Class for yours.")
     return _users_engine(kind, url, api_key)
 
 
-def takes_api_key(kind: str) -> bool:
-    """Whether a user's class has a parameter for the key."""
-    try:
-        inspect.signature(resolve_name(kind)).bind_partial(api_key="")
-    except TypeError:
-        return False
-    except Exception as error:
-        raise _cannot_make(kind, error) from error
-    return True
-
-
-def _local_engine(source: str, revision: str | None) -> Engine:
+def _local_engine(source: str, revision: str | None) -> BaseEngine:
     from tokenlane.engines.local import LocalEngine
     from tokenlane.engines.local_encoder import LocalEncoder, encoder_task
 
@@ -59,25 +47,20 @@ def _local_engine(source: str, revision: str | None) -> Engine:
     return LocalEngine(source, revision, sees_images=sees_images)
 
 
-def _users_engine(kind: str, url: str | None, api_key: str | None) -> Engine:
-    if api_key and not takes_api_key(kind):
-        raise InvalidInput(
-            f"{kind} has no api_key parameter, so --engine-api-key would be lost. Add one, or "
-            "leave the flag out."
-        )
+def _users_engine(kind: str, url: str | None, api_key: str | None) -> BaseEngine:
+    """The class gets `BaseEngine` as its last base, so it need declare only what differs."""
     arguments = [url] if url else []
     options = {"api_key": api_key} if api_key else {}
     try:
-        engine: Engine = resolve_name(kind)(*arguments, **options)
+        plain = resolve_name(kind)
+        if not issubclass(plain, Engine):
+            raise TypeError("it needs the methods start, generate and close of tokenlane.Engine")
+        engine: BaseEngine = new_class(plain.__name__, (plain, BaseEngine))(*arguments, **options)
     except Exception as error:
-        raise _cannot_make(kind, error) from error
-    for method in ("start", "generate", "close"):
-        if not hasattr(engine, method):
-            raise EngineError(f"{kind} has no {method} method. Implement tokenlane.Engine.")
-    if getattr(engine, "call_grammar", None) not in (None, *get_args(Notation)):
+        raise EngineError(
+            f"Cannot make the engine {kind}: {error!r}. Check --engine. The class is given "
+            "--engine-url if there is one, and --engine-api-key as api_key."
+        ) from error
+    if engine.call_grammar not in get_args(Notation):
         raise EngineError(f"{kind}.call_grammar must be one of: {', '.join(get_args(Notation))}.")
     return engine
-
-
-def _cannot_make(kind: str, error: Exception) -> EngineError:
-    return EngineError(f"Cannot make the engine {kind}: {error!r}. Check --engine.")

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from tokenlane.engines.engine import PromptReport, Sampling, Step, Steps, with_report
+from tokenlane.engines.engine import Sampling, Step, Steps
 from tokenlane.engines.http import Refused
 from tokenlane.engines.image_markers import data_url, expanded_otherwise, with_markers
 from tokenlane.engines.remote import ModelList, RemoteEngine
@@ -20,14 +20,14 @@ from tokenlane.errors import EngineError, InvalidInput
 from tokenlane.grammar.bad_words import BadWords
 from tokenlane.prompt import Prompt, count_ids, ids_json
 
-Scores = list[tuple[int, float]]
+_Scores = list[tuple[int, float]]
 
 
-class Text(Struct):
+class _Text(Struct):
     prompt: str
 
 
-class Score(Struct):
+class _Score(Struct):
     logprob: float
     token_id: int | None = None
     # Older versions write the id here, as "token_id:7".
@@ -37,28 +37,28 @@ class Score(Struct):
         return _id_in(self.token) if self.token_id is None else self.token_id, self.logprob
 
 
-class Entry(Score):
-    top_logprobs: list[Score] = []
+class _Entry(_Score):
+    top_logprobs: list[_Score] = []
 
 
-class Logprobs(Struct):
+class _Logprobs(Struct):
     """The completions route has the first two fields, and the generate route the last."""
 
     token_logprobs: list[float] = []
     top_logprobs: list[dict[str, float] | None] = []
-    content: list[Entry] | None = None
+    content: list[_Entry] | None = None
 
 
-PromptLogprobs = list[dict[int, Score] | None]
+_PromptLogprobs = list[dict[int, _Score] | None]
 
 
-class Choice(Struct):
+class _Choice(Struct):
     token_ids: list[int] | None
     finish_reason: str | None = None
-    logprobs: Logprobs | None = None
-    prompt_logprobs: PromptLogprobs | None = None
+    logprobs: _Logprobs | None = None
+    prompt_logprobs: _PromptLogprobs | None = None
 
-    def scores(self, count: int | None) -> Sequence[Scores]:
+    def scores(self, count: int | None) -> Sequence[_Scores]:
         """For each id, its own score and then the `count` best."""
         given = self.logprobs
         if given is None:
@@ -75,29 +75,29 @@ class Choice(Struct):
         ]
 
 
-class PromptDetails(Struct):
+class _PromptDetails(Struct):
     cached_tokens: int | None = None
 
 
-class Usage(Struct):
-    prompt_tokens_details: PromptDetails | None = None
+class _Usage(Struct):
+    prompt_tokens_details: _PromptDetails | None = None
 
 
-class Answer(Struct):
+class _Answer(Struct):
     """A whole answer, or one event of a stream."""
 
-    choices: list[Choice]
-    usage: Usage | None = None
+    choices: list[_Choice]
+    usage: _Usage | None = None
     # The generate route has these two here, and not in a choice.
     prompt_token_ids: list[int] | None = None
-    prompt_logprobs: PromptLogprobs | None = None
+    prompt_logprobs: _PromptLogprobs | None = None
 
     @property
     def cached_tokens(self) -> int | None:
         details = self.usage.prompt_tokens_details if self.usage else None
         return details.cached_tokens if details else None
 
-    def prompt_scores(self, ids: list[int], count: int) -> list[Scores]:
+    def prompt_scores(self, ids: list[int], count: int) -> list[_Scores]:
         places = self.prompt_logprobs or self.choices[0].prompt_logprobs or []
         if len(places) != len(ids):
             raise EngineError("vLLM did not score each id of the prompt. Check its log.")
@@ -108,7 +108,7 @@ class Answer(Struct):
         return scores
 
 
-def _best(scores: Scores, count: int | None) -> Scores:
+def _best(scores: _Scores, count: int | None) -> _Scores:
     """vLLM lists the sampled id too, first and perhaps again."""
     return sorted(dict(scores).items(), key=lambda score: -score[1])[:count]
 
@@ -146,13 +146,12 @@ _MAX_WORD_IDS = 1024
 # More than any context. Without max_tokens, vLLM would stop after 16.
 _ENDLESS = 2**30
 _CONTEXT_IN_ERROR = re.compile(r"(?:max_model_len=|maximum context length is )(\d+)")
-_ANSWERS = msgspec.json.Decoder(Answer)
+_ANSWERS = msgspec.json.Decoder(_Answer)
 
 
 class VllmEngine(RemoteEngine):
     name = "vllm"
     max_biases = 1024
-    may_delay_grammars = True
     scores_prompts = True
     call_grammar = "structural_tag"
 
@@ -162,13 +161,10 @@ class VllmEngine(RemoteEngine):
         self.adapters = models.adapters
 
     async def _detokenize(self, ids: list[int]) -> str:
-        return (await self._http.call("/detokenize", {"tokens": ids}, Text)).prompt
+        return (await self._http.call("/detokenize", {"tokens": ids}, _Text)).prompt
 
     def _adapter_fields(self, adapter: str) -> dict[str, Any]:
         return {"model": adapter}
-
-    def _check(self, prompt: Prompt, sampling: Sampling) -> None:
-        """It has every parameter."""
 
     def _needs_watching(self, words: BadWords) -> bool:
         _, covered = self._own_words(words)
@@ -213,7 +209,7 @@ class VllmEngine(RemoteEngine):
                             continue
                         step = self._last_step(choice, sampling)
                         counts = await events.finish() or event
-                        yield with_report(step, PromptReport(counts.cached_tokens))
+                        yield step._replace(cached_tokens=counts.cached_tokens)
         except Refused as error:
             raise self._for_client(error, prompt) from None
 
@@ -221,13 +217,13 @@ class VllmEngine(RemoteEngine):
         """vLLM gives a prompt's logprobs only if it does not stream."""
         path, body = self._path_and_body(prompt, sampling)
         try:
-            answer = await self._http.call(path, body, Answer, sampling.headers)
+            answer = await self._http.call(path, body, _Answer, sampling.headers)
         except Refused as error:
             raise self._for_client(error, prompt) from None
         self._check_images(answer, prompt)
         scores = answer.prompt_scores(prompt.ids, sampling.prompt_logprobs or 0)
         step = self._last_step(answer.choices[0], sampling)
-        yield with_report(step, PromptReport(answer.cached_tokens, scores))
+        yield step._replace(cached_tokens=answer.cached_tokens, prompt_logprobs=scores)
 
     async def _learning_the_context(self, prompt: Prompt, sampling: Sampling) -> Steps:
         """Ask for too much. vLLM's refusal names its context, which a proxy may have hidden."""
@@ -282,7 +278,7 @@ class VllmEngine(RemoteEngine):
                 params["structured_outputs"]["disable_any_whitespace"] = True
         return params
 
-    def _last_step(self, choice: Choice, sampling: Sampling) -> Step:
+    def _last_step(self, choice: _Choice, sampling: Sampling) -> Step:
         ids = choice.token_ids or []
         scores = choice.scores(sampling.logprobs)
         if choice.finish_reason == "stop":
@@ -291,7 +287,7 @@ class VllmEngine(RemoteEngine):
             return Step(ids, scores, "length")
         raise EngineError(f"{self._http.name} ended the reply with {choice.finish_reason!r}.")
 
-    def _check_images(self, answer: Answer, prompt: Prompt) -> None:
+    def _check_images(self, answer: _Answer, prompt: Prompt) -> None:
         if prompt.media and answer.prompt_token_ids not in (None, prompt.ids):
             raise expanded_otherwise(self._http.name)
 

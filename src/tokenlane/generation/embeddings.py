@@ -33,7 +33,7 @@ class Embeddings(Struct):
 async def embed(
     model: ServedModel, request: EmbeddingRequest, headers: Mapping[str, str]
 ) -> Embeddings:
-    engine_embed = model.engine_method("embed", "embeddings")
+    engine = model.check_engine()
     adapter = model.check_model(request.model)
     rendered = await model.render(request.input, PromptLimits(request.fit, model.facts.context))
     prompts = [each.prompt.ids for each in rendered]
@@ -42,7 +42,7 @@ async def embed(
             f"input[{prompts.index([])}] has no tokens, so it has no vector.", param="input"
         )
     async with model.engine_at_work():
-        vectors: list[Vector] = await engine_embed(prompts, adapter, headers)
+        vectors = await engine.embed(prompts, adapter, headers)
     if request.dimensions:
         vectors = [_shortened(vector, request.dimensions) for vector in vectors]
     return Embeddings(vectors, sum(map(len, prompts)))
@@ -77,14 +77,14 @@ class Relevances(Struct):
 
 
 async def rerank(model: ServedModel, request: Reranking, headers: Mapping[str, str]) -> Relevances:
-    engine_score = model.engine_method("score", "reranking")
+    engine = model.check_engine()
     adapter = model.check_model(request.model)
     check_prompt_count(len(request.documents), "documents")
     limit = PromptLimits(Fit(truncate=request.max_pair_tokens or -1), model.facts.context).kept
     size = len(request.query) + sum(len(text) + 256 for text in request.documents)
     pairs = await run(model.pool, fitted_pairs, request, limit, chars=size)
     async with model.engine_at_work():
-        scores = await engine_score(pairs, adapter, headers)
+        scores = await engine.score(pairs, adapter, headers)
     return Relevances(scores, sum(len(pair.ids) for pair in pairs))
 
 

@@ -3,10 +3,10 @@
 import asyncio
 import logging
 import math
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
-from tokenlane.engines.engine import Engine
+from tokenlane.engines.engine import BaseEngine
 from tokenlane.errors import DeadlinePassed, EngineError, TokenlaneError, Unavailable
 from tokenlane.tokenizer.tokenizer import Tokenizer
 
@@ -67,7 +67,10 @@ class EngineLink:
     """`on_context` is told the engine's context length, each time that it is learned."""
 
     def __init__(
-        self, engine: Engine, tokenizer: Tokenizer | None, on_context: Callable[[int | None], None]
+        self,
+        engine: BaseEngine,
+        tokenizer: Tokenizer | None,
+        on_context: Callable[[int | None], None],
     ) -> None:
         self.engine = engine
         self._tokenizer = tokenizer
@@ -75,11 +78,6 @@ class EngineLink:
         # Why the engine has not started. It is None once it has.
         self._obstacle: str | None = "It is starting."
         self._starting: asyncio.Task[None] | None = None
-
-    @property
-    def adapters(self) -> Sequence[str]:
-        """The names of the engine's LoRA adapters."""
-        return getattr(self.engine, "adapters", ())
 
     async def start(self) -> None:
         self._on_context(await self.engine.start(self._tokenizer))
@@ -94,19 +92,18 @@ class EngineLink:
             await asyncio.wait([self._starting])
         await self.engine.close()
 
-    def started(self) -> Engine:
+    def started(self) -> BaseEngine:
         if self._obstacle is not None:
             raise Unavailable(f"The engine is not ready. {self._obstacle}")
         return self.engine
 
     async def probe(self) -> None:
         """Raise unless the engine can generate now. That also brings what we know up to date."""
-        probe = getattr(self.started(), "probe", None)
-        if probe is None:
-            return
+        engine = self.started()
         try:
             async with asyncio.timeout(PROBE_SECONDS):
-                self._on_context(await probe())
+                if context := await engine.probe():
+                    self._on_context(context)
         except TimeoutError:
             raise Unavailable(f"The engine did not answer in {PROBE_SECONDS:g} seconds.") from None
         except EngineError as error:

@@ -1,19 +1,19 @@
 """`ServedModel`: one model's renderer, pool and engine, under an operator's settings."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 from msgspec.structs import replace
 
 from tokenlane.chat.media.layouts import find_layout
 from tokenlane.chat.renderer import Renderer
-from tokenlane.engines.engine import Engine
+from tokenlane.engines.engine import BaseEngine
 from tokenlane.engines.table import NAMES, make_engine
 from tokenlane.errors import EngineError, InvalidInput, TokenlaneError, Unavailable, UnknownModel
 from tokenlane.generation import prompts
-from tokenlane.generation.constraint import Grammars, needs_constraint
+from tokenlane.generation.constraint import Constraints
 from tokenlane.generation.counts import Counts
 from tokenlane.generation.engine_link import Deadlines, EngineLink
 from tokenlane.generation.plan import ModelFacts, Plan
@@ -31,11 +31,11 @@ from tokenlane.generation.request import (
 from tokenlane.generation.run import Generation
 from tokenlane.generation.settings import Settings, info_without_tokenizer, sampling_defaults
 from tokenlane.grammar.bad_words import BadWords
-from tokenlane.grammar.calls.call_grammar import Notation
 from tokenlane.model.pipeline import MAX_TOKEN_ID
 from tokenlane.pool.pool import HEAVY, TokenizerPool, run
-from tokenlane.prompt import count_ids
+from tokenlane.prompt import Prompt, count_ids, tools_of
 from tokenlane.tokenizer.tokenizer import core_of
+from tokenlane.tools import is_strict
 
 
 class ServedModel:
@@ -104,7 +104,7 @@ class ServedModel:
 
     @property
     def adapters(self) -> Sequence[str]:
-        return self.link.adapters if self.link else ()
+        return self.link.engine.adapters if self.link else ()
 
     async def refresh(self) -> None:
         """Ask the engine again for its adapters and its context, if it is there."""
@@ -153,8 +153,8 @@ class ServedModel:
             size = sum(8 * len(word) + 512 for word in request.bad_words)
             words = await run(self.pool, _bad_words, request.bad_words, chars=size)
             plan = replace(plan, bad_words=words)
-        if needs_constraint(request, rendered[0].prompt):
-            constraint = await self._grammars.constraint(request, rendered[0].prompt)
+        if _needs_constraint(request, rendered[0].prompt):
+            constraint = await self._constraints.of(request, rendered[0].prompt)
             plan = replace(plan, constraint=constraint)
         return plan
 
@@ -192,7 +192,7 @@ class ServedModel:
             self.pool, prompts.detokenize, lists, skip_special_tokens, param, chars=size
         )
 
-    def check_engine(self) -> Engine:
+    def check_engine(self) -> BaseEngine:
         if self.link is None:
             raise InvalidInput(
                 "This server has no engine, so it cannot generate. In a clone of tokenlane, run "
@@ -200,16 +200,6 @@ class ServedModel:
                 f"--engine. There are: {NAMES}."
             )
         return self.link.started()
-
-    def engine_method(self, name: str, what: str) -> Callable[..., Awaitable[Any]]:
-        """A method that an engine need not have. `what` names its work to a client."""
-        method: Callable[..., Awaitable[Any]] | None = getattr(self.check_engine(), name, None)
-        if method is None:
-            raise InvalidInput(
-                f"This server's engine and model cannot do {what}. Serve a model for that, on an "
-                f"engine that has the method `{name}`."
-            )
-        return method
 
     @asynccontextmanager
     async def engine_at_work(self) -> AsyncIterator[None]:
@@ -226,12 +216,10 @@ class ServedModel:
         return Generation(self.check_engine(), plan, self.counts, self.deadlines, headers)
 
     @cached_property
-    def _grammars(self) -> Grammars:
+    def _constraints(self) -> Constraints:
         # With no engine, a grammar is only written out, for vLLM.
-        notation: Notation | None = "structural_tag"
-        if self.link:
-            notation = getattr(self.link.engine, "call_grammar", None)
-        return Grammars(self.renderer.tokenizer, notation)
+        notation = self.link.engine.call_grammar if self.link else "structural_tag"
+        return Constraints(self.renderer.tokenizer, notation)
 
     def _limit_context(self, engines: int | None) -> None:
         context = min(filter(None, [engines, self._own_context]), default=None)
@@ -282,6 +270,12 @@ def _variables(chat: Chat, defaults: Mapping[str, object]) -> dict[str, object]:
         variables.pop("reasoning_effort", None)
         variables.pop("enable_thinking", None)
     return variables | dict(chat.template_kwargs or {})
+
+
+def _needs_constraint(request: GenerationRequest, prompt: Prompt) -> bool:
+    if request.grammars or (isinstance(request.input, Chat) and request.input.must_call):
+        return True
+    return any(is_strict(tool) for tool in tools_of(prompt) or ())
 
 
 def _check_room(plan: Plan) -> None:

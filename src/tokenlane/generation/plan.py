@@ -1,20 +1,21 @@
 """`Plan`: a request that has been checked against the model, ready to be written out or run."""
 
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
 
 from tokenlane.engines.engine import Sampling
 from tokenlane.errors import InvalidInput
-from tokenlane.generation.constraint import UNCONSTRAINED, Constraint
 from tokenlane.generation.prompts import Rendered
-from tokenlane.generation.request import Chat, GenerationRequest
+from tokenlane.generation.request import Chat, GenerationRequest, Grammar
 from tokenlane.grammar.bad_words import BadWords
-from tokenlane.prompt import Prompt, count_ids
+from tokenlane.grammar.matcher import Matcher
+from tokenlane.grammar.sources import Reasoning
+from tokenlane.prompt import Prompt, count_ids, with_format
 from tokenlane.reply.detokenizer import Stops
+from tokenlane.reply.formats.format import as_json_list
 from tokenlane.reply.reader import ReplyReader, ReplyRules, format_end_ids
 from tokenlane.reply.text_readers import IdReader, Reader, TextReader
 from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
@@ -37,11 +38,30 @@ class ModelFacts(Struct, frozen=True):
     max_new_tokens: int | None
 
 
+class Constraint(Struct, frozen=True):
+    """The grammar that a reply is under, if any."""
+
+    # As the render routes pass it on: the request's own, or one for calls to its tools.
+    grammar: Grammar | None = None
+    # The same, compiled. It holds once the `reasoning` is over, if the model may reason.
+    matcher: Matcher | None = None
+    reasoning: Reasoning | None = None
+    # What it makes of calls. It forces them in the model's own format, or lazily leaves the reply
+    # free until one opens, or has them written as a JSON list.
+    calls: Literal["forced", "lazy", "json_list"] | None = None
+    # Why tokenlane cannot hold a reply to the grammar, which another server may.
+    refusal: InvalidInput | None = None
+
+    @property
+    def allows_reasoning(self) -> bool:
+        return self.matcher is None or self.reasoning is not None or self.calls == "lazy"
+
+
 class Plan(Struct, frozen=True):
     request: GenerationRequest
     facts: ModelFacts
     prompts: list[Rendered]
-    constraint: Constraint = UNCONSTRAINED
+    constraint: Constraint = Constraint()
     bad_words: BadWords | None = None
     # The engine's LoRA adapter that the request names as its model.
     adapter: str | None = None
@@ -52,6 +72,12 @@ class Plan(Struct, frozen=True):
         for rendered in self.prompts:
             count += count_ids(rendered.prompt)
         return count
+
+    @property
+    def is_steered(self) -> bool:
+        """Whether its replies need any of `wrappers.py`."""
+        has_budget = self.request.thinking_budget is not None and self.facts.tokenizer
+        return bool(self.constraint.matcher or self.bad_words or has_budget)
 
     def max_tokens(self, prompt: Prompt) -> int | None:
         """The most ids that a reply may have, if the request or the context limits them."""
@@ -86,8 +112,9 @@ class Plan(Struct, frozen=True):
             token_id: min(max(bias, -_MAX_BIAS), _MAX_BIAS)
             for token_id, bias in options.get("logit_bias", {}).items()
         }
+        matcher = self.constraint.matcher
         seed = options.pop("seed", _NO_SEED)
-        sampling = Sampling(
+        return Sampling(
             **options,
             max_tokens=self.max_tokens(prompt),
             stop_ids=self._stop_ids(prompt),
@@ -96,24 +123,27 @@ class Plan(Struct, frozen=True):
             # With one seed, all the replies would be the same.
             seed=None if seed == _NO_SEED else seed ^ (index << 20),
             bad_words=self.bad_words,
+            grammar=matcher.copy() if matcher else None,
             cache_salt=request.input.cache_salt,
             priority=request.priority,
             adapter=self.adapter,
             headers=headers,
         )
-        matcher = self.constraint.matcher
-        return replace(sampling, grammar=matcher.copy()) if matcher else sampling
 
-    def reader(self, prompt: Prompt, stops: Stops) -> Reader:
-        """A new reader, for one reply to the prompt."""
+    def reader(self, prompt: Prompt, stops: Stops, *, as_list: bool | None = None) -> Reader:
+        """A new reader, for one reply to the prompt.
+
+        A stream that is resumed says by `as_list` in which format it began to read calls.
+        """
         tokenizer = self.facts.tokenizer
         request = self.request
         if tokenizer is None:
             return IdReader(self.facts.end_ids, stops)
         if not isinstance(request.input, Chat):
             return TextReader(tokenizer, prompt.ids, stops)
+        if as_list or (as_list is None and self.constraint.calls == "json_list"):
+            prompt = with_format(prompt, as_json_list(prompt.reply_format))
         rules = ReplyRules(
-            json_list=request.input.must_call or bool(request.grammars),
             single_call=request.single_call,
             include_reasoning=request.include_reasoning,
         )

@@ -8,12 +8,13 @@ import msgspec
 from msgspec import Struct
 
 from tokenlane.generation.plan import Plan
-from tokenlane.generation.run import IDS_AT_A_TIME, Choice, Update, finish_as
-from tokenlane.prompt import Prompt
+from tokenlane.generation.request import Chat
+from tokenlane.generation.run import IDS_AT_A_TIME, ChoiceReader, Update, finish_as
+from tokenlane.prompt import Prompt, tools_of
 from tokenlane.reply.detokenizer import REASONS
 from tokenlane.reply.reader import ReplyReader
 from tokenlane.reply.text_readers import TextReader
-from tokenlane.stored.states import resume, save
+from tokenlane.stored.states import Calls, calls_of, goes_on_as_list, is_undecided, resume, save
 from tokenlane.tokenizer.checks import check_ids
 from tokenlane.tokenizer.tokenizer import core_of
 
@@ -42,12 +43,18 @@ async def replay(
         # An id that the engine stopped at is no text, even if the request does not name it.
         stop_ids = [*(stops.stop_token_ids or ()), sampled.stop_reason]
         stops = msgspec.structs.replace(stops, stop_token_ids=stop_ids)
-    reader = plan.reader(prompt, stops)
+    calls = _calls(plan, prompt, sampled.state)
+    as_list = calls == "json_list"
+    if calls == "either":
+        trial = plan.reader(prompt, stops, as_list=True)
+        assert isinstance(trial, ReplyReader)
+        as_list = goes_on_as_list(trial, sampled.state or "", ids)
+    reader = plan.reader(prompt, stops, as_list=as_list)
     assert isinstance(reader, ReplyReader | TextReader)
     stream = reader.stream if isinstance(reader, TextReader) else reader
     if sampled.state is not None:
         resume(stream, sampled.state)
-    choice = Choice(sampled.choice, reader)
+    choice = ChoiceReader(sampled.choice, reader)
     for start in range(0, len(ids) or 1, IDS_AT_A_TIME):
         if start:
             await asyncio.sleep(0)
@@ -57,10 +64,25 @@ async def replay(
             break
     if sampled.finish_reason and not stream.finish_reason:
         deliver(_ending(choice, sampled.finish_reason, sampled.stop_reason))
-    return save(stream)
+    if calls == "either" and isinstance(reader, ReplyReader) and not is_undecided(reader):
+        calls = "json_list" if as_list else "own"
+    return save(stream, calls)
 
 
-def _ending(choice: Choice, given: str, stop_reason: str | int | None) -> Update:
+def _calls(plan: Plan, prompt: Prompt, state: str | None) -> Calls:
+    """The plan chooses the format of calls for a reply's first ids, and the state then keeps it."""
+    if state is None:
+        return "json_list" if plan.constraint.calls == "json_list" else "own"
+    chat = plan.request.input
+    if not (tools_of(prompt) and isinstance(chat, Chat)):
+        return "own"
+    if not (chat.must_call or plan.request.grammars):
+        return "own"
+    has_own_format = prompt.reply_format and prompt.reply_format.calls
+    return calls_of(state) if has_own_format else "json_list"
+
+
+def _ending(choice: ChoiceReader, given: str, stop_reason: str | int | None) -> Update:
     """The engine's reasons stand where the reader has none of its own."""
     known = next((reason for reason in REASONS if reason == given), None)
     update = choice.read([], reason=known or "abort")

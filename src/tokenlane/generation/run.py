@@ -9,31 +9,21 @@ import logging
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
-from functools import partial
 from time import perf_counter
 from typing import NamedTuple
 
 from msgspec import Struct
 
-from tokenlane.engines.engine import (
-    Engine,
-    Generate,
-    PromptReport,
-    ReportingStep,
-    Sampling,
-    Step,
-    refuse,
-)
-from tokenlane.engines.thinking import within_budget
+from tokenlane.engines.engine import BaseEngine, Sampling, Step, first_ids
 from tokenlane.errors import EngineError, InvalidInput, TokenlaneError, Unavailable
 from tokenlane.generation.counts import Counts
 from tokenlane.generation.engine_link import Deadlines
 from tokenlane.generation.plan import Plan
+from tokenlane.generation.wrappers import Generate, wrapped
 from tokenlane.prompt import Prompt, count_ids
 from tokenlane.reply.detokenizer import Reason
 from tokenlane.reply.events import Event, Finish
 from tokenlane.reply.text_readers import Reader
-from tokenlane.tokenizer.tokenizer import core_of
 
 # So many ids are read at a time. Then other requests get their turn.
 IDS_AT_A_TIME = 64
@@ -67,7 +57,7 @@ class Update(Struct):
     prompt_scores: Scores = ()
 
 
-class Choice:
+class ChoiceReader:
     __slots__ = ("index", "reader")
 
     def __init__(self, index: int, reader: Reader) -> None:
@@ -123,7 +113,7 @@ class Generation:
 
     def __init__(
         self,
-        engine: Engine,
+        engine: BaseEngine,
         plan: Plan,
         counts: Counts,
         deadlines: Deadlines,
@@ -131,17 +121,22 @@ class Generation:
     ) -> None:
         plan.check_can_generate()
         request = plan.request
-        if request.sampling.prompt_logprobs is not None and not hasattr(engine, "scores_prompts"):
-            name = getattr(engine, "name", type(engine).__name__)
-            raise refuse(name, "prompt_logprobs", "logprobs of the prompt")
+        if request.sampling.prompt_logprobs is not None and not engine.scores_prompts:
+            raise InvalidInput(
+                "This server's engine cannot honour logprobs of the prompt. Leave them out, or "
+                "change engines.",
+                param="prompt_logprobs",
+            )
+        self._engine = engine
         self._plan = plan
         self._deadlines = deadlines
         self._replies: list[_Reply] = []
         for rendered in plan.prompts:
             prompt = rendered.prompt
-            generate = _with_thinking_budget(engine.generate, plan, prompt)
             for index in range(request.n):
-                choice = Choice(len(self._replies), plan.reader(prompt, request.stops))
+                reader = plan.reader(prompt, request.stops)
+                generate = wrapped(engine, plan, reader) if plan.is_steered else engine.generate
+                choice = ChoiceReader(len(self._replies), reader)
                 sampling = plan.sampling(prompt, index, headers)
                 self._replies.append(_Reply(choice, generate, prompt, sampling, counts))
 
@@ -162,6 +157,7 @@ class Generation:
 
     async def _run_one(self, reply: "_Reply", deliver: Deliver) -> None:
         try:
+            self._engine.check_request(reply.prompt, reply.sampling)
             async with self._deadlines.watch():
                 await reply.relay(deliver)
         except Exception as error:
@@ -186,19 +182,24 @@ class Generation:
 
 class _Reply:
     def __init__(
-        self, choice: Choice, generate: Generate, prompt: Prompt, sampling: Sampling, counts: Counts
+        self,
+        choice: ChoiceReader,
+        generate: Generate,
+        prompt: Prompt,
+        sampling: Sampling,
+        counts: Counts,
     ) -> None:
         self._choice = choice
         self._generate = generate
-        self._prompt = prompt
-        self._sampling = sampling
+        self.prompt = prompt
+        self.sampling = sampling
         self._counts = counts
         # The update that ends the reply. It is delivered once the engine has been let go.
         self.last: Update | None = None
 
     async def relay(self, deliver: Deliver) -> None:
         """Deliver all updates but the last."""
-        sampling = self._sampling
+        sampling = self.sampling
         if sampling.max_tokens == 0:
             if sampling.prompt_logprobs is None:
                 self.last = self._choice.read([], reason="length")
@@ -207,7 +208,7 @@ class _Reply:
             sampling = replace(sampling, max_tokens=1)
         waits = self._counts.seconds_to_first_token
         since = perf_counter()
-        async with aclosing(self._generate(self._prompt, sampling)) as steps:
+        async with aclosing(self._generate(self.prompt, sampling)) as steps:
             async for step in steps:
                 if count := len(step.ids):
                     now = perf_counter()
@@ -216,14 +217,14 @@ class _Reply:
                     waits.observe((now - since) / shares, shares)
                     waits = self._counts.seconds_between_tokens
                     since = now
-                for part in _in_parts(step) if count > IDS_AT_A_TIME else (step,):
-                    update = self._read(part)
+                for portion in _in_portions(step) if count > IDS_AT_A_TIME else (step,):
+                    update = self._read(portion)
                     if update.finish:
                         self.last = update
                         return
                     await deliver(update)
                     # An engine whose steps are all ready never waits, and would starve others.
-                    if self._choice.reader.token_count % IDS_AT_A_TIME < len(part.ids):
+                    if self._choice.reader.token_count % IDS_AT_A_TIME < len(portion.ids):
                         await asyncio.sleep(0)
         raise EngineError("The engine broke off before the reply's end. Check its log.")
 
@@ -236,51 +237,28 @@ class _Reply:
     def _read(self, step: Step) -> Update:
         ids = step.ids
         reason: Reason | None = step.finish_reason
-        limit = self._sampling.max_tokens
+        limit = self.sampling.max_tokens
         if limit is not None and len(ids) >= (room := limit - self._choice.reader.token_count):
             if len(ids) > room or not reason:
                 reason = "length"
             ids = ids[:room]
         try:
             update = self._choice.read(ids, step.logprobs, reason)
-            if type(step) is ReportingStep:
-                self._add_report(update, step.report)
+            if step.prompt_logprobs is not None:
+                first = [(self.prompt.ids[0], 0.0)]
+                update.prompt_scores = self._choice.spelled([first, *step.prompt_logprobs])
         except InvalidInput as error:
             raise EngineError(f"The engine sampled what this model lacks: {error}") from None
+        if step.cached_tokens is not None:
+            update.cached_tokens = min(step.cached_tokens, count_ids(self.prompt))
         self._counts.generated_tokens += len(update.ids)
         return update
 
-    def _add_report(self, update: Update, report: PromptReport) -> None:
-        if report.cached_tokens is not None:
-            update.cached_tokens = min(report.cached_tokens, count_ids(self._prompt))
-        if report.logprobs is not None:
-            first = [(self._prompt.ids[0], 0.0)]
-            update.prompt_scores = self._choice.spelled([first, *report.logprobs])
 
-
-def _with_thinking_budget(generate: Generate, plan: Plan, prompt: Prompt) -> Generate:
-    budget = plan.request.thinking_budget
-    tokenizer = plan.facts.tokenizer
-    if budget is None or not (tokenizer and prompt.reply_format and prompt.reply_format.reasoning):
-        return generate
-    constraint = plan.constraint
-    if constraint.matcher and not constraint.answer_matcher:
-        return generate  # The grammar allows no reasoning at all.
-    return partial(
-        within_budget,
-        generate,
-        budget=budget,
-        answer_grammar=constraint.answer_matcher,
-        core=core_of(tokenizer),
-    )
-
-
-def _in_parts(step: Step) -> Iterator[Step]:
-    """A long step as several. The first has its report, and the last its reason."""
-    for start in range(0, len(step.ids), IDS_AT_A_TIME):
+def _in_portions(step: Step) -> Iterator[Step]:
+    """A long step as several. The first tells of the prompt, and the last has the reason."""
+    yield first_ids(step, IDS_AT_A_TIME)
+    for start in range(IDS_AT_A_TIME, len(step.ids), IDS_AT_A_TIME):
         end = start + IDS_AT_A_TIME
         reason = step.finish_reason if end >= len(step.ids) else None
-        part = type(step)(step.ids[start:end], step.logprobs[start:end], reason)
-        if isinstance(part, ReportingStep) and isinstance(step, ReportingStep):
-            part.report = PromptReport() if start else step.report
-        yield part
+        yield Step(step.ids[start:end], step.logprobs[start:end], reason)

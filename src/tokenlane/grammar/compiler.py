@@ -8,14 +8,20 @@ from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from tokenlane.errors import InvalidInput
-from tokenlane.grammar import compile_guard
-from tokenlane.grammar import enforceable as schemas
+from tokenlane.grammar import compile_guard, enforceable
 from tokenlane.grammar.matcher import Matcher, check_state
 from tokenlane.grammar.refusals import Unsupported
-from tokenlane.grammar.sources import Kind, Reasoning, checked_source, for_llguidance
+from tokenlane.grammar.sources import (
+    Kind,
+    Reasoning,
+    checked_source,
+    for_llguidance,
+    reasoning_before,
+)
 from tokenlane.once import Once
 from tokenlane.reply.formats.detect import resolve_format
 from tokenlane.reply.formats.format import ReplyFormat
+from tokenlane.schemas import Schema
 from tokenlane.tokenizer.core import Core, encode_inside
 from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
 
@@ -23,6 +29,8 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 CACHED_GRAMMARS = 64
+# Each tool has a schema, and only its JSON is kept.
+_CACHED_SCHEMAS = 1024
 # With one, a slow grammar would hold up every other.
 _THREADS = 2
 
@@ -58,6 +66,7 @@ class GrammarCompiler:
         self._vocabulary = Once(lambda: _vocabulary(self._core()))
         self._threads = Once(lambda: ThreadPoolExecutor(_THREADS, "tokenlane-grammar"))
         self._cached_start = lru_cache(CACHED_GRAMMARS)(self._start)
+        self._cached_schema = lru_cache(_CACHED_SCHEMAS)(self._enforceable)
 
     def compile(
         self,
@@ -94,9 +103,9 @@ class GrammarCompiler:
             )
         [(kind, value)] = given
         source = checked_source(kind, value)
-        reasoning = _reasoning(core, resolve_format(reply_format), in_reasoning)
+        reasoning = reasoning_before(core, resolve_format(reply_format), in_reasoning)
         start, enforced = self._cached_start(kind, json.dumps(source), reasoning, strict)
-        return Matcher(start.deep_copy(), core, kind, json.loads(enforced), reasoning)
+        return Matcher(start.deep_copy(), core, kind, json.loads(enforced))
 
     async def compile_async(self, **options: Unpack[GrammarOptions]) -> Matcher:
         """`compile`, on a thread of the compiler's own."""
@@ -118,11 +127,17 @@ class GrammarCompiler:
         source = json.loads(source_json)
         if kind != "json_schema":
             return self._build(kind, source, reasoning), source_json
-        schemas.simplify(source)
-        return self._build_schema(source, reasoning, strict), json.dumps(source)
+        enforceable.simplify(source)
+        return self._build_schema(source, reasoning, strict, "This json_schema"), json.dumps(source)
+
+    def _enforceable(self, schema_json: str, strict: bool, subject: str) -> str:
+        schema = checked_source("json_schema", schema_json)
+        enforceable.simplify(schema)
+        self._build_schema(schema, None, strict, subject)
+        return json.dumps(schema)
 
     def _build_schema(
-        self, schema: schemas.Schema, reasoning: Reasoning | None, strict: bool
+        self, schema: Schema, reasoning: Reasoning | None, strict: bool, subject: str
     ) -> "LLMatcher":
         """A schema that compiles as it is, is never relaxed."""
         try:
@@ -133,12 +148,12 @@ class GrammarCompiler:
             if error.param != "json_schema":
                 raise
             if strict:
-                fault = schemas.first_fault(schema, self._compiles)
-                raise (fault.error() if fault else error) from None
-        schemas.relax(schema)
-        return self._build_schema(schema, reasoning, strict=True)
+                fault = enforceable.first_fault(schema, self._compiles)
+                raise (fault.error(subject) if fault else error) from None
+        enforceable.relax(schema)
+        return self._build_schema(schema, reasoning, True, subject)
 
-    def _compiles(self, schema: schemas.Schema) -> bool:
+    def _compiles(self, schema: Schema) -> bool:
         try:
             self._build("json_schema", schema, None)
         except _TooComplex:
@@ -152,7 +167,7 @@ class GrammarCompiler:
 
         core = self._core()
         grammar = for_llguidance(kind, source, reasoning, core.added_ids)
-        is_small = len(grammar) <= schemas.SAFE_CHARS
+        is_small = len(grammar) <= enforceable.SAFE_CHARS
         if not (is_small or compile_guard.survives(grammar, core.vocab_size, core.added_ids)):
             raise _TooComplex(
                 f"This {kind} is too complex: it refers too deeply, or takes over "
@@ -169,23 +184,16 @@ class GrammarCompiler:
         return state
 
 
-def _reasoning(core: Core, reply_format: ReplyFormat | None, is_open: bool) -> Reasoning | None:
-    markers = reply_format.reasoning_markers if reply_format else None
-    if markers is None and is_open:
-        raise InvalidInput(
-            "in_reasoning needs a reply_format that has reasoning. Pass the prompt's.",
-            param="reply_format",
-        )
-    if markers is None:
-        return None
-    opener, closer = markers
-    first = max(filter(opener.startswith, core.added_ids), key=len, default="")
-    # Families share formats. A member that has no token for the opener does not reason unasked.
-    if not (first or is_open):
-        return None
-    # Where one token opens both the reasoning and the answer, a reply can begin with either.
-    bypass = closer[closer.rindex(first) :] if first and first in closer[1:] else ""
-    return Reasoning(opener, closer, is_open, bypass)
+def enforceable_schema(
+    compiler: GrammarCompiler, schema: Schema, strict: bool, subject: str
+) -> Schema:
+    """For the rest of the package: a schema as it would be enforced. Errors call it `subject`."""
+    enforced: Schema = json.loads(compiler._cached_schema(json.dumps(schema), strict, subject))
+    return enforced
+
+
+def threads_of(compiler: GrammarCompiler) -> ThreadPoolExecutor:
+    return compiler._threads()
 
 
 class _Tokens:

@@ -9,27 +9,21 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
-from urllib.parse import unquote
 
 from tokenlane.errors import InvalidInput
 from tokenlane.grammar.refusals import Unsupported, in_brief, is_lack
+from tokenlane.schemas import NESTED, Schema, located, resolved, subschemas
 
-Schema = dict[str, Any]
 # Up to this size, llguidance's own limits bound its stack and its time.
 SAFE_CHARS = 2048
 # A schema is searched for faults only until this many different keywords have been tried.
 _MAX_TRIALS = 2000
-_MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
-_NESTED_SCHEMAS = (
-    *("anyOf", "oneOf", "allOf", "prefixItems", "items"),
-    *("additionalItems", "additionalProperties", "propertyNames"),
-)
 _NOTES = ("title", "description", "examples")
 # These hold other schemas or plain values, and mean nothing by themselves.
 _NOT_TRIED = {
     *("properties", "$defs", "definitions", "$ref", "$id", "default", "enum", "const", "required"),
     *_NOTES,
-    *_NESTED_SCHEMAS,
+    *NESTED,
 } - {"propertyNames"}
 _NEVER: Schema = {"not": {}}
 # Other patterns that Rust refuses, such as `\cJ`, may be sound in JavaScript.
@@ -51,8 +45,8 @@ class Fault(NamedTuple):
             return not _BROKEN_PATTERN.search(self.cause)
         return is_lack(self.cause)
 
-    def error(self) -> InvalidInput:
-        start = f"This json_schema cannot be used at {self.pointer:.200}: {self.keyword:.60}"
+    def error(self, subject: str) -> InvalidInput:
+        start = f"{subject} cannot be used at {self.pointer:.200}: {self.keyword:.60}"
         cause = in_brief(self.cause)
         if not self.is_lack:
             return InvalidInput(f"{start} is malformed ({cause}). Change it.", param="json_schema")
@@ -60,27 +54,6 @@ class Fault(NamedTuple):
             f"{start} cannot be enforced ({cause}). Change it, or turn strict off.",
             param="json_schema",
         )
-
-
-def located(schema: Any, pointer: str = "#") -> Iterator[tuple[str, Schema]]:
-    """A schema and all those inside it. Values, such as those of an enum, are not schemas."""
-    if isinstance(schema, list | tuple):
-        for at, item in enumerate(schema):
-            yield from located(item, f"{pointer}/{at}")
-    elif isinstance(schema, dict):
-        yield pointer, schema
-        for key in _NESTED_SCHEMAS:
-            if key in schema:
-                yield from located(schema[key], f"{pointer}/{key}")
-        for key in _MAPS_OF_SCHEMAS:
-            if isinstance(named := schema.get(key), dict):
-                for name, inner in named.items():
-                    step = name.replace("~", "~0").replace("/", "~1")
-                    yield from located(inner, f"{pointer}/{key}/{step}")
-
-
-def subschemas(schema: Any) -> Iterator[Schema]:
-    return (part for _, part in located(schema))
 
 
 def simplify(schema: Schema) -> None:
@@ -200,16 +173,3 @@ def _list_names(part: Schema, names: Any) -> None:
     properties = dict.fromkeys(map(str, keys), part.get("additionalProperties", {}))
     if all(isinstance(key, str) for key in keys) and len(json.dumps(properties)) <= SAFE_CHARS:
         part.update(properties=properties, additionalProperties=False)
-
-
-def resolved(part: Any, root: Schema) -> Any:
-    """What a schema's `$ref` names, or the schema itself if it has none."""
-    if not (isinstance(part, dict) and isinstance(part.get("$ref"), str)):
-        return part
-    found: Any = root
-    for step in unquote(part["$ref"]).split("/")[1:]:
-        if isinstance(found, list):
-            found = {str(at): item for at, item in enumerate(found)}
-        key = step.replace("~1", "/").replace("~0", "~")
-        found = found.get(key) if isinstance(found, dict) else None
-    return found

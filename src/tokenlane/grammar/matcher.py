@@ -1,11 +1,11 @@
 """`Matcher`: where one reply stands in a grammar."""
 
 import copy
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal
 
 from tokenlane.errors import InvalidInput
 from tokenlane.grammar.refusals import refusal
-from tokenlane.grammar.sources import Kind, Reasoning
+from tokenlane.grammar.sources import Kind
 from tokenlane.tokenizer.checks import check_id
 from tokenlane.tokenizer.core import Core
 
@@ -13,25 +13,15 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 
-class OwnCalls(NamedTuple):
-    """Marks a matcher whose grammar is for tool calls in the model's own format."""
-
-    # For an engine that refuses that grammar: forced calls as a JSON list.
-    # There is none if the reply need not call.
-    as_list: "Matcher | None"
-
-
 class Matcher:
     """It belongs to one reply. Get one from `GrammarCompiler.compile`."""
 
-    def __init__(
-        self, state: "LLMatcher", core: Core, kind: Kind, source: Any, reasoning: Reasoning | None
-    ) -> None:
-        self._state, self._core, self._reasoning = state, core, reasoning
+    def __init__(self, state: "LLMatcher", core: Core, kind: Kind, source: Any) -> None:
+        self._state = state
+        self._core = core
         # The grammar as it is enforced, for an engine that applies it by itself.
         self.kind: Kind | Literal["structural_tag"] = kind
         self.source = source
-        self._own_calls: OwnCalls | None = None
 
     @property
     def is_complete(self) -> bool:
@@ -73,18 +63,6 @@ class Matcher:
         other = copy.copy(self)
         other._state = self._state.deep_copy()
         return other
-
-
-def mark_own_calls(matcher: Matcher, as_list: Matcher | None) -> None:
-    matcher._own_calls = OwnCalls(as_list)
-
-
-def own_calls_of(matcher: Matcher) -> OwnCalls | None:
-    return matcher._own_calls
-
-
-def reasoning_of(matcher: Matcher) -> Reasoning | None:
-    return matcher._reasoning
 
 
 def check_state(state: "LLMatcher", kind: str) -> None:

@@ -7,10 +7,12 @@ from typing import Any, Literal, NamedTuple
 
 from tokenlane.errors import InvalidInput
 from tokenlane.grammar import from_gbnf
-from tokenlane.grammar.enforceable import subschemas
 from tokenlane.grammar.refusals import Unsupported
 from tokenlane.plain import check_strings, plain_copy
+from tokenlane.reply.formats.format import ReplyFormat
+from tokenlane.schemas import subschemas
 from tokenlane.tokenizer.checks import check_list, check_text
+from tokenlane.tokenizer.core import Core
 from tokenlane.tokenizer.literals import any_of
 
 Kind = Literal["json_schema", "regex", "choice", "lark", "gbnf"]
@@ -28,6 +30,27 @@ class Reasoning(NamedTuple):
     is_open: bool
     # What opens the answer of a reply that does not reason.
     bypass: str
+
+
+def reasoning_before(
+    core: Core, reply_format: ReplyFormat | None, is_open: bool
+) -> Reasoning | None:
+    markers = reply_format.reasoning_markers if reply_format else None
+    if markers is None and is_open:
+        raise InvalidInput(
+            "in_reasoning needs a reply_format that has reasoning. Pass the prompt's.",
+            param="reply_format",
+        )
+    if markers is None:
+        return None
+    opener, closer = markers
+    first = max(filter(opener.startswith, core.added_ids), key=len, default="")
+    # Families share formats. A member that has no token for the opener does not reason unasked.
+    if not (first or is_open):
+        return None
+    # Where one token opens both the reasoning and the answer, a reply can begin with either.
+    bypass = closer[closer.rindex(first) :] if first and first in closer[1:] else ""
+    return Reasoning(opener, closer, is_open, bypass)
 
 
 def checked_source(kind: Kind, given: Any) -> Any:

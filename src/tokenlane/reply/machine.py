@@ -1,6 +1,5 @@
 """A format, compiled for one tokenizer: a scanner for each mode that `rules.py` lists."""
 
-from dataclasses import replace
 from functools import lru_cache
 from weakref import WeakKeyDictionary
 
@@ -10,7 +9,7 @@ from tokenlane.reply.formats.detect import detect
 from tokenlane.reply.formats.format import ReplyFormat
 from tokenlane.reply.formats.patterns import split, tag_prefix, words
 from tokenlane.reply.rules import FALLS_TO, Mode, Rules, rules_for
-from tokenlane.reply.scanner import Rule, Scanner, StandIns
+from tokenlane.reply.scanner import Scanner, StandIns
 from tokenlane.tokenizer.core import Core
 
 _PLAIN = ReplyFormat("plain")
@@ -32,9 +31,7 @@ class _Scanners(dict[Mode, Scanner]):
 class Machine:
     """Never changes, so all the streams of a tokenizer and a format share one."""
 
-    def __init__(
-        self, stand_ins: StandIns, reply_format: ReplyFormat, parse_tools: bool, json_list: bool
-    ) -> None:
+    def __init__(self, stand_ins: StandIns, reply_format: ReplyFormat, parse_tools: bool) -> None:
         self.format = reply_format
         self.stand_ins = stand_ins
         self.parse_tools = parse_tools
@@ -46,13 +43,7 @@ class Machine:
             for call in reply_format.calls
             if "{skip}" in call
         }
-        rules = rules_for(reply_format, stand_ins, parse_tools)
-        # The machine that takes over if the reply opens with a JSON list of calls.
-        self.json_list: Machine | None = None
-        if json_list:
-            self.json_list = Machine(stand_ins, _as_json_list(reply_format), True, False)
-            rules["opening"].append(Rule("json_list", " [ {", "call"))
-        self.scanners = _Scanners(rules, stand_ins)
+        self.scanners = _Scanners(rules_for(reply_format, stand_ins, parse_tools), stand_ins)
 
 
 class Machines:
@@ -67,24 +58,19 @@ class Machines:
         }
 
         @lru_cache(MAX_MACHINES)
-        def build(reply_format: ReplyFormat, parse_tools: bool, json_list: bool) -> Machine:
+        def build(reply_format: ReplyFormat, parse_tools: bool) -> Machine:
             stand_ins = StandIns(tokens, _markers(reply_format, parse_tools))
-            return Machine(stand_ins, reply_format, parse_tools, json_list)
+            return Machine(stand_ins, reply_format, parse_tools)
 
         self._build = build
 
-    def get(
-        self, reply_format: ReplyFormat | None, parse_tools: bool, json_list: bool = False
-    ) -> Machine:
+    def get(self, reply_format: ReplyFormat | None, parse_tools: bool) -> Machine:
         """With no format, the model's own is used."""
         own, fault = self._own[parse_tools]
         form = reply_format or own
-        json_list = json_list and parse_tools
-        if json_list and not (form and form.calls):
-            return self._build(_as_json_list(form or _PLAIN), True, False)
         if fault and (form is None or (parse_tools and not form.calls)):
             raise InvalidInput(fault, param="reply_format")
-        return self._build(form or _PLAIN, parse_tools, json_list)
+        return self._build(form or _PLAIN, parse_tools)
 
 
 _MACHINES: WeakKeyDictionary[Core, Machines] = WeakKeyDictionary()
@@ -92,18 +78,6 @@ _MACHINES: WeakKeyDictionary[Core, Machines] = WeakKeyDictionary()
 
 def machines_of(core: Core) -> Machines:
     return _MACHINES.get(core) or _MACHINES.setdefault(core, Machines(core))
-
-
-def _as_json_list(form: ReplyFormat) -> ReplyFormat:
-    """The same reasoning and ends, with calls as `[{"name": ..., "arguments": ...}]`."""
-    return replace(
-        form,
-        call_lists="^[{calls}]",
-        calls="{call}",
-        separator=",",
-        name_keys="name",
-        argument_keys="arguments",
-    )
 
 
 def _tags(form: ReplyFormat, stand_ins: StandIns) -> Tags | None:

@@ -14,12 +14,12 @@ from typing import Any, Literal
 from tokenlane.reply.arguments.elements import Elements
 from tokenlane.reply.arguments.json_text import Envelope, JsonValue, Wrapper
 from tokenlane.reply.arguments.loose import Loose
-from tokenlane.reply.arguments.schema import DeclaredTools
 from tokenlane.reply.arguments.value import Value
 from tokenlane.reply.machine import Machine
 from tokenlane.reply.parser_state import Body, ParserState, Unnamed, holds, key_of, ungarbled
 from tokenlane.reply.rules import FALLS_TO
 from tokenlane.reply.scanner import SPACES, Marker, Rule
+from tokenlane.tools import DeclaredTools
 
 # A call begins with an "id" piece and a "name" piece. The text of a piece is raw.
 Kind = Literal["content", "reasoning", "id", "name", "arguments"]
@@ -85,9 +85,6 @@ class Parser:
     def go_to(self, state: ParserState) -> bool:
         """Take over a state from outside, and say whether this parser can go on from it."""
         self.state = state
-        if state.in_json_list and not self.machine.json_list:
-            return False
-        self._read_as_json_list(state.in_json_list)
         if isinstance(state.body, Elements) and not self.machine.tags:
             return False
         if state.mode == "body":
@@ -185,9 +182,7 @@ class Parser:
 
     def _act(self, marker: Marker, match: re.Match[str]) -> None:
         state = self.state
-        if marker.action == "json_list":
-            self._read_as_json_list(True)
-        if marker.action in ("call", "json_list"):
+        if marker.action == "call":
             if state.value:
                 self._end_unclosed_value()
             self._end_call()
@@ -224,12 +219,6 @@ class Parser:
             case "close" | "leave":
                 self._end_call()
                 state.mode, state.padding = "between" if marker.action == "close" else "after", " "
-
-    def _read_as_json_list(self, is_list: bool) -> None:
-        machine = self.machine.json_list if is_list and self.machine.json_list else self.machine
-        self._scanners = machine.scanners
-        self._format = machine.format
-        self.state.in_json_list = is_list
 
     def _begin_call(self, marker: Marker, match: re.Match[str]) -> None:
         state = self.state
@@ -273,7 +262,6 @@ class Parser:
         state = self.state
         state.mode = "reasoning" if state.in_reasoning else "content"
         state.unnamed = state.body = None
-        self._read_as_json_list(False)
         self._emit("".join(unnamed.text))
 
     def _read(self, body: Body, text: str) -> str:

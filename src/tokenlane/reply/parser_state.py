@@ -8,10 +8,10 @@ import msgspec
 from tokenlane.reply.arguments.elements import Elements
 from tokenlane.reply.arguments.json_text import Envelope, JsonValue, Wrapper
 from tokenlane.reply.arguments.loose import Loose, Short
-from tokenlane.reply.arguments.schema import DeclaredTools
 from tokenlane.reply.arguments.value import Value
 from tokenlane.reply.rules import Mode
 from tokenlane.reply.scanner import Rule
+from tokenlane.tools import DeclaredTools
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**32)]
 # A reader of all the arguments of a call.
@@ -35,8 +35,6 @@ class ParserState(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True
     padding: Short = ""
     # How many characters of the held text are the prompt's, and so are never sent.
     borrowed: Count = 0
-    # Whether the calls come as a JSON list, and not in the format's own way.
-    in_json_list: bool = False
     # The open call.
     name: str = ""
     has_arguments: bool = False

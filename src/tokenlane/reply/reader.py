@@ -5,9 +5,10 @@ from collections.abc import Iterable, Sequence
 from msgspec import Struct
 
 from tokenlane.errors import InvalidInput
-from tokenlane.prompt import Prompt, tools_of
+from tokenlane.prompt import Prompt, tools_of, with_format
 from tokenlane.reply.detokenizer import Reason, Stops, Stream
 from tokenlane.reply.events import Blocks, Delta, Event, Finish, Transcript
+from tokenlane.reply.formats.format import ReplyFormat, as_json_list
 from tokenlane.reply.formats.table import FORMATS
 from tokenlane.reply.machine import Machine, machines_of
 from tokenlane.reply.parser import Kind, Parser
@@ -23,8 +24,6 @@ class ReplyRules(Struct, frozen=True, kw_only=True):
     parse_tools: bool | None = None
     # Whether stop strings see all that the model writes, and not only content.
     stop_anywhere: bool = False
-    # Whether calls may also come as a JSON list, which is how some engines are made to call.
-    json_list: bool = False
     # Whether the reply ends as soon as anything follows its first call.
     single_call: bool = False
     include_reasoning: bool = True
@@ -77,6 +76,10 @@ class ReplyReader(Stream):
         # The ids of reasoning that has ended, and how many ids came before the open reasoning.
         self._reasoning_tokens = 0
         self._reasoning_since = 0 if self.in_reasoning else None
+
+    @property
+    def reply_format(self) -> ReplyFormat:
+        return self.parser.machine.format
 
     @property
     def in_reasoning(self) -> bool:
@@ -259,6 +262,11 @@ def format_end_ids(core: Core, ends: Iterable[str]) -> set[int]:
     return {core.added_ids[end] for end in ends if end in core.added_ids}
 
 
+def ends_in_reasoning(core: Core, prompt: Prompt) -> bool:
+    """Whether the prompt has opened the reply's reasoning."""
+    return ReplyReader(core, prompt, Stops(), ReplyRules(parse_tools=False)).in_reasoning
+
+
 def _machine_for(core: Core, prompt: Prompt, rules: ReplyRules) -> Machine:
     if not isinstance(prompt, Prompt):
         raise InvalidInput(
@@ -267,7 +275,7 @@ def _machine_for(core: Core, prompt: Prompt, rules: ReplyRules) -> Machine:
             param="prompt",
         )
     parse_tools = bool(tools_of(prompt) if rules.parse_tools is None else rules.parse_tools)
-    machine = machines_of(core).get(prompt.reply_format, parse_tools, rules.json_list)
+    machine = machines_of(core).get(prompt.reply_format, parse_tools)
     if parse_tools and not machine.format.calls:
         names = ", ".join(sorted(name for name, known in FORMATS.items() if known.calls))
         raise InvalidInput(
@@ -280,9 +288,11 @@ def _machine_for(core: Core, prompt: Prompt, rules: ReplyRules) -> Machine:
 
 
 def called_names(core: Core, prompt: Prompt, sampled: list[int]) -> set[str]:
+    """The tools that a whole reply calls. A forced one may have been sampled as a JSON list."""
     # The caller may have sampled with any stops, so nothing ends the reply early here.
     stops = Stops(min_tokens=len(sampled))
-    rules = ReplyRules(parse_tools=True, json_list=True)
-    reader = ReplyReader(core, prompt, stops, rules)
-    transcript = Transcript(reader.read(sampled) + reader.end("stop"))
-    return {call.block.name for call in transcript.calls}
+    for each in (prompt, with_format(prompt, as_json_list(prompt.reply_format))):
+        reader = ReplyReader(core, each, stops, ReplyRules(parse_tools=True))
+        if calls := Transcript(reader.read(sampled) + reader.end("stop")).calls:
+            return {call.block.name for call in calls}
+    return set()

@@ -70,7 +70,6 @@ Action = Literal[
     "answer",
     "drop",
     "call",
-    "json_list",
     "close",
     "leave",
     "pair",

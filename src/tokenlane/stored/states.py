@@ -9,7 +9,7 @@ when that format's row is edited.
 
 import json
 import zlib
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -22,13 +22,18 @@ from tokenlane.reply.reader import ReplyReader
 from tokenlane.reply.scanner import CODES
 from tokenlane.stored import states_v1
 
+# The format in which a stream reads calls. Up to version 2, a reply under a grammar was read in
+# either one. Such a stream goes on in that way until its text shows which it is.
+Calls = Literal["own", "json_list", "either"]
+_BEFORE_THE_ANSWER = ("opening", "thinking", "reasoning")
+
 
 class _Saved(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     # A checksum of what gives the state its meaning.
     setup: int
     token_count: Count
-    # Version 2 changed only how a parser is saved, so the state of plain text is still 1.
-    version: Literal[1, 2] = 1
+    # Later versions changed only how a parser is saved, so the state of plain text is still 1.
+    version: Literal[1, 2, 3] = 1
     pending: Annotated[bytes, msgspec.Meta(max_length=3)] = b""
     borrowed: bool = False
     at_start: bool = False
@@ -37,11 +42,12 @@ class _Saved(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     parser: ParserState | None = None
     unparsed: Short = ""
     call_count: Count = 0
+    calls: Calls = "own"
     # The token id behind each stand-in's code.
     stand_ins: dict[int, Count] = {}
 
 
-def save(stream: Detokenizer | ReplyReader) -> str:
+def save(stream: Detokenizer | ReplyReader, calls: Calls = "own") -> str:
     """Call it after the events have been taken. The text is ASCII."""
     decoder = stream._decoder
     saved = _Saved(
@@ -54,7 +60,8 @@ def save(stream: Detokenizer | ReplyReader) -> str:
         finish_reason=stream.finish_reason,  # type: ignore[arg-type]
     )
     if isinstance(stream, ReplyReader):
-        saved.version = 2
+        saved.version = 3
+        saved.calls = calls
         saved.parser = stream.parser.state
         saved.unparsed = stream.unparsed
         saved.call_count = stream.blocks.call_count
@@ -62,6 +69,23 @@ def save(stream: Detokenizer | ReplyReader) -> str:
         by_id = stream.parser.machine.stand_ins.by_id
         saved.stand_ins = {ord(char): token_id for token_id, char in by_id.items() if char in raw}
     return _to_json(saved, ensure_ascii=True)
+
+
+def calls_of(state: str) -> Calls:
+    return _from_json(state).calls
+
+
+def goes_on_as_list(trial: ReplyReader, state: str, ids: list[int]) -> bool:
+    """For a state of "either" format: whether a new reader of JSON lists must take these ids."""
+    resume(trial, state)
+    trial.read(ids)
+    found = trial.parser.state
+    may_be_list = found.unnamed or (found.mode == "opening" and "[" in found.held)
+    return bool(trial.blocks.call_count or may_be_list)
+
+
+def is_undecided(reader: ReplyReader) -> bool:
+    return reader.parser.state.mode in _BEFORE_THE_ANSWER and not reader.blocks.call_count
 
 
 def resume(stream: Detokenizer | ReplyReader, state: str) -> None:
@@ -124,11 +148,22 @@ def _from_json(state: str) -> _Saved:
         fields = json.loads(state)
         if type(fields) is dict and type(fields.get("stand_ins")) is dict:
             fields["stand_ins"] = {int(code): i for code, i in fields["stand_ins"].items()}
+        if type(fields) is dict and fields.get("version", 1) in (1, 2):
+            fields["calls"] = _old_calls(fields)
         saved = msgspec.convert(fields, _Saved)
         saved.held.encode()
     except (ValueError, RecursionError, msgspec.ValidationError):
         raise _refusal("is damaged") from None
     return saved
+
+
+def _old_calls(fields: dict[str, Any]) -> Calls:
+    parser = fields.get("parser")
+    if type(parser) is not dict:
+        return "own"
+    if parser.pop("in_json_list", False):
+        return "json_list"
+    return "either" if parser.get("mode", "opening") in _BEFORE_THE_ANSWER else "own"
 
 
 def _checksum(stream: Detokenizer | ReplyReader, format_text: str | None = None) -> int:

@@ -5,10 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tokenlane.chat.templates.probe import Message
-
-# The keywords of JSON Schema under which there are more schemas.
-_SCHEMAS_BY_NAME = ("properties", "$defs", "definitions")
-_INNER_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+from tokenlane.schemas import places, subschemas
 
 
 def simpler_forms(tools: list[Message]) -> Iterator[list[Message]]:
@@ -36,23 +33,13 @@ def _described(item: Any) -> Any:
 
 
 def _with_each_schema(tool: Message, change: Callable[[Message], Message]) -> Message:
-    def walk(schema: object) -> object:
-        if isinstance(schema, list):
-            return list(map(walk, schema))
-        if schema is True:  # JSON Schema's way to allow any value.
-            schema = {}
-        if not isinstance(schema, dict):
-            return schema
-        changed = dict(change(schema))
-        for key, value in changed.items():
-            if key in _SCHEMAS_BY_NAME and isinstance(value, dict):
-                changed[key] = {name: walk(item) for name, item in value.items()}
-            elif key in _INNER_SCHEMAS:
-                changed[key] = walk(value)
-        return changed
-
-    function = tool["function"]
-    return tool | {"function": function | {"parameters": walk(function["parameters"])}}
+    parameters = json.loads(json.dumps(tool["function"]["parameters"]))
+    for schema in subschemas(parameters):
+        schema.update(change(schema))
+        for container, key, _ in places(schema):
+            if container[key] is True:  # JSON Schema's way to allow any value.
+                container[key] = {}
+    return tool | {"function": tool["function"] | {"parameters": parameters}}
 
 
 def _default_as_text(schema: Message) -> Message:

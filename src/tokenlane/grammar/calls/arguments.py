@@ -33,9 +33,9 @@ from tokenlane.grammar.calls.values import (
     tag_key,
     unlisted_key,
 )
-from tokenlane.grammar.enforceable import Schema
 from tokenlane.reply.formats.format import ReplyFormat
 from tokenlane.reply.formats.patterns import AT_START, SLOT, Pattern, split
+from tokenlane.schemas import Schema
 
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 

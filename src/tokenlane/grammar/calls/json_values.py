@@ -19,7 +19,7 @@ from tokenlane.grammar.calls.tree import (
     sequence,
 )
 from tokenlane.grammar.calls.values import STRING_CHARS, Values, string_shape
-from tokenlane.grammar.enforceable import Schema
+from tokenlane.schemas import Schema
 
 _LARGEST = 10**19 - 1
 _NATURAL = r"(0|[1-9]\d{0,18})"

@@ -25,9 +25,9 @@ from tokenlane.grammar.calls.tree import (
     other_start,
     sequence,
 )
-from tokenlane.grammar.enforceable import Schema
 from tokenlane.reply.formats.format import ReplyFormat
 from tokenlane.reply.formats.patterns import AT_START, SLOT, split, words
+from tokenlane.schemas import Schema
 
 _NAME = re.compile(r"[\w./:\-]{1,128}")
 _CALL_ID = Rule(Lexeme(regex(r"[\w-]{1,40}")))

@@ -1,10 +1,9 @@
 """A JSON schema, as alternatives that each have one type or one value."""
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tokenlane.grammar.calls.tree import Inexpressible
-from tokenlane.grammar.enforceable import Schema, resolved, subschemas
+from tokenlane.schemas import Schema, conditions, subschemas
 
 _TYPES = ("string", "number", "boolean", "null", "array", "object")
 # These hold for the values that have a type, wherever in a union they are written.
@@ -68,27 +67,19 @@ def standalone(schema: Any, root: Schema) -> Schema:
 
 
 def _without_unions(schema: Any, root: Schema, depth: int) -> list[Schema]:
+    if schema is None:
+        raise Inexpressible("one of its references is no JSON pointer")
     if not isinstance(schema, dict):
         return [{}] if schema else []
     if not depth:
         raise Inexpressible("its unions and references are nested too deeply")
     found = [{key: value for key, value in schema.items() if key in _CONSTRAINTS}]
-    for branches in _conditions(schema, root):
+    for branches in conditions(schema, root):
         ways = [way for branch in branches for way in _without_unions(branch, root, depth - 1)]
         found = [_both(first, second) for first in found for second in ways]
         if len(found) > _MAX_SHAPES:
             raise Inexpressible(f"it has over {_MAX_SHAPES} alternatives")
     return found
-
-
-def _conditions(schema: Schema, root: Schema) -> Iterator[list[Any]]:
-    """A value must fit one schema of each list."""
-    if "$ref" in schema:
-        if (target := resolved(schema, root)) is None:
-            raise Inexpressible(f"its reference {schema['$ref']!r:.60} is no JSON pointer")
-        yield [target]
-    yield from ([part] for part in schema.get("allOf", ()))
-    yield from (schema[key] for key in ("anyOf", "oneOf") if key in schema)
 
 
 def _both(first: Schema, second: Schema) -> Schema:

@@ -27,9 +27,9 @@ from tokenlane.grammar.calls.tree import (
     separated,
     sequence,
 )
-from tokenlane.grammar.enforceable import Schema
 from tokenlane.reply.formats.format import ReplyFormat
 from tokenlane.reply.formats.patterns import LIST_ITEM, tag_prefix
+from tokenlane.schemas import Schema
 
 # A key that is not quoted has none of the characters that could end it.
 BARE_KEY_CHARS = ANY_CHAR.without(CONTROLS).without(" \"'\\<>()[]{},:=")

@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 import msgspec
 
 from tokenlane.reply.arguments.loose import Loose, escape
-from tokenlane.reply.arguments.schema import type_name
+from tokenlane.tools import type_name
 
 # A value that may not be a string is kept until it ends or passes this length. So a short one
 # that fails to parse can still become a string, and a long one still streams.

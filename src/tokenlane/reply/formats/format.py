@@ -1,7 +1,7 @@
 """`ReplyFormat`: how one model family writes reasoning and tool calls."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import NoReturn
 
 from tokenlane import stored
@@ -101,6 +101,18 @@ class ReplyFormat:
         for start in [split(outer).head for outer in self.call_lists] or [head]:
             if not (start.startswith(AT_START) or _begins_with_marker(start)):
                 _refuse(f'{start!r} must begin with a marker, or with "^" for the reply\'s start')
+
+
+def as_json_list(form: ReplyFormat | None) -> ReplyFormat:
+    """The same reasoning and ends, with calls as `[{"name": ..., "arguments": ...}]`."""
+    return replace(
+        form or ReplyFormat("plain"),
+        call_lists="^[{calls}]",
+        calls="{call}",
+        separator=",",
+        name_keys="name",
+        argument_keys="arguments",
+    )
 
 
 def _begins_with_marker(pattern: str) -> bool:

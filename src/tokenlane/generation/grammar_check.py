@@ -4,76 +4,70 @@ With a reasoning parser, vLLM and SGLang put a grammar off until they see reason
 model does not reason, that is never, and free text would pass for structured output.
 """
 
+from collections.abc import Callable
 from contextlib import aclosing
+from dataclasses import replace
 from functools import lru_cache
 
-from tokenlane.engines.engine import Steps
-from tokenlane.engines.resume import first_ids
+from tokenlane.engines.engine import Sampling, Steps, first_ids
 from tokenlane.errors import EngineError
-from tokenlane.grammar.matcher import Matcher, own_calls_of, reasoning_of
-from tokenlane.prompt import Prompt, tools_of
-from tokenlane.reply.detokenizer import Stops
-from tokenlane.reply.events import CONTENT, Delta, Finish
-from tokenlane.reply.reader import ReplyReader, ReplyRules
+from tokenlane.grammar.matcher import Matcher
+from tokenlane.prompt import Prompt
 from tokenlane.tokenizer.core import Core
 
 # Engines allow any whitespace between the parts of JSON, and a model can get lost in it.
 MAX_WHITESPACE = 128
-# Two forms of a call differ within so many ids.
-_OPENING_IDS = 3
 _QUOTE, _BACKSLASH, _SLASH, _U, _DELETE, _X = b'"\\/u\x7fx'
 # llguidance's JSON has neither the escape of a slash nor a raw DEL. These do as well.
 _JSON_EQUALS = {_SLASH: _BACKSLASH, _DELETE: _X}
 
 
-async def held_to_grammar(
-    steps: Steps, prompt: Prompt, grammar: Matcher, core: Core, engine: str
+async def checked(
+    generate: Callable[[Prompt, Sampling], Steps],
+    core: Core,
+    holds_calls: bool,
+    prompt: Prompt,
+    sampling: Sampling,
 ) -> Steps:
-    """The steps up to the first id that the grammar forbids, which is an error."""
-    async with aclosing(steps):
-        checker = _Checker(prompt, grammar, core)
+    """The steps up to the first id that the grammar forbids, which is an error.
+
+    `holds_calls` says that the grammar is for calls in the model's own format.
+    """
+    checker = None
+    if grammar := sampling.grammar:
+        checker = _Checker(grammar.copy(), core, sampling.stop_ids, holds_calls)
+        # An engine may move its matcher along, and a reply may ask it more than once.
+        sampling = replace(sampling, grammar=grammar.copy())
+    async with aclosing(generate(prompt, sampling)) as steps:
         async for step in steps:
             for count, token_id in enumerate(step.ids):
-                if fault := checker.fault(token_id):
+                if checker and (fault := checker.fault(token_id)):
                     if count:
                         yield first_ids(step, count)
-                    raise EngineError(f"{engine} did not keep to the grammar: {fault}")
+                    raise EngineError(f"The engine did not keep to the grammar: {fault}")
             yield step
 
 
 class _Checker:
-    def __init__(self, prompt: Prompt, grammar: Matcher, core: Core) -> None:
+    def __init__(
+        self, matcher: Matcher, core: Core, stop_ids: frozenset[int], holds_calls: bool
+    ) -> None:
+        self._matcher = matcher
         self._core = core
-        own_calls = own_calls_of(grammar)
-        may_be_list = tools_of(prompt) and not (own_calls and own_calls.as_list is None)
-        self._calls = _CallWatch(prompt, core) if may_be_list else None
-        self._holds_own_calls = own_calls is not None
-        self._count = 0
-        self._is_in_other_form = False
-        self._matcher = grammar.copy()
-        self._json = _CompactJson() if grammar.kind == "json_schema" else None
-        # The engine is sent the grammar of the answer alone, once any reasoning is over.
-        reasoning = reasoning_of(grammar)
-        if reasoning and reasoning.is_open:
-            for token_id in core.encode(reasoning.closer):
-                self._matcher.accept(token_id)
+        self._stop_ids = stop_ids
+        self._holds_calls = holds_calls
+        self._json = _CompactJson() if matcher.kind == "json_schema" else None
 
     def fault(self, token_id: int) -> str | None:
-        self._count += 1
-        has_only_calls = self._calls and self._calls.read(token_id)
-        if not self._is_in_other_form and self._accepts(token_id):
+        if self._accepts(token_id) or (token_id in self._stop_ids and self._matcher.is_complete):
             if self._json and self._json.whitespace > MAX_WHITESPACE:
                 return (
                     f"it wrote over {MAX_WHITESPACE} characters of whitespace in a row. Start it "
                     "with free whitespace in JSON turned off."
                 )
             return None
-        # Calls are read in the model's own format and as a JSON list, whichever was asked for.
-        if has_only_calls and (self._is_in_other_form or self._count <= _OPENING_IDS):
-            self._is_in_other_form = True
-            return None
         spelling = self._core.spelling(token_id)
-        if self._holds_own_calls:
+        if self._holds_calls:
             return (
                 f"it wrote {spelling!r}, which does not fit the tools. It may not enforce a "
                 "keyword of their schemas, or run with a reasoning parser."
@@ -93,22 +87,8 @@ class _Checker:
 
     def _accepts_byte(self, byte: int) -> bool:
         byte_ids = _byte_ids(self._core)
-        tried = (byte, _JSON_EQUALS.get(byte, byte)) if self._holds_own_calls else (byte,)
+        tried = (byte, _JSON_EQUALS.get(byte, byte)) if self._holds_calls else (byte,)
         return any(each in byte_ids and self._matcher.accept(byte_ids[each]) for each in tried)
-
-
-class _CallWatch:
-    def __init__(self, prompt: Prompt, core: Core) -> None:
-        self._reader = ReplyReader(core, prompt, Stops(), ReplyRules(json_list=True))
-        self._has_only_calls = True
-
-    def read(self, token_id: int) -> bool:
-        """Whether the reply, with this id, can still be calls and no content."""
-        for event in self._reader.read([token_id]):
-            is_content = type(event) is Delta and event.block == CONTENT and event.text.strip()
-            if is_content or (type(event) is Finish and event.reason != "tool_calls"):
-                self._has_only_calls = False
-        return self._has_only_calls
 
 
 class _CompactJson:

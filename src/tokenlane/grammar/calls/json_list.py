@@ -1,0 +1,67 @@
+"""Calls as a JSON list of names and arguments, under a JSON schema."""
+
+from collections.abc import Mapping
+from copy import deepcopy
+
+from tokenlane.grammar.calls.shapes import shapes
+from tokenlane.grammar.calls.tree import Inexpressible
+from tokenlane.grammar.refusals import Unsupported
+from tokenlane.schemas import Schema, move_under, subschemas
+
+# In a JSON schema an engine may enforce these, and inside a structural tag it would skip them.
+_SKIPPED = ("multipleOf", "patternProperties", "minProperties", "maxProperties")
+
+
+def list_schema(tools: Mapping[str, Schema], answer: Schema | None, *, single: bool) -> Schema:
+    """A schema for a list of calls to the tools, or else for the `answer`, if there is one."""
+    definitions = {f"tool{index}": schema for index, schema in enumerate(tools.values())}
+    calls = [_call(name, key) for name, key in zip(tools, definitions, strict=True)]
+    schema: Schema = {"type": "array", "items": {"anyOf": calls}, "minItems": 1}
+    if single:
+        schema["maxItems"] = 1
+    if answer is not None:
+        _check_gives_objects(answer)
+        definitions["answer"] = answer
+        schema = {"anyOf": [schema, {"$ref": "#/$defs/answer"}]}
+    definitions = {key: deepcopy(inner) for key, inner in definitions.items()}
+    for key, inner in definitions.items():
+        move_under(inner, key)
+    return schema | {"$defs": definitions}
+
+
+def suits_a_structural_tag(schema: Schema) -> bool:
+    return not any(map(_has_skipped_keyword, subschemas(schema)))
+
+
+def _call(name: str, key: str) -> Schema:
+    return {
+        "type": "object",
+        "properties": {"name": {"const": name}, "arguments": {"$ref": f"#/$defs/{key}"}},
+        "required": ["name", "arguments"],
+        "additionalProperties": False,
+    }
+
+
+def _check_gives_objects(answer: Schema) -> None:
+    """An array could not be told from a list of calls."""
+    try:
+        gives_objects = answer.get("type") == "object" or all(
+            shape.get("type") == "object" for shape in shapes(answer, answer)
+        )
+    except Inexpressible:
+        gives_objects = False
+    if not gives_objects:
+        raise Unsupported(
+            'Beside tools, structured output must be a schema of the type "object". Use one, or '
+            'set tool_choice to "none".',
+            param="tool_choice",
+        )
+
+
+def _has_skipped_keyword(schema: Schema) -> bool:
+    has_length = "minLength" in schema or "maxLength" in schema
+    return (
+        any(keyword in schema for keyword in _SKIPPED)
+        or len(schema.get("allOf", ())) > 1
+        or (has_length and ("pattern" in schema or "format" in schema))
+    )

@@ -1,0 +1,172 @@
+"""Which grammar each kind of engine is given for tool calls."""
+
+import json
+
+import jsonschema
+import openai
+import pytest
+
+from tests.engines.replay import events
+from tests.engines.serving import QUESTION, Front, replayed
+from tests.engines.test_routes import CALL, CLOCK, NO_THINKING, WEATHER
+from tests.serving import serve
+from tests.support import folder, load
+from tokenlane import EngineError, Step
+from tokenlane.engines.table import make_engine
+
+OWN_CALL = f"<tool_call>\n{CALL}\n</tool_call>"
+WRONG_CALL = OWN_CALL.replace("Oslo", "Rome")
+STRICT = {"type": "function", "function": WEATHER["function"] | {"strict": True}}
+REFUSAL = [400, b'{"error": {"message": "Unknown grammar."}}']
+
+
+@pytest.fixture(scope="module")
+def _vllm():
+    with replayed("qwen3") as running:
+        yield running
+
+
+@pytest.fixture
+def vllm(_vllm):
+    _vllm.engine.bodies.clear()
+    return _vllm
+
+
+def sent_tag(front):
+    return front.engine.bodies[-1]["structured_outputs"]["structural_tag"]
+
+
+def city_of(reply):
+    return json.loads(reply.choices[0].message.tool_calls[0].function.arguments)["city"]
+
+
+@pytest.mark.parametrize("tool_choice", ["required", WEATHER])
+def test_a_forced_call_goes_as_a_structural_tag_and_render_gives_the_same(vllm, tool_choice):
+    vllm.engine.says(OWN_CALL)
+    options = {"tools": [CLOCK, WEATHER], "tool_choice": tool_choice, **NO_THINKING}
+    assert city_of(vllm.chat(**options)) == "Oslo"
+    assert ("clock" in sent_tag(vllm)) == (tool_choice == "required")
+    body = {"messages": QUESTION, **options}
+    rendered = vllm.server.post("/v1/chat/completions/render", json=body).json()
+    assert rendered["sampling_params"]["structured_outputs"]["structural_tag"] == sent_tag(vllm)
+
+
+def test_only_a_strict_tool_puts_a_free_reply_under_a_grammar(vllm):
+    vllm.engine.says(WRONG_CALL)
+    assert city_of(vllm.chat(tools=[WEATHER])) == "Rome"
+    assert "structured_outputs" not in vllm.engine.bodies[-1]
+
+    vllm.engine.says(f"<think>Hm.</think>One moment.\n{OWN_CALL}")
+    reply = vllm.chat(tools=[STRICT])
+    assert (reply.choices[0].message.content, city_of(reply)) == ("One moment.", "Oslo")
+    assert "Lima" in sent_tag(vllm)
+    assert len(vllm.engine.bodies) == 2
+
+
+def test_a_tool_that_is_not_strict_keeps_free_arguments_beside_one_that_is(vllm):
+    vllm.engine.says(WRONG_CALL)
+    strict_clock = {"type": "function", "function": {"name": "clock", "strict": True}}
+    assert city_of(vllm.chat(tools=[strict_clock, WEATHER])) == "Rome"
+
+
+def test_an_engine_that_refuses_the_grammar_is_not_asked_again(vllm):
+    vllm.engine.script = lambda body: REFUSAL
+    with pytest.raises(openai.BadRequestError, match="Unknown grammar"):
+        vllm.chat(tools=[WEATHER], tool_choice="required", **NO_THINKING)
+    assert len(vllm.engine.bodies) == 1
+
+
+def test_a_call_in_another_form_than_the_one_asked_for_is_an_error(front):
+    front.engine.says(f"[{CALL}]")
+    with pytest.raises(openai.InternalServerError, match="does not fit the tools"):
+        front.chat(tools=[WEATHER], tool_choice="required", **NO_THINKING)
+
+
+def test_a_strict_call_that_the_engine_did_not_hold_is_an_error(front):
+    front.engine.says(OWN_CALL)
+    assert city_of(front.chat(tools=[STRICT])) == "Oslo"
+    front.engine.says(WRONG_CALL)
+    with pytest.raises(openai.InternalServerError, match="does not fit the tools"):
+        front.chat(tools=[STRICT])
+
+
+@pytest.mark.parametrize("option", ["ignore_eos", "continue_final_message"])
+def test_a_strict_tool_is_refused_beside_what_would_undo_it(vllm, option):
+    chat = [*QUESTION, {"role": "assistant", "content": "Well,"}]
+    with pytest.raises(openai.BadRequestError, match=option):
+        vllm.chat(chat, tools=[STRICT], **{option: True})
+
+
+def test_a_keyword_that_a_tag_would_skip_keeps_the_json_list(vllm):
+    parameters = {"properties": {"n": {"type": "integer", "multipleOf": 5}}}
+    tool = {"type": "function", "function": {"name": "count", "parameters": parameters}}
+    vllm.engine.says('[{"name": "count", "arguments": {"n": 10}}]')
+    vllm.chat(tools=[tool], tool_choice="required", **NO_THINKING)
+    schema = vllm.engine.bodies[-1]["structured_outputs"]["json"]
+    fits = jsonschema.Draft202012Validator(schema).is_valid
+    assert fits([{"name": "count", "arguments": {"n": 10}}])
+    assert not any(map(fits, [[], [{"name": "count", "arguments": {"n": 11}}]]))
+
+
+def test_gpt_oss_makes_a_forced_call_in_a_message_after_its_reasoning():
+    tok = load("gpt-oss")
+    thought = "<|channel|>analysis<|message|>Hm.<|end|>"
+    call = "<|start|>assistant<|channel|>commentary to=functions.weather <|constrain|>json"
+    call += '<|message|>{"city":"Oslo"}<|call|>'
+    with replayed("gpt-oss") as front:
+        front.engine.script = lambda body: events(
+            tok.encode(call if "structured_outputs" in body else thought)
+        )
+        reply = front.chat(tools=[WEATHER], tool_choice="required")
+        assert (reply.choices[0].message.reasoning, city_of(reply)) == ("Hm.", "Oslo")
+        assert tok.decode(front.engine.bodies[-1]["prompt"]).endswith(thought)
+
+
+class Obedient:
+    """It says the first of its replies that the grammar allows."""
+
+    async def start(self, tokenizer):
+        self.tokenizer = tokenizer
+
+    async def generate(self, prompt, sampling):
+        for text in (WRONG_CALL, OWN_CALL, f"[{CALL}]"):
+            ids = self.tokenizer.encode(f"{text}<|im_end|>")
+            if not sampling.grammar or all(map(sampling.grammar.copy().accept, ids)):
+                yield Step(ids, finish_reason="stop")
+                return
+
+    async def close(self):
+        pass
+
+
+class TakesSchemas(Obedient):
+    call_grammar = "json_schema"
+
+
+class Misspelled(Obedient):
+    call_grammar = "ebnf"
+
+
+def forced_text(front):
+    options = {"tool_choice": "required", "return_token_ids": True, **NO_THINKING}
+    reply = front.chat(tools=[WEATHER], **options)
+    assert city_of(reply) == "Oslo"
+    return load("qwen3").decode(reply.choices[0].token_ids[:-1])
+
+
+def test_a_users_engine_gets_grammars_in_the_models_own_format():
+    with serve(folder("qwen3"), "--engine", f"{__name__}:Obedient") as server:
+        assert forced_text(Front(server)) == OWN_CALL
+        assert city_of(Front(server).chat(tools=[STRICT])) == "Oslo"
+
+
+def test_an_engine_that_takes_only_schemas_gets_the_json_list():
+    with serve(folder("qwen3"), "--engine", f"{__name__}:TakesSchemas") as server:
+        assert forced_text(Front(server)) == f"[{CALL}]"
+        with pytest.raises(openai.BadRequestError, match="only if the reply must call"):
+            Front(server).chat(tools=[STRICT])
+
+
+def test_an_unknown_notation_is_refused_at_the_start():
+    with pytest.raises(EngineError, match="call_grammar must be one of: lark"):
+        make_engine(f"{__name__}:Misspelled", None, None, "m", None)
