@@ -10,6 +10,16 @@ from tokenlane.schemas import Schema, reached
 Tool = dict[str, Any]
 # "none", "auto", "required", or `{"function": {"name": ...}}`.
 ToolChoice = str | dict[str, Any]
+_TYPE_NAMES = {
+    str: "string",
+    bool: "boolean",
+    int: "number",
+    float: "number",
+    list: "array",
+    dict: "object",
+    type(None): "null",
+}
+_DECLARED = {"integer": "number", **{name: name for name in _TYPE_NAMES.values()}}
 
 
 def check_tools(tools: object) -> list[Tool] | None:
@@ -63,18 +73,6 @@ def callable_tools(tools: list[Tool] | None, tool_choice: ToolChoice | None) -> 
             "tool_choice asks for a tool that is not in tools. Add it there.", param="tool_choice"
         )
     return chosen
-
-
-_TYPE_NAMES = {
-    str: "string",
-    bool: "boolean",
-    int: "number",
-    float: "number",
-    list: "array",
-    dict: "object",
-    type(None): "null",
-}
-_DECLARED = {"integer": "number", **{name: name for name in _TYPE_NAMES.values()}}
 
 
 def type_name(value: object) -> str:

@@ -17,7 +17,7 @@ SYSTEM = says("system", "Be brief.")
 def control_ids(chosen, ids, but=()):
     chat_format = chat_format_of(chosen, None, True)
     spellings = map(chat_format.core.spelling, ids)
-    return [s for s in spellings if s in chat_format.markers.control and s not in but]
+    return [s for s in spellings if s in chat_format.control_tokens.all and s not in but]
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,7 @@ def test_an_error_from_the_template_shows_no_mark():
 def test_no_text_in_any_field_adds_a_control_token(model):
     chosen = renderer(model)
     chat_format = chat_format_of(chosen, None, True)
-    used = sorted(m for m in chat_format.markers.control if m in chat_format.traits.written)
+    used = sorted(m for m in chat_format.control_tokens.all if m in chat_format.traits.written)
     halves = [half for m in used for half in (m[: len(m) // 2], m[len(m) // 2 :], m[1:-1])]
 
     def render(system, user, key, value, output):
@@ -141,7 +141,7 @@ def test_no_text_in_any_field_adds_a_control_token(model):
     def check(fields):
         system, *others = fields
         assert control_ids(chosen, render("a", *others).ids) == expected
-        reply_markers = chat_format.markers.reply_markers
+        reply_markers = chat_format.control_tokens.reply_markers
         taught = control_ids(chosen, render(system, *"bcde").ids, but=reply_markers)
         assert taught == [marker for marker in expected if marker not in reply_markers]
 

@@ -12,7 +12,7 @@ from tests.engines.replay import event, events
 from tests.engines.serving import QUESTION, eventually, replayed
 from tests.support import folder, load
 from tokenlane import EngineError, Renderer, Step, TokenizerPool
-from tokenlane.api.completions.bodies import CompletionRequest
+from tokenlane.api.completions.read import CompletionRequest
 from tokenlane.api.completions.routes import text_completion
 from tokenlane.api.route import Call
 from tokenlane.engines.table import make_engine

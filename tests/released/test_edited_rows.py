@@ -11,7 +11,6 @@ from tests.reply.formats.vectors import FAMILIES
 from tests.reply.replies import add_up, encode, start, summary
 from tokenlane import Tokenizer
 from tokenlane.reply.formats.table import FORMATS
-from tokenlane.reply.reply_stream import reader_of
 from tokenlane.stored import states as saved
 
 NAMES = ["hermes", "qwen_xml", "glm", "dsml", "gemma_4", "gpt_oss", "kimi_k2"]
@@ -25,7 +24,7 @@ def edited(name):
 
 def check_goes_on(tokenizer, name, state, sent, rest):
     stream = start(tokenizer, edited(name))
-    saved.resume(reader_of(stream), state)
+    saved.resume(stream._reader, state)
     deltas = [*sent, *stream.push(rest), *stream.finish("stop")]
     reply = FAMILIES[name].replies[0]
     assert summary(*add_up(deltas)) == (reply.content, reply.reasoning, list(reply.calls))
@@ -37,7 +36,7 @@ def test_a_state_of_today(name):
     ids = encode(tokenizer, FAMILIES[name].replies[0].text)
     stream, sent = start(tokenizer, name), []
     for at, token_id in enumerate(ids):
-        check_goes_on(tokenizer, name, saved.save(reader_of(stream)), sent, ids[at:])
+        check_goes_on(tokenizer, name, saved.save(stream._reader), sent, ids[at:])
         sent += stream.push(token_id)
 
 

@@ -20,7 +20,6 @@ from tests.support import load, tricky_text
 from tokenlane import InvalidInput
 from tokenlane.reply.formats.patterns import words
 from tokenlane.reply.formats.table import FORMATS
-from tokenlane.reply.reply_stream import reader_of
 from tokenlane.stored import states as saved
 
 # One call of `f` whose argument `s` is @, as JSON, or %, as bare text. Then one call of `g`.
@@ -54,12 +53,12 @@ few_then_many = pytest.mark.parametrize("examples", [6, pytest.param(15, marks=p
 
 
 def save(reply):
-    return saved.save(reader_of(reply))
+    return saved.save(reply._reader)
 
 
 def resume(reply, state):
-    saved.resume(reader_of(reply), state)
-    reply.finish_reason = reader_of(reply).finish_reason
+    saved.resume(reply._reader, state)
+    reply.finish_reason = reply._reader.finish_reason
 
 
 @pytest.fixture(params=["ids", "text"])

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from tests.serving import serve
 from tests.support import folder, load
 from tokenlane import InvalidInput
-from tokenlane.api.completions.bodies import ChatRequest, CompletionRequest
+from tokenlane.api.completions.read import ChatRequest, CompletionRequest
 from tokenlane.api.tokenize.vllm import TokenizeRequest
 from tokenlane.generation import prompts as long_runs
 

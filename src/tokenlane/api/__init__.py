@@ -1,4 +1,5 @@
 """The protocols. Each reads bodies into a `GenerationRequest`, and writes a reply's events.
 
-None holds a rule about models: those are in `ServedModel.plan`.
+A folder is one protocol, and the files beside them are what they share. No protocol imports
+another, and the rules about models are in `ServedModel.plan`.
 """

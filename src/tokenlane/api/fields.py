@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from msgspec import Meta, Raw, Struct
 
-from tokenlane.chat.messages.conversation import JsonTools
 from tokenlane.errors import InvalidInput
+from tokenlane.generation.request import GrammarKind
 
 Object = dict[str, Any]
 Count = Annotated[int, Meta(ge=0, le=2**31)]
@@ -27,13 +27,19 @@ else:
     # msgspec allows `Raw` in no union. The field is None only if it is left out.
     RawListOrNull = Annotated[Raw, Meta(extra_json_schema={"type": ["array", "null"]})]
 
+# The keys of vLLM's `structured_outputs` that hold a grammar. Its other keys are options.
+GRAMMAR_KINDS: dict[str, GrammarKind] = {
+    "json": "json_schema",
+    "json_object": "json_object",
+    "regex": "regex",
+    "choice": "choice",
+    "grammar": "lark",
+    "structural_tag": "structural_tag",
+}
+
 
 class Body(Struct, kw_only=True):
     model: str | None = None
-
-
-def json_tools(tools: Raw | None) -> JsonTools | None:
-    return None if tools is None else JsonTools(tools)
 
 
 def id_lists(given: list[Any], param: str) -> list[Any]:

@@ -1,16 +1,13 @@
-"""The render routes: a plan, written out as the request that vLLM's generate route takes."""
+"""For every protocol's render route: a plan as the request that vLLM's generate route takes."""
 
 from typing import Literal
 
 import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType
 
-from tokenlane.api.completions.bodies import ChatRequest, CompletionRequest
-from tokenlane.api.completions.read import GRAMMAR_KINDS, read_chat, read_completion
-from tokenlane.api.completions.write import completion_id
-from tokenlane.api.fields import Object, RawList, RawListOrNull
+from tokenlane.api.fields import GRAMMAR_KINDS, Object, RawList, RawListOrNull
 from tokenlane.api.image_hashes import vllm_hash
-from tokenlane.api.route import Call, Route
+from tokenlane.api.route import Call
 from tokenlane.generation.plan import Plan
 from tokenlane.generation.prompts import Rendered
 from tokenlane.generation.request import Chat, GenerationRequest
@@ -96,25 +93,6 @@ async def render(
     return results
 
 
-async def render_chat(call: Call, body: ChatRequest) -> GenerateRequest:
-    """A chat request's prompt ids and sampling settings."""
-    request = read_chat(body, call.body_bytes)
-    [result] = await render(call, request, completion_id(call, body), is_stream=bool(body.stream))
-    result.return_token_ids = body.return_token_ids
-    result.stream_options = body.stream_options
-    return result
-
-
-async def render_completion(call: Call, body: CompletionRequest) -> list[GenerateRequest]:
-    """The ids and sampling settings of each prompt of a completion request."""
-    request = read_completion(body, call.body_bytes)
-    results = await render(call, request, completion_id(call, body), is_stream=bool(body.stream))
-    for result in results:
-        result.return_token_ids = body.return_token_ids
-        result.stream_options = body.stream_options
-    return results
-
-
 def _written(
     call: Call, plan: Plan, rendered: Rendered, request_id: str, is_stream: bool
 ) -> GenerateRequest:
@@ -134,9 +112,9 @@ def _written(
     )
     if isinstance(request.input, Chat):
         result.parse_context = _parse_context(request, request.input, rendered)
-    if request.foreign:
-        result.kv_transfer_params = request.foreign.get("kv_transfer_params")
-        result.ec_transfer_params = request.foreign.get("ec_transfer_params")
+    if request.for_other_servers:
+        result.kv_transfer_params = request.for_other_servers.get("kv_transfer_params")
+        result.ec_transfer_params = request.for_other_servers.get("ec_transfer_params")
     return result
 
 
@@ -164,8 +142,8 @@ def _sampling_params(plan: Plan, prompt: Prompt, is_stream: bool) -> Object:
         params["stop"] = stops = check_stops(request.stops.stop)
         if not request.stops.include_stop_str_in_output:
             params["output_text_buffer_length"] = max(map(len, stops)) - 1
-    if request.foreign and "structured_outputs" in request.foreign:
-        params["structured_outputs"] = dict(request.foreign["structured_outputs"])
+    if request.for_other_servers and "structured_outputs" in request.for_other_servers:
+        params["structured_outputs"] = dict(request.for_other_servers["structured_outputs"])
     if grammar := plan.constraint.grammar:
         params.setdefault("structured_outputs", {})[_GRAMMAR_KEYS[grammar.kind]] = grammar.source
     return params
@@ -192,15 +170,3 @@ def _features(prompt: Prompt, hashes: MediaHashes | None) -> Features:
         {"image": [vllm_hash(i.bytes, hashes) if hashes else i.hash for i in prompt.media]},
         {"image": [Placeholder(item.offset, item.length) for item in prompt.media]},
     )
-
-
-ROUTES = [
-    Route("POST", "/v1/chat/completions/render", render_chat, ChatRequest, GenerateRequest),
-    Route(
-        "POST",
-        "/v1/completions/render",
-        render_completion,
-        CompletionRequest,
-        list[GenerateRequest],
-    ),
-]

@@ -44,7 +44,7 @@ class EmbeddingsResponse(Struct):
     object: Literal["list"] = "list"
 
 
-class Document(Struct):
+class RankedDocument(Struct):
     text: str
 
 
@@ -52,7 +52,7 @@ class RerankRequest(Body, kw_only=True):
     """For the three counts, 0 means no limit."""
 
     query: str
-    documents: Annotated[list[str | Document], _NOT_EMPTY]
+    documents: Annotated[list[str | RankedDocument], _NOT_EMPTY]
     top_n: Count | None = None
     max_tokens_per_query: Count | None = None
     max_tokens_per_doc: Count | None = None
@@ -63,7 +63,7 @@ class RerankRequest(Body, kw_only=True):
 class RerankResult(Struct):
     index: int
     relevance_score: float
-    document: Document | UnsetType = UNSET
+    document: RankedDocument | UnsetType = UNSET
 
 
 class RerankResponse(Struct):
@@ -110,7 +110,7 @@ async def rerank_documents(call: Call, body: RerankRequest) -> RerankResponse:
     result = await embeddings.rerank(call.model, request, call.trace_headers())
     ranked = sorted(enumerate(result.scores), key=lambda item: item[1], reverse=True)
     results = [
-        RerankResult(index, score, Document(texts[index]) if body.return_documents else UNSET)
+        RerankResult(index, score, RankedDocument(texts[index]) if body.return_documents else UNSET)
         for index, score in ranked[: body.top_n or None]
     ]
     usage = _usage(call, result.prompt_tokens)

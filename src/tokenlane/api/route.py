@@ -16,6 +16,12 @@ from tokenlane.generation.plan import Plan
 from tokenlane.generation.request import GenerationRequest
 from tokenlane.generation.run import Update
 
+JSON_OR_EVENTS = ("application/json", "text/event-stream")
+Headers = list[tuple[bytes, bytes]]
+# A client's own value is taken only if it is safe in a header and in a log.
+_is_plain = re.compile(rb"[!-~]{1,256}").fullmatch
+_TRACE_HEADERS = (b"traceparent", b"tracestate")
+
 
 class Usage(Struct):
     prompt_tokens: int = 0
@@ -33,13 +39,6 @@ class Usage(Struct):
             self.reasoning_tokens += update.finish.reasoning_tokens
         if update.cached_tokens is not None and update.choice % self.n == 0:
             self.cached_tokens = (self.cached_tokens or 0) + update.cached_tokens
-
-
-JSON_OR_EVENTS = ("application/json", "text/event-stream")
-Headers = list[tuple[bytes, bytes]]
-# A client's own value is taken only if it is safe in a header and in a log.
-_is_plain = re.compile(rb"[!-~]{1,256}").fullmatch
-_TRACE_HEADERS = (b"traceparent", b"tracestate")
 
 
 class Call:

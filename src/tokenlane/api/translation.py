@@ -1,23 +1,40 @@
-"""Building a chat's messages and tools, for the protocols that spell them otherwise."""
+"""From a protocol's messages and tools to those of a `Chat`, which are in OpenAI's shape."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, Literal, TypeVar
 from urllib.parse import quote
 
+import msgspec
 from msgspec import Struct
 
 from tokenlane.api.fields import Object
 from tokenlane.api.json_parts import encode
 from tokenlane.api.route import Call
-from tokenlane.chat.messages.conversation import JsonTools, decode
+from tokenlane.chat.messages.conversation import JsonMessages, JsonTools, decode
 from tokenlane.chat.renderer import cache_of
 from tokenlane.errors import InvalidInput
+from tokenlane.generation.request import Chat
 from tokenlane.tools import check_tools, tool_name
 
 IGNORED_TOOLS_HEADER = "x-tokenlane-ignored-tools"
 _MAX_HEADER_CHARS = 1024
 
 T = TypeVar("T")
+
+
+class NamedFunction(Struct):
+    name: str
+
+
+class AllowedTool(Struct):
+    function: NamedFunction
+
+
+class AllowedTools(Struct):
+    """What a `tool_choice` of the type "allowed_tools" holds."""
+
+    tools: list[AllowedTool]
+    mode: Literal["auto", "required"] = "auto"
 
 
 class Translated(Struct, frozen=True):
@@ -58,6 +75,41 @@ def _checked(translate: Callable[[bytes], T], json: bytes, param: str) -> T:
         return translate(json)
     except (ValueError, RecursionError) as error:
         raise InvalidInput(f"{param} is not valid: {error!s:.300}", param=param) from None
+
+
+def read_chat_fields(
+    body: Any, size: int, *, wants_offsets: bool = False, wants_spellings: bool = False
+) -> Chat:
+    """For a body in OpenAI's shape with vLLM's additions, which needs no translation."""
+    tools = None if body.tools is None else JsonTools(body.tools)
+    choice = body.tool_choice
+    if type(choice) is dict and choice.get("type") == "allowed_tools":
+        try:
+            allowed = msgspec.convert(choice.get("allowed_tools"), AllowedTools)
+        except msgspec.ValidationError as error:
+            raise InvalidInput(
+                f"tool_choice.allowed_tools is not valid: {error!s:.300}", param="tool_choice"
+            ) from None
+        tools = only_allowed(tools, {tool.function.name for tool in allowed.tools})
+        choice = allowed.mode
+    variables = body.chat_template_kwargs
+    if body.documents is not None:
+        variables = {**(variables or {}), "documents": body.documents}
+    return Chat(
+        messages=JsonMessages(map(bytes, body.messages)),
+        tools=tools,
+        tool_choice=choice,
+        add_generation_prompt=body.add_generation_prompt,
+        continue_final_message=body.continue_final_message,
+        reasoning_effort=body.reasoning_effort,
+        template_kwargs=variables,
+        chat_template=body.chat_template,
+        cache_salt=body.cache_salt,
+        size=size,
+        add_special_tokens=bool(body.add_special_tokens),
+        wants_offsets=wants_offsets,
+        wants_spellings=wants_spellings,
+    )
 
 
 def translated(kind: str, messages: Sequence[Object]) -> Translated:

@@ -40,14 +40,16 @@ class ChatFormat:
         self._constants = {"documents": None, **core.info.named_tokens}
         self.reply_format = reply_format or detect_format(source, core.info.tokenizer_config)
         self.traits = _with_call_notation(probe(self._template, self._constants), self.reply_format)
-        self.markers = find_control_tokens(core, self._template, self.traits, self.reply_format)
-        self.finder = MarkerFinder(self.markers, self._template)
+        self.control_tokens = find_control_tokens(
+            core, self._template, self.traits, self.reply_format
+        )
+        self.finder = MarkerFinder(self.control_tokens, self._template)
         # What the template looks for in a text. A plain word is rather the key of a message.
         sought = (text for text in self._template.sought if text.strip())
         self.sought = sorted(text for text in sought if not text.isidentifier())
         # Those of them, such as "/no_think", by which a message may change the generation prompt.
         self.switches = [text for text in self.sought if _SWITCH.fullmatch(text.strip())]
-        self._segmenter = Segmenter(core, store, self.markers.control)
+        self._segmenter = Segmenter(core, store, self.control_tokens.all)
 
     def guard(self, clean: Iterable[object] = ()) -> Guard:
         """`clean` has messages and tools that are already known to need no tags."""

@@ -153,7 +153,7 @@ class Bridge:
         written_end = found_end[0] if found_end else ""
         if not keep_history:
             self._check_history(head, guard, written_end)
-        closed = self._end == written_end or self._chat_format.markers.closes_replies
+        closed = self._end == written_end or self._chat_format.control_tokens.closes_replies
         if self._end and written_end and closed:
             return bridge.lstrip().removeprefix(written_end)
         return bridge
@@ -172,7 +172,7 @@ class Bridge:
             and (self._thoughts if self._reasoned else self._closer) not in turn
         ):
             raise _rewrites("removes the reply's reasoning")
-        if self._end and self._chat_format.markers.closing and written_end != self._end:
+        if self._end and self._chat_format.control_tokens.closing and written_end != self._end:
             raise _rewrites(f"does not end this reply with {self._end}")
 
     def _calls(self, results: list[Message]) -> list[Message]:
@@ -210,7 +210,7 @@ def end_tokens(chat_format: ChatFormat) -> set[str]:
     """Every token that can close an assistant's turn."""
     core, reply_format = chat_format.core, chat_format.reply_format
     ends = {*map(core.spelling, core.end_ids), *(reply_format.ends if reply_format else ())}
-    return (ends | chat_format.markers.closing) & core.added_ids.keys()
+    return (ends | chat_format.control_tokens.closing) & core.added_ids.keys()
 
 
 def _lead(chat_format: ChatFormat) -> str:

@@ -223,7 +223,7 @@ def control_ids(
     """
     core = core_of(renderer.tokenizer)
     try:
-        control = chat_format_of(renderer, chat_template, has_tools).markers.control
+        control = chat_format_of(renderer, chat_template, has_tools).control_tokens.all
     except InvalidInput:
         control = special_tokens(core)
     return frozenset(core.added_ids[marker] for marker in control)

@@ -173,15 +173,15 @@ def _sample_of_ids(core: Core) -> list[int]:
     return [*plain[:: len(plain) // _PROBED_IDS + 1], *plain[-1:], *sorted(core.added)[:32]]
 
 
-class ModelCard(Struct):
+class _Card(Struct):
     id: str = ""
     max_model_len: int | None = None
     # A LoRA adapter has the model that it adapts here.
     parent: str | None = None
 
 
-class ModelList(Struct):
-    data: list[ModelCard]
+class EnginesModels(Struct):
+    data: list[_Card]
 
     @property
     def context(self) -> int | None:

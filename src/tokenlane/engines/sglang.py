@@ -14,7 +14,7 @@ from msgspec import Struct
 from tokenlane.engines.engine import Sampling, Step, Steps, refuse
 from tokenlane.engines.http import Refused
 from tokenlane.engines.image_markers import data_url, expanded_otherwise, with_markers
-from tokenlane.engines.remote import ModelList, RemoteEngine
+from tokenlane.engines.remote import EnginesModels, RemoteEngine
 from tokenlane.errors import EngineError
 from tokenlane.grammar.matcher import Matcher
 from tokenlane.prompt import Prompt, count_ids, ids_json
@@ -84,7 +84,7 @@ class SglangEngine(RemoteEngine):
         await super().close()
 
     async def _look_at_model(self) -> None:
-        models = await self._http.call("/v1/models", None, ModelList)
+        models = await self._http.call("/v1/models", None, EnginesModels)
         self.adapters = models.adapters
         if self.context is None or self._http.was_lost:
             self.context = await self._longest_prompt() or models.context

@@ -15,12 +15,41 @@ from msgspec import Struct
 from tokenlane.engines.engine import Sampling, Step, Steps
 from tokenlane.engines.http import Refused
 from tokenlane.engines.image_markers import data_url, expanded_otherwise, with_markers
-from tokenlane.engines.remote import ModelList, RemoteEngine
+from tokenlane.engines.remote import EnginesModels, RemoteEngine
 from tokenlane.errors import EngineError, InvalidInput
 from tokenlane.grammar.bad_words import BadWords
 from tokenlane.prompt import Prompt, count_ids, ids_json
 
 _Scores = list[tuple[int, float]]
+_SAME_NAME = (
+    "max_tokens",
+    "min_tokens",
+    "ignore_eos",
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "seed",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+    "allowed_token_ids",
+    "logprobs",
+)
+_GRAMMAR_KEYS = {
+    "json_schema": "json",
+    "regex": "regex",
+    "choice": "choice",
+    "lark": "grammar",
+    "gbnf": "grammar",
+    "structural_tag": "structural_tag",
+}
+# vLLM refuses bad words that make more sequences or ids than this.
+_MAX_SEQUENCES = 128
+_MAX_WORD_IDS = 1024
+# More than any context. Without max_tokens, vLLM would stop after 16.
+_ENDLESS = 2**30
+_CONTEXT_IN_ERROR = re.compile(r"(?:max_model_len=|maximum context length is )(\d+)")
 
 
 class _Text(Struct):
@@ -117,35 +146,6 @@ def _id_in(name: str) -> int:
     return int(name.removeprefix("token_id:"))
 
 
-_SAME_NAME = (
-    "max_tokens",
-    "min_tokens",
-    "ignore_eos",
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "seed",
-    "presence_penalty",
-    "frequency_penalty",
-    "repetition_penalty",
-    "allowed_token_ids",
-    "logprobs",
-)
-_GRAMMAR_KEYS = {
-    "json_schema": "json",
-    "regex": "regex",
-    "choice": "choice",
-    "lark": "grammar",
-    "gbnf": "grammar",
-    "structural_tag": "structural_tag",
-}
-# vLLM refuses bad words that make more sequences or ids than this.
-_MAX_SEQUENCES = 128
-_MAX_WORD_IDS = 1024
-# More than any context. Without max_tokens, vLLM would stop after 16.
-_ENDLESS = 2**30
-_CONTEXT_IN_ERROR = re.compile(r"(?:max_model_len=|maximum context length is )(\d+)")
 _ANSWERS = msgspec.json.Decoder(_Answer)
 
 
@@ -156,7 +156,7 @@ class VllmEngine(RemoteEngine):
     call_grammar = "structural_tag"
 
     async def _look_at_model(self) -> None:
-        models = await self._http.call("/v1/models", None, ModelList)
+        models = await self._http.call("/v1/models", None, EnginesModels)
         self.context = models.context
         self.adapters = models.adapters
 

@@ -10,6 +10,10 @@ from tokenlane.engines.engine import BaseEngine
 from tokenlane.errors import DeadlinePassed, EngineError, TokenlaneError, Unavailable
 from tokenlane.tokenizer.tokenizer import Tokenizer
 
+RETRY_SECONDS = 1.0
+PROBE_SECONDS = 5.0
+_log = logging.getLogger("tokenlane")
+
 
 class Deadlines:
     """One for each piece of work that is under way. Its length is their number."""
@@ -56,11 +60,6 @@ class Deadlines:
             f"The reply took over {self.seconds:g} seconds. Lower max_tokens, or raise the "
             "server's --request-timeout."
         )
-
-
-RETRY_SECONDS = 1.0
-PROBE_SECONDS = 5.0
-_log = logging.getLogger("tokenlane")
 
 
 class EngineLink:

@@ -14,7 +14,6 @@ from tokenlane.engines.table import NAMES, make_engine
 from tokenlane.errors import EngineError, InvalidInput, TokenlaneError, Unavailable, UnknownModel
 from tokenlane.generation import prompts
 from tokenlane.generation.constraint import Constraints
-from tokenlane.generation.counts import Counts
 from tokenlane.generation.engine_link import Deadlines, EngineLink
 from tokenlane.generation.plan import ModelFacts, Plan
 from tokenlane.generation.prompts import PromptLimits, Rendered
@@ -28,7 +27,7 @@ from tokenlane.generation.request import (
     check_values,
     needs_tokenizer,
 )
-from tokenlane.generation.run import Generation
+from tokenlane.generation.run import Counts, Generation
 from tokenlane.generation.settings import Settings, info_without_tokenizer, sampling_defaults
 from tokenlane.grammar.bad_words import BadWords
 from tokenlane.model.pipeline import MAX_TOKEN_ID

@@ -91,7 +91,7 @@ class Plan(Struct, frozen=True):
 
     def check_can_generate(self) -> None:
         """Refuse what is sound, and what only tokenlane cannot do. Render passes that on."""
-        for name in self.request.foreign or ():
+        for name in self.request.for_other_servers or ():
             raise InvalidInput(f"{name} is not supported on this route. Leave it out.", param=name)
         if self.constraint.refusal:
             raise self.constraint.refusal

@@ -18,6 +18,9 @@ from tokenlane.tokenizer.core import CHUNK_CHARS
 from tokenlane.tokenizer.tokenizer import Side, Tokenizer, core_of
 from tokenlane.tools import callable_tools, check_tools
 
+MAX_RUN_CHARS = 4 * 2**20
+_BREAKS = ' \n,.:;"，。、'
+
 
 class PromptLimits(Struct, frozen=True):
     fit: Fit = Fit()
@@ -235,10 +238,6 @@ def _with_special_tokens(
     if offsets:
         offsets = [(0, 0)] * len(before) + offsets + [(0, 0)] * len(after)
     return prompt, offsets
-
-
-MAX_RUN_CHARS = 4 * 2**20
-_BREAKS = ' \n,.:;"，。、'
 
 
 def check_runs(text: str, param: str) -> None:

@@ -15,6 +15,7 @@ from tokenlane.tokenizer.checks import check_ids
 from tokenlane.tokenizer.tokenizer import Side
 
 GrammarKind = Literal["json_schema", "json_object", "regex", "choice", "lark", "structural_tag"]
+MAX_PROMPTS = 4096
 
 
 class Chat(ChatInput, frozen=True, kw_only=True):
@@ -111,10 +112,7 @@ class GenerationRequest(Struct, frozen=True, kw_only=True):
     priority: int = 0
     # Fields that only other servers honour, by name. Generation refuses them, and render may
     # pass them on.
-    foreign: Mapping[str, Any] | None = None
-
-
-MAX_PROMPTS = 4096
+    for_other_servers: Mapping[str, Any] | None = None
 
 
 def with_thinking(template_kwargs: Mapping[str, Any] | None, is_on: bool) -> dict[str, Any]:

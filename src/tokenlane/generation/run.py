@@ -6,9 +6,10 @@ slowly holds the engine's stream back. However the work ends, the engine's is ca
 
 import asyncio
 import logging
+from bisect import bisect_left
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import NamedTuple
 
@@ -16,7 +17,6 @@ from msgspec import Struct
 
 from tokenlane.engines.engine import BaseEngine, Sampling, Step, first_ids
 from tokenlane.errors import EngineError, InvalidInput, TokenlaneError, Unavailable
-from tokenlane.generation.counts import Counts
 from tokenlane.generation.engine_link import Deadlines
 from tokenlane.generation.plan import Plan
 from tokenlane.generation.wrappers import Generate, wrapped
@@ -25,8 +25,37 @@ from tokenlane.reply.detokenizer import Reason
 from tokenlane.reply.events import Event, Finish
 from tokenlane.reply.text_readers import Reader
 
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 60.0)
+_TOKENS = tuple(4**power for power in range(2, 11))
 # So many ids are read at a time. Then other requests get their turn.
 IDS_AT_A_TIME = 64
+MAX_GENERATIONS = 4096
+_log = logging.getLogger("tokenlane")
+
+
+class Histogram:
+    __slots__ = ("bounds", "counts", "total")
+
+    def __init__(self, bounds: tuple[float, ...]) -> None:
+        self.bounds = bounds
+        # The last count is of values above every bound.
+        self.counts = [0] * (len(bounds) + 1)
+        self.total = 0.0
+
+    def observe(self, value: float, times: int = 1) -> None:
+        self.counts[bisect_left(self.bounds, value)] += times
+        self.total += value * times
+
+
+@dataclass
+class Counts:
+    """Plain numbers that the work adds to, and that metrics read."""
+
+    generated_tokens: int = 0
+    engine_failures: int = 0
+    prompt_tokens: Histogram = field(default_factory=lambda: Histogram(_TOKENS))
+    seconds_to_first_token: Histogram = field(default_factory=lambda: Histogram(_SECONDS))
+    seconds_between_tokens: Histogram = field(default_factory=lambda: Histogram(_SECONDS))
 
 
 class Score(NamedTuple):
@@ -100,9 +129,6 @@ def finish_as(update: Update, reason: str, stop_reason: str | int | None) -> Non
     update.finish = Finish(reason, stop_reason, update.finish.reasoning_tokens)
     update.events[-1] = update.finish
 
-
-MAX_GENERATIONS = 4096
-_log = logging.getLogger("tokenlane")
 
 # It must have taken the update even if it is cancelled while it waits.
 Deliver = Callable[[Update], Awaitable[None]]

@@ -11,6 +11,10 @@ from tokenlane.model.info import ModelInfo, read_info
 from tokenlane.model.load import holds_gguf, locate, tokenizer_config
 
 DEFAULT_REQUEST_SECONDS = 600.0
+# The sampling options that a model can set for itself.
+_FROM_MODEL = ("repetition_penalty", "temperature", "top_p", "top_k", "min_p")
+# An operator can set these too.
+_PENALTIES = {"presence_penalty", "frequency_penalty"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,12 +54,6 @@ class Settings:
     waits_for_engine: bool = False
     # With these, render reports an image by vLLM's hash, and not by its SHA-256.
     media_hashes: MediaHashes | None = None
-
-
-# The sampling options that a model can set for itself.
-_FROM_MODEL = ("repetition_penalty", "temperature", "top_p", "top_k", "min_p")
-# An operator can set these too.
-_PENALTIES = {"presence_penalty", "frequency_penalty"}
 
 
 def info_without_tokenizer(source: str, revision: str | None) -> ModelInfo:

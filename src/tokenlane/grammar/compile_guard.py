@@ -31,7 +31,7 @@ def survives(grammar: str, vocab_size: int, added_ids: Mapping[str, int]) -> boo
 
 
 class _Bytes:
-    """A stand-in vocabulary: the added tokens in their places, and single bytes."""
+    """A cheap vocabulary: the added tokens in their places, and single bytes."""
 
     bos_token_id = None
 

@@ -15,6 +15,11 @@ from tokenlane.tokenizer.checks import check_count, check_id, check_ids, check_l
 from tokenlane.tokenizer.core import Core
 from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
 
+MAX_STOPS = 64
+MAX_STOP_CHARS = 1024
+Reason = Literal["length", "abort", "error", "stop"]
+REASONS: tuple[Reason, ...] = get_args(Reason)
+
 
 class TextDecoder:
     """One stream's place in the shared table of token bytes."""
@@ -63,10 +68,6 @@ class TextDecoder:
     def _bytes(self, token_id: int) -> bytes:
         table = self._vocabulary.bytes
         return b"" if token_id >= len(table) or token_id in self._skipped else table[token_id]
-
-
-MAX_STOPS = 64
-MAX_STOP_CHARS = 1024
 
 
 def check_stops(stop: str | Iterable[str] | None) -> tuple[str, ...]:
@@ -126,10 +127,6 @@ def _partial_match(text: str, stop: str, limit: int) -> int:
     return limit if at < 0 else at
 
 
-Reason = Literal["length", "abort", "error", "stop"]
-REASONS: tuple[Reason, ...] = get_args(Reason)
-
-
 class Stops(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Where a reply ends, and what its text leaves out."""
 
@@ -149,6 +146,8 @@ class Stream:
         "_end_ids",
         "_include_stop",
         "_min_tokens",
+        "_plain_texts",
+        "_special_chars",
         "_stop_ids",
         "_stops",
         "_texts",
@@ -169,15 +168,30 @@ class Stream:
         self._stops = StopMatcher(check_stops(stops.stop), self._include_stop)
         self._stop_ids = frozenset(check_ids(stop_ids, core.sampled_limit, "stop_token_ids"))
         self._end_ids = frozenset() if stops.ignore_eos else end_ids
-        # The texts of ordinary tokens, by id. The shortcuts that use them do not look for stop
-        # ids, so they get no texts if an ordinary token is one.
+        # The texts of ordinary tokens, by id. The shortcut that uses them does not look for stop
+        # ids, so it gets no texts if an ordinary token is one.
         texts = core.vocabulary().texts()
         has_ordinary_stop = any(i < len(texts) and texts[i] for i in self._stop_ids)
         self._texts: Sequence[str | None] = () if has_ordinary_stop else texts
+        # These two serve `take_plain`. The table is empty while anything is held back.
+        self._plain_texts: Sequence[str | None] = ()
+        self._special_chars = self._stops.first_chars
         self.finish_reason: str | None = None
         self.stop_reason: str | int | None = None
         # The ids taken so far. The one that ends the reply is the last.
         self.token_count = 0
+
+    def take_plain(self, token_id: object) -> str | None:
+        """The shortcut for most tokens, which only add their text to what is being sent.
+
+        Any other id is not taken, and gives None.
+        """
+        if type(token_id) is int and 0 <= token_id < len(self._plain_texts):
+            text = self._plain_texts[token_id]
+            if text and self._special_chars.isdisjoint(text):
+                self.token_count += 1
+                return text
+        return None
 
     def token_bytes(self, token_id: int) -> bytes:
         """A sampled id's true bytes, for logprobs. An id in the padded range has none."""
@@ -224,7 +238,7 @@ def check_reason(reason: object) -> None:
 class Detokenizer(Stream):
     """Streams text that never splits a character, and ends at an end id or a stop."""
 
-    __slots__ = ("_quick", "_stop_chars")
+    __slots__ = ()
 
     def __init__(
         self,
@@ -250,22 +264,15 @@ class Detokenizer(Stream):
             ignore_eos=ignore_eos,
         )
         super().__init__(core, prompt_ids, core.end_ids, stops)
-        # A token of `_quick` that has none of `_stop_chars` is its text, and needs no other work.
-        # That table is empty while anything is held back.
-        self._quick: Sequence[str | None] = ()
-        self._stop_chars = self._stops.first_chars
 
     def push(self, ids: int | Iterable[int]) -> str:
         """The new text. After the end there is none."""
-        if type(ids) is int and 0 <= ids < len(self._quick):
-            text = self._quick[ids]
-            if text and (not self._stop_chars or self._stop_chars.isdisjoint(text)):
-                self.token_count += 1
-                return text
+        if text := self.take_plain(ids):
+            return text
         text = "".join(map(self._step, self._checked(ids)))
         decoder = self._decoder
         busy = self.finish_reason or self._stops.held or decoder.pending or decoder.at_start
-        self._quick = () if busy else self._texts
+        self._plain_texts = () if busy else self._texts
         return text
 
     def finish(self, reason: Reason = "length") -> str:
@@ -282,5 +289,5 @@ class Detokenizer(Stream):
 
     def _end(self, reason: str, text: str) -> str:
         self.finish_reason = reason
-        self._quick = ()
+        self._plain_texts = ()
         return self._until_stop(text + self._decoder.flush()) + self._stops.flush()

@@ -9,9 +9,11 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from tokenlane.reply.parser import Kind
-
 BlockKind = Literal["reasoning", "content", "call"]
+# What the parser gives. A call begins with an "id" piece and a "name" piece.
+PieceKind = Literal["content", "reasoning", "id", "name", "arguments"]
+# These are plain dicts, as OpenAI's JSON has them.
+Object = dict[str, Any]
 
 
 class Block(Struct, frozen=True, gc=False):
@@ -54,7 +56,7 @@ class Finish(Struct, frozen=True, gc=False):
 Event = BlockStart | Delta | BlockEnd | Finish
 
 
-class Part(Struct):
+class BlockText(Struct):
     """A block with its text so far."""
 
     block: Block
@@ -68,31 +70,31 @@ class Part(Struct):
 class Transcript:
     """The events, folded."""
 
-    __slots__ = ("finish", "parts")
+    __slots__ = ("block_texts", "finish")
 
     def __init__(self, events: Iterable[Event] = ()) -> None:
-        self.parts: list[Part] = []
+        self.block_texts: list[BlockText] = []
         self.finish: Finish | None = None
         self.add(events)
 
     def add(self, events: Iterable[Event]) -> None:
-        parts = self.parts
+        block_texts = self.block_texts
         for event in events:
             if type(event) is Delta:
-                if not parts:  # A resumed stream can begin inside a block.
-                    parts.append(Part(event.block, []))
-                parts[-1].pieces.append(event.text)
+                if not block_texts:  # A resumed stream can begin inside a block.
+                    block_texts.append(BlockText(event.block, []))
+                block_texts[-1].pieces.append(event.text)
             elif type(event) is BlockStart:
-                parts.append(Part(event.block, []))
+                block_texts.append(BlockText(event.block, []))
             elif type(event) is Finish:
                 self.finish = event
 
     def text_of(self, kind: BlockKind) -> str:
-        return "".join([part.text for part in self.parts if part.block.kind == kind])
+        return "".join([each.text for each in self.block_texts if each.block.kind == kind])
 
     @property
-    def calls(self) -> list[Part]:
-        return [part for part in self.parts if part.block.kind == "call"]
+    def calls(self) -> list[BlockText]:
+        return [each for each in self.block_texts if each.block.kind == "call"]
 
 
 class Blocks:
@@ -102,7 +104,7 @@ class Blocks:
 
     def __init__(self, call_count: int = 0) -> None:
         # The kind of piece that goes on with the open block. It is None while no block is open.
-        self.kind: Kind | None = None
+        self.kind: PieceKind | None = None
         self.block = CONTENT
         # A stream that was resumed counts calls that it has not seen.
         self.call_count = call_count
@@ -110,7 +112,7 @@ class Blocks:
         self._texts: list[str] = []
         self._events: list[Event] = []
 
-    def add(self, kind: Kind, text: str) -> None:
+    def add(self, kind: PieceKind, text: str) -> None:
         if not text:
             return
         if kind == self.kind:
@@ -143,7 +145,7 @@ class Blocks:
         self._events = []
         return events
 
-    def _open(self, kind: Kind, block: Block) -> None:
+    def _open(self, kind: PieceKind, block: Block) -> None:
         self.close()
         self.kind = kind
         self.block = block
@@ -153,10 +155,6 @@ class Blocks:
         if self._texts:
             self._events.append(Delta(self.block, "".join(self._texts)))
             self._texts.clear()
-
-
-# These are plain dicts, as OpenAI's JSON has them.
-Object = dict[str, Any]
 
 
 def text_delta(block: Block, text: str) -> Object:
@@ -173,20 +171,20 @@ def call_delta(block: Block, arguments: str = "") -> Object:
 def joined_delta(transcript: Transcript) -> Object:
     """One delta for a few events, with one entry for each call. Empty fields are left out."""
     delta: Object = {}
-    for part in transcript.parts:
-        block = part.block
+    for each in transcript.block_texts:
+        block = each.block
         if block.kind == "call":
-            own = call_delta(block, part.text) if block.name else text_delta(block, part.text)
+            own = call_delta(block, each.text) if block.name else text_delta(block, each.text)
             delta.setdefault("tool_calls", []).extend(own["tool_calls"])
         else:
-            delta[block.kind] = delta.get(block.kind, "") + part.text
+            delta[block.kind] = delta.get(block.kind, "") + each.text
     return delta
 
 
 def message_of(transcript: Transcript) -> Object:
     content: str | None = transcript.text_of("content")
     reasoning = transcript.text_of("reasoning")
-    calls = [_call(part.block, part.text) for part in transcript.calls]
+    calls = [_call(each.block, each.text) for each in transcript.calls]
     if not content and (reasoning or calls):
         content = None
     return {

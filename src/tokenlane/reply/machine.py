@@ -9,7 +9,7 @@ from tokenlane.reply.formats.detect import detect
 from tokenlane.reply.formats.format import ReplyFormat
 from tokenlane.reply.formats.patterns import split, tag_prefix, words
 from tokenlane.reply.rules import FALLS_TO, Mode, Rules, rules_for
-from tokenlane.reply.scanner import Scanner, StandIns
+from tokenlane.reply.scanner import Scanner, Sentinels
 from tokenlane.tokenizer.core import Core
 
 _PLAIN = ReplyFormat("plain")
@@ -19,31 +19,31 @@ MAX_MACHINES = 64
 class _Scanners(dict[Mode, Scanner]):
     """Compiling takes a while, and many replies stay in two modes. So each waits for its use."""
 
-    def __init__(self, rules: Rules, stand_ins: StandIns) -> None:
+    def __init__(self, rules: Rules, sentinels: Sentinels) -> None:
         self.rules = rules
-        self._stand_ins = stand_ins
+        self._sentinels = sentinels
 
     def __missing__(self, mode: Mode) -> Scanner:
-        scanner = Scanner(self.rules[mode], self._stand_ins, anchored=mode in FALLS_TO)
+        scanner = Scanner(self.rules[mode], self._sentinels, anchored=mode in FALLS_TO)
         return self.setdefault(mode, scanner)
 
 
 class Machine:
     """Never changes, so all the streams of a tokenizer and a format share one."""
 
-    def __init__(self, stand_ins: StandIns, reply_format: ReplyFormat, parse_tools: bool) -> None:
+    def __init__(self, sentinels: Sentinels, reply_format: ReplyFormat, parse_tools: bool) -> None:
         self.format = reply_format
-        self.stand_ins = stand_ins
+        self.sentinels = sentinels
         self.parse_tools = parse_tools
-        self.quote = stand_ins.as_sampled(reply_format.quote)
-        self.tags = _tags(reply_format, stand_ins)
+        self.quote = sentinels.as_sampled(reply_format.quote)
+        self.tags = _tags(reply_format, sentinels)
         # The markers that end a `{skip}` in a call's head, which may hold any special token.
         self.skip_ends = {
-            stand_ins.as_sampled(call.rpartition("{skip}")[2])[:1]
+            sentinels.as_sampled(call.rpartition("{skip}")[2])[:1]
             for call in reply_format.calls
             if "{skip}" in call
         }
-        self.scanners = _Scanners(rules_for(reply_format, stand_ins, parse_tools), stand_ins)
+        self.scanners = _Scanners(rules_for(reply_format, sentinels, parse_tools), sentinels)
 
 
 class Machines:
@@ -59,8 +59,8 @@ class Machines:
 
         @lru_cache(MAX_MACHINES)
         def build(reply_format: ReplyFormat, parse_tools: bool) -> Machine:
-            stand_ins = StandIns(tokens, _markers(reply_format, parse_tools))
-            return Machine(stand_ins, reply_format, parse_tools)
+            sentinels = Sentinels(tokens, _markers(reply_format, parse_tools))
+            return Machine(sentinels, reply_format, parse_tools)
 
         self._build = build
 
@@ -80,15 +80,15 @@ def machines_of(core: Core) -> Machines:
     return _MACHINES.get(core) or _MACHINES.setdefault(core, Machines(core))
 
 
-def _tags(form: ReplyFormat, stand_ins: StandIns) -> Tags | None:
+def _tags(form: ReplyFormat, sentinels: Sentinels) -> Tags | None:
     """The markers of `{elements}`, if the format has that."""
     call = next((call for call in form.calls if split(call).body == "elements"), None)
     if call is None:
         return None
     closers = [word for pattern in (call, *form.call_lists) for word in words(split(pattern).tail)]
     next_call = [f"{word} " for word in words(call)[:1]]
-    call_ends = tuple(map(stand_ins.as_sampled, closers + next_call))
-    return Tags(stand_ins.as_sampled(tag_prefix(call)), call_ends)
+    call_ends = tuple(map(sentinels.as_sampled, closers + next_call))
+    return Tags(sentinels.as_sampled(tag_prefix(call)), call_ends)
 
 
 def _markers(form: ReplyFormat, parse_tools: bool) -> list[str]:

@@ -9,21 +9,28 @@ import re
 from collections.abc import Sequence
 from functools import cached_property, partial
 from json.encoder import encode_basestring
-from typing import Any, Literal
+from typing import Any
 
 from tokenlane.reply.arguments.elements import Elements
 from tokenlane.reply.arguments.json_text import Envelope, JsonValue, Wrapper
 from tokenlane.reply.arguments.loose import Loose
 from tokenlane.reply.arguments.value import Value
+from tokenlane.reply.events import PieceKind
 from tokenlane.reply.machine import Machine
-from tokenlane.reply.parser_state import Body, ParserState, Unnamed, holds, key_of, ungarbled
+from tokenlane.reply.parser_state import (
+    ArgumentsReader,
+    ParserState,
+    Unnamed,
+    holds,
+    key_of,
+    ungarbled,
+)
 from tokenlane.reply.rules import FALLS_TO
 from tokenlane.reply.scanner import SPACES, Marker, Rule
 from tokenlane.tools import DeclaredTools
 
-# A call begins with an "id" piece and a "name" piece. The text of a piece is raw.
-Kind = Literal["content", "reasoning", "id", "name", "arguments"]
-Piece = tuple[Kind, str]
+# The text of a piece is raw.
+Piece = tuple[PieceKind, str]
 
 _TYPES = {"string": ["string"], "json": ["array", "boolean", "null", "number", "object"]}
 _IN_CALL = ("body", "pairs", "new_value", "value", "closing", "last_value", "broken")
@@ -95,7 +102,7 @@ class Parser:
         """Drop the open call and whatever is held back."""
         self.state = ParserState(mode="content")
 
-    def passage(self) -> tuple[Kind, frozenset[str]] | None:
+    def passage(self) -> tuple[PieceKind, frozenset[str]] | None:
         """If text now passes through unchanged: as what, and which characters end that."""
         state = self.state
         if state.held or state.padding or state.borrowed or state.unnamed or state.wrapper:
@@ -264,7 +271,7 @@ class Parser:
         state.unnamed = state.body = None
         self._emit("".join(unnamed.text))
 
-    def _read(self, body: Body, text: str) -> str:
+    def _read(self, body: ArgumentsReader, text: str) -> str:
         state = self.state
         if isinstance(body, Envelope):
             arguments, rest = body.read(text, self._format)

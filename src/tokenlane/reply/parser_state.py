@@ -13,9 +13,10 @@ from tokenlane.reply.rules import Mode
 from tokenlane.reply.scanner import Rule
 from tokenlane.tools import DeclaredTools
 
-Count = Annotated[int, msgspec.Meta(ge=0, le=2**32)]
+SavedCount = Annotated[int, msgspec.Meta(ge=0, le=2**32)]
 # A reader of all the arguments of a call.
-Body = JsonValue | Envelope | Loose | Elements
+ArgumentsReader = JsonValue | Envelope | Loose | Elements
+_NUMBER_AT_END = re.compile(r"(.*?)(\d+)")
 
 
 class Unnamed(msgspec.Struct):
@@ -34,12 +35,12 @@ class ParserState(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True
     # Whitespace to drop, if it comes next.
     padding: Short = ""
     # How many characters of the held text are the prompt's, and so are never sent.
-    borrowed: Count = 0
+    borrowed: SavedCount = 0
     # The open call.
     name: str = ""
     has_arguments: bool = False
     unnamed: Unnamed | None = None
-    body: Body | None = None
+    body: ArgumentsReader | None = None
     wrapper: Wrapper | None = None
     # The declared keys that the call has had, and its open value.
     keys: list[str] = []
@@ -48,9 +49,6 @@ class ParserState(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True
     closers: Short = ""
     # Whether the value holds a closer as text. If its own is then missing, its end is unknown.
     is_doubtful: bool = False
-
-
-_NUMBER_AT_END = re.compile(r"(.*?)(\d+)")
 
 
 def holds(rule: Rule, match: re.Match[str], state: ParserState, tools: DeclaredTools) -> bool:

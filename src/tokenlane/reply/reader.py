@@ -1,20 +1,25 @@
-"""`ReplyReader`: the sampled ids of one chat reply, as events."""
+"""`ReplyReader`: the sampled ids of one chat reply, as events.
 
-from collections.abc import Iterable, Sequence
+The reader begins where the prompt ends, which may be inside reasoning or a call.
+"""
+
+from collections.abc import Iterable
 
 from msgspec import Struct
 
 from tokenlane.errors import InvalidInput
-from tokenlane.prompt import Prompt, tools_of, with_format
+from tokenlane.prompt import Prompt, last_ids, tools_of, with_format
 from tokenlane.reply.detokenizer import Reason, Stops, Stream
-from tokenlane.reply.events import Blocks, Delta, Event, Finish, Transcript
+from tokenlane.reply.events import Blocks, Delta, Event, Finish, PieceKind, Transcript
 from tokenlane.reply.formats.format import ReplyFormat, as_json_list
 from tokenlane.reply.formats.table import FORMATS
 from tokenlane.reply.machine import Machine, machines_of
-from tokenlane.reply.parser import Kind, Parser
+from tokenlane.reply.parser import Parser, Piece
 from tokenlane.reply.scanner import GAP
-from tokenlane.reply.turn import last_text_ids, prime
+from tokenlane.tokenizer.checks import check_ids
 from tokenlane.tokenizer.core import Core
+
+_CHARACTER_BYTES = 4
 
 
 class ReplyRules(Struct, frozen=True, kw_only=True):
@@ -30,48 +35,33 @@ class ReplyRules(Struct, frozen=True, kw_only=True):
 
 
 class ReplyReader(Stream):
-    """Ids pass the decoder, the parser and the stops, and leave as the events of blocks.
-
-    Most tokens only add to the open block, and two shortcuts serve them:
-
-    - A token of `_plain_texts` that has none of `_parser_chars` skips the parser.
-    - A token of `quick_texts` that has none of `special_chars` also skips the stops.
-
-    Both tables are empty while anything is held back.
-    """
+    """Ids pass the decoder, the parser and the stops, and leave as the events of blocks."""
 
     __slots__ = (
-        "_parser_chars",
         "_passage",
-        "_plain_texts",
         "_reasoning_since",
         "_reasoning_tokens",
+        "_sentinels",
         "_skip_special",
-        "_stand_ins",
         "blocks",
         "parser",
-        "quick_texts",
         "rules",
-        "special_chars",
         "unparsed",
     )
 
     def __init__(self, core: Core, prompt: Prompt, stops: Stops, rules: ReplyRules) -> None:
         machine = _machine_for(core, prompt, rules)
         end_ids = core.end_ids | format_end_ids(core, machine.format.ends)
-        super().__init__(core, last_text_ids(core, prompt), end_ids, stops)
+        super().__init__(core, _last_text_ids(core, prompt), end_ids, stops)
         self.rules = rules
         self._skip_special = stops.skip_special_tokens
-        self._stand_ins = machine.stand_ins
+        self._sentinels = machine.sentinels
         self.blocks = Blocks()
         self.parser = Parser(machine, tools_of(prompt) or ())
         # With `stop_anywhere`, raw text that may begin a stop is kept from the parser here.
         self.unparsed = ""
-        self._passage: tuple[Kind, frozenset[str]] | None = None
-        self._plain_texts: Sequence[str | None] = ()
-        self.quick_texts: Sequence[str | None] = ()
-        self._parser_chars = self.special_chars = frozenset[str]()
-        prime(self.parser, core, prompt)
+        self._passage: tuple[PieceKind, frozenset[str]] | None = None
+        _prime(self.parser, core, prompt)
         self._send_pieces()
         # The ids of reasoning that has ended, and how many ids came before the open reasoning.
         self._reasoning_tokens = 0
@@ -102,16 +92,9 @@ class ReplyReader(Stream):
             return self._reasoning_tokens
         return self._reasoning_tokens + self.token_count - self._reasoning_since
 
-    def read(self, ids: list[int]) -> list[Event]:
-        if len(ids) == 1 and type(ids[0]) is int and 0 <= ids[0] < len(self.quick_texts):
-            text = self.quick_texts[ids[0]]
-            if text and self.special_chars.isdisjoint(text):
-                self.token_count += 1
-                return [Delta(self.blocks.block, text)]
-        return self.read_each(ids)
-
-    def read_each(self, ids: int | Iterable[int]) -> list[Event]:
-        """`read`, for ids of any type, without the quickest shortcut."""
+    def read(self, ids: int | Iterable[int]) -> list[Event]:
+        if type(ids) is list and len(ids) == 1 and (text := self.take_plain(ids[0])):
+            return [Delta(self.blocks.block, text)]
         checked = self._checked(ids)
         if self.finish_reason:
             return []
@@ -134,20 +117,17 @@ class ReplyReader(Stream):
         return [*self.blocks.take(), finish]
 
     def _step(self, token_id: int) -> None:
-        if self._take(token_id):
+        if text := self.take_plain(token_id):
+            assert self.blocks.kind
+            self.blocks.add(self.blocks.kind, text)
+        elif self._take(token_id):
             self._end("stop", self._decode(token_id) if self._include_stop else "")
-            return
-        text = self._plain_texts[token_id] if token_id < len(self._plain_texts) else None
-        if text and self._passage and self._parser_chars.isdisjoint(text):
-            kind = self._passage[0]
-            self.blocks.add(kind, self._until_stop(text) if kind == "content" else text)
         else:
-            self._parse(text or self._decode(token_id))
-            self._choose_path()
-        if self.finish_reason:
-            self._end("stop", "")
-        else:
-            self.quick_texts = () if self._stops.held else self._plain_texts
+            self._parse(self._decode(token_id))
+            if self.finish_reason:
+                self._end("stop", "")
+            else:
+                self._choose_path()
 
     def _decode(self, token_id: int) -> str:
         """An id's raw text."""
@@ -155,9 +135,9 @@ class ReplyReader(Stream):
         text = self._texts[token_id] if token_id < len(self._texts) else None
         if text and not (decoder.pending or decoder.at_start):
             return text
-        if stand_in := self._stand_ins.by_id.get(token_id):
+        if sentinel := self._sentinels.by_id.get(token_id):
             decoder.at_start = False
-            return decoder.flush() + stand_in
+            return decoder.flush() + sentinel
         if self.parser.awaits_tag and decoder.skips(token_id):
             # A key can make a tag that is a special token, as `<filename>` is for MiniMax.
             return self._core.spelling(token_id)
@@ -180,7 +160,7 @@ class ReplyReader(Stream):
 
     def _before_stop(self, raw: str) -> str:
         """Stops match the spelling of raw text. Give the raw text that they let through."""
-        spell = self._stand_ins.spell
+        spell = self._sentinels.spell
         spelled = spell(raw)
         unsent = len(spelled)
         if not self._include_stop:
@@ -202,7 +182,7 @@ class ReplyReader(Stream):
         rules = self.rules
         blocks = self.blocks
         for kind, raw in self.parser.pieces:
-            text = self._stand_ins.spell(raw, self._skip_special and kind != "arguments")
+            text = self._sentinels.spell(raw, self._skip_special and kind != "arguments")
             if rules.single_call and text and self._is_past_first_call(kind):
                 self.finish_reason = self.finish_reason or "stop"
                 # Whatever the parser still holds belongs to what is cut off.
@@ -219,12 +199,12 @@ class ReplyReader(Stream):
                 blocks.add(kind, text)
         self.parser.pieces.clear()
 
-    def _is_past_first_call(self, kind: Kind) -> bool:
+    def _is_past_first_call(self, kind: PieceKind) -> bool:
         return self.blocks.call_count > (1 if kind == "arguments" else 0)
 
     def _end(self, reason: str, raw: str) -> None:
         self.finish_reason = reason
-        self.quick_texts = ()
+        self._plain_texts = ()
         if not self._stops.matched:
             self._parse(raw + self._decoder.flush())
         was_cut = self._stops.matched is not None
@@ -238,23 +218,19 @@ class ReplyReader(Stream):
             self.finish_reason = "tool_calls"
 
     def _choose_path(self) -> None:
-        """Note whether ordinary tokens can now pass the parser by."""
+        """Note whether ordinary tokens can now pass the parser and the stops by."""
         self._plain_texts = ()
         passage = self.parser.passage()
         if passage is None or self._decoder.pending or self._decoder.at_start:
             return
         kind, chars = passage
-        if kind != self.blocks.kind:
-            return
-        # Text that is held for a stop must go out before any text of another kind.
-        if self._stops.held and (self.rules.stop_anywhere or kind != "content"):
+        if kind != self.blocks.kind or self._stops.held:
             return
         self._plain_texts = self._texts
         if passage != self._passage:
             self._passage = passage
-            with_stops = chars | self._stops.first_chars
-            self._parser_chars = with_stops if self.rules.stop_anywhere else chars
-            self.special_chars = with_stops if kind == "content" else self._parser_chars
+            sees_stops = self.rules.stop_anywhere or kind == "content"
+            self._special_chars = chars | self._stops.first_chars if sees_stops else chars
 
 
 def format_end_ids(core: Core, ends: Iterable[str]) -> set[int]:
@@ -296,3 +272,89 @@ def called_names(core: Core, prompt: Prompt, sampled: list[int]) -> set[str]:
         if calls := Transcript(reader.read(sampled) + reader.end("stop")).calls:
             return {call.block.name for call in calls}
     return set()
+
+
+def _prime(parser: Parser, core: Core, prompt: Prompt) -> None:
+    """Bring a parser to where the prompt ends.
+
+    None of the prompt's text is sent. A call that it leaves open is, from its beginning,
+    because a client cannot use the second half of a call.
+    """
+    form = parser.machine.format
+    if form.reasoning or parser.machine.parse_tools:
+        parser.state.padding, text = _turn_so_far(parser.machine, core, prompt)
+        parser.feed(text)
+    state, pieces = parser.state, parser.pieces
+    if parser.in_call:
+        del pieces[: _last_call(pieces)]
+    else:
+        pieces.clear()
+        state.borrowed = len(state.held) + sum(
+            map(len, state.unnamed.text if state.unnamed else ())
+        )
+
+
+def _last_text_ids(core: Core, prompt: Prompt) -> list[int]:
+    """The ids that the reply's first character may go on from.
+
+    After an added token there are none: a new text begins, and SentencePiece's space goes.
+    """
+    ids = last_ids(prompt, _CHARACTER_BYTES)
+    return [] if ids and ids[-1] in core.added else ids
+
+
+def _last_call(pieces: list[Piece]) -> int:
+    return max(at for at, (kind, _) in enumerate(pieces) if kind == "id")
+
+
+def _turn_so_far(machine: Machine, core: Core, prompt: Prompt) -> tuple[str, str]:
+    """The whitespace that may open the turn, and its raw text.
+
+    It reads backwards in growing windows, so a long prompt costs no more than a short one.
+    """
+    starts = {
+        machine.sentinels.as_sampled(start.rstrip()): start[len(start.rstrip()) :]
+        for start in machine.format.turn_starts
+    }
+    size = 8
+    while True:
+        ids = check_ids(last_ids(prompt, size), core.sampled_limit, "prompt")
+        text, boundary = _raw_text(machine, core, ids)
+        ends = {at + len(s): starts[s] for s in starts if (at := text.rfind(s)) >= 0}
+        end = max(ends, default=-1)
+        if end >= boundary:
+            return ends[end], text[end:]
+        if boundary or len(ids) < size:
+            return "", _open_reasoning(machine, text[boundary:])
+        size *= 8
+
+
+def _raw_text(machine: Machine, core: Core, ids: list[int]) -> tuple[str, int]:
+    """The text, and where its last special token that is no marker ends. No turn spans that."""
+    vocabulary = core.vocabulary()
+    text = ""
+    boundary = 0
+    # Where the boundary was before the latest added token.
+    earlier_boundary = 0
+    # The bytes of the ordinary tokens since the last added one.
+    run = bytearray()
+    for token_id in ids:
+        sentinel = machine.sentinels.by_id.get(token_id)
+        if sentinel or token_id in vocabulary.special_ids or token_id in core.end_ids:
+            text += run.decode(errors="ignore") + (sentinel or core.spelling(token_id))
+            run.clear()
+            if sentinel in machine.skip_ends:  # As gpt-oss's `<|constrain|>`, it was in a head.
+                boundary = earlier_boundary
+            earlier_boundary = boundary
+            if not sentinel:
+                boundary = len(text)
+        elif token_id < core.vocab_size:
+            run += vocabulary.bytes[token_id]
+    return text + run.decode(errors="ignore"), boundary
+
+
+def _open_reasoning(machine: Machine, text: str) -> str:
+    """With no known start of a turn, only reasoning markers can be trusted."""
+    markers = machine.format.reasoning_markers
+    at = text.rfind(machine.sentinels.as_sampled(markers[0])) if markers else -1
+    return text[at:] if at >= 0 else ""

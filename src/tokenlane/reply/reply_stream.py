@@ -7,10 +7,10 @@ from tokenlane.prompt import Prompt
 from tokenlane.reply.detokenizer import Reason, Stops, check_reason
 from tokenlane.reply.events import (
     BlockStart,
+    BlockText,
     Delta,
     Event,
     Finish,
-    Part,
     Transcript,
     call_delta,
     message_of,
@@ -94,21 +94,11 @@ class ReplyStream:
 
     def push(self, ids: int | Iterable[int]) -> list[dict[str, Any]]:
         """The new deltas. After the end there are none."""
-        reader = self._reader
-        if type(ids) is list and len(ids) == 1 and type(ids[0]) is int:
-            ids = ids[0]
-        # This is the reader's shortcut for an ordinary token, repeated here to make no event.
-        if type(ids) is int and 0 <= ids < len(reader.quick_texts):
-            text = reader.quick_texts[ids]
-            if text and reader.special_chars.isdisjoint(text):
-                reader.token_count += 1
-                self._pieces.append(text)
-                kind = self._block.kind
-                if kind == "call":
-                    return [text_delta(self._block, text)]
-                return [{kind: text}]
-        events = reader.read_each(ids)
-        return self._deltas(events) if events else []
+        # An ordinary token needs no event.
+        if text := self._reader.take_plain(ids):
+            self._pieces.append(text)
+            return [text_delta(self._block, text)]
+        return self._deltas(self._reader.read(ids))
 
     def finish(self, reason: Reason = "length") -> list[dict[str, Any]]:
         """End the stream, and give what was held back."""
@@ -125,14 +115,10 @@ class ReplyStream:
             elif type(event) is BlockStart:
                 self._block = event.block
                 self._pieces = []
-                self._transcript.parts.append(Part(event.block, self._pieces))
+                self._transcript.block_texts.append(BlockText(event.block, self._pieces))
                 if event.block.kind == "call":
                     deltas.append(call_delta(event.block))
             elif type(event) is Finish:
                 self.finish_reason = event.reason
                 self.stop_reason = event.stop_reason
         return deltas
-
-
-def reader_of(stream: ReplyStream) -> ReplyReader:
-    return stream._reader

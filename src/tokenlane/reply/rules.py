@@ -17,7 +17,7 @@
 | after      | (content)        | a repeated end, or the end of reasoning              |
 
 In a mode with brackets, a marker must come next. Anything else leads to the mode in brackets.
-Well-formed markers are listed before their slips, and so they win.
+Well-formed markers are listed before their misspellings, and so they win.
 """
 
 import re
@@ -27,7 +27,7 @@ from typing import Literal
 from tokenlane.reply import misspellings
 from tokenlane.reply.formats.format import ReplyFormat
 from tokenlane.reply.formats.patterns import AT_START, split, words
-from tokenlane.reply.scanner import Rule, StandIns
+from tokenlane.reply.scanner import Rule, Sentinels
 
 Mode = Literal[
     "opening",
@@ -58,9 +58,9 @@ Rules = dict[Mode, list[Rule]]
 _BRACKETS = {"call": " {", "keywords": "(", "object": " {"}
 
 
-def rules_for(form: ReplyFormat, stand_ins: StandIns, parse_tools: bool) -> Rules:
+def rules_for(form: ReplyFormat, sentinels: Sentinels, parse_tools: bool) -> Rules:
     def is_by_id(pattern: str) -> bool:
-        return stand_ins.as_sampled(pattern) != pattern
+        return sentinels.as_sampled(pattern) != pattern
 
     thoughts = [split(pattern) for pattern in form.reasoning]
     think = [Rule("think", thought.head.removeprefix(AT_START)) for thought in thoughts]
@@ -154,9 +154,9 @@ def _pair_heads(form: ReplyFormat) -> list[Rule]:
     pairs = [split(pattern) for pattern in form.pairs]
     right = [Rule("pair", pair.head, pair.body) for pair in pairs]
     wrong = [
-        Rule("pair", slip, body)
+        Rule("pair", misspelled, body)
         for head, body, _ in pairs
-        for slip in misspellings.of_pair_head(head)
+        for misspelled in misspellings.of_pair_head(head)
     ]
     return right + wrong
 
@@ -172,7 +172,8 @@ def _call_heads(form: ReplyFormat, in_reasoning: bool = False) -> list[Rule]:
             rule = rule._replace(before=_after_head(form, head, body), or_end=True)
         if body == "arguments":  # These begin as the head does, so they must be tried before it.
             right += [
-                rule._replace(pattern=slip) for slip in misspellings.with_last_marker_twice(head)
+                rule._replace(pattern=misspelled)
+                for misspelled in misspellings.with_last_marker_twice(head)
             ]
         right.append(rule)
         if namespace := misspellings.namespace(head):
@@ -180,8 +181,8 @@ def _call_heads(form: ReplyFormat, in_reasoning: bool = False) -> list[Rule]:
             wrong.append(rule._replace(pattern=pattern, when="garbled_name", namespace=namespace))
         if body == "arguments":
             wrong += [
-                rule._replace(pattern=slip, when="declared_name", before=("{",), or_end=False)
-                for slip in misspellings.without_last_marker(head)
+                rule._replace(pattern=misspelled, when="declared_name", before=("{",), or_end=False)
+                for misspelled in misspellings.without_last_marker(head)
             ]
     return right + wrong
 
@@ -225,8 +226,8 @@ def _call_starts(form: ReplyFormat, in_reasoning: bool = False) -> Iterator[Rule
     ]
     yield from starts
     for rule in starts:
-        for slip in misspellings.without_first_marker(rule.pattern):
-            yield _for_declared_tools(rule)._replace(pattern=slip)
+        for misspelled in misspellings.without_first_marker(rule.pattern):
+            yield _for_declared_tools(rule)._replace(pattern=misspelled)
 
 
 def _for_declared_tools(rule: Rule) -> Rule:

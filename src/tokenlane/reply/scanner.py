@@ -18,15 +18,48 @@ from tokenlane.tokenizer.literals import any_of
 # Only low surrogates are used. Two in a row never make a pair, so raw text survives JSON.
 CODES = range(0xDC00, 0xDFFF)
 # The same, for use inside a character class.
-STAND_INS = "\udc00-\udffe"
-# This stands in for a special token that is left out. It has no text, but it ends a name.
+SENTINELS = "\udc00-\udffe"
+# This is the sentinel of a special token that is left out. It has no text, but it ends a name.
 GAP = "\udfff"
 # A model can also write a surrogate as a JSON escape. It must not reach a caller.
 _STRAYS = dict.fromkeys(range(0xD800, 0xE000), "\ufffd") | {ord(GAP): ""}
+SPACES = " \t\r\n"
+_OPTIONAL = {" ": f"[{SPACES}]{{0,32}}+", "\n": "\n?", "quote": "[\"']?"}
+_NAME = r"\w./:\-"
+# For each slot: its characters, and how many it takes.
+_SLOTS = {
+    "name": (f"[{_NAME}]", "{1,128}"),
+    "id": (r"[\w\-]", "{1,64}"),
+    "key": (f'[^<>"\n{SENTINELS}]', "{1,128}"),
+    "skip": (f"[^\n{SENTINELS}]", "{0,64}?"),
+}
+Action = Literal[
+    "think",
+    "answer",
+    "drop",
+    "call",
+    "close",
+    "leave",
+    "pair",
+    "end_value",
+    "maybe_close",
+    "doubt",
+]
+# What only the parser can tell, from the tools and from what it has read: see `parser_state.py`.
+Condition = Literal[
+    "plausible_name",
+    "declared_name",
+    "garbled_name",
+    "new_key",
+    "same_key",
+    "whole_value",
+    "not_text",
+    "has_reasoned",
+]
 
 
-class StandIns:
-    """The stand-ins of the added tokens that a format's markers are made of."""
+class Sentinels:
+    """The sentinels of the added tokens that a format's markers are made of."""
 
     def __init__(self, added_tokens: Iterable[AddedToken], markers: Iterable[str]) -> None:
         listed = " ".join(markers)
@@ -54,42 +87,6 @@ def is_part_of(token: AddedToken, markers: str) -> bool:
     return token.content in markers and token.content.split() == [token.content]
 
 
-SPACES = " \t\r\n"
-_OPTIONAL = {" ": f"[{SPACES}]{{0,32}}+", "\n": "\n?", "quote": "[\"']?"}
-_NAME = r"\w./:\-"
-# For each slot: its characters, and how many it takes.
-_SLOTS = {
-    "name": (f"[{_NAME}]", "{1,128}"),
-    "id": (r"[\w\-]", "{1,64}"),
-    "key": (f'[^<>"\n{STAND_INS}]', "{1,128}"),
-    "skip": (f"[^\n{STAND_INS}]", "{0,64}?"),
-}
-
-Action = Literal[
-    "think",
-    "answer",
-    "drop",
-    "call",
-    "close",
-    "leave",
-    "pair",
-    "end_value",
-    "maybe_close",
-    "doubt",
-]
-# What only the parser can tell, from the tools and from what it has read: see `conditions.py`.
-Condition = Literal[
-    "plausible_name",
-    "declared_name",
-    "garbled_name",
-    "new_key",
-    "same_key",
-    "whole_value",
-    "not_text",
-    "has_reasoned",
-]
-
-
 class Rule(NamedTuple):
     """A marker, and what the parser does on it."""
 
@@ -109,7 +106,7 @@ class Rule(NamedTuple):
 class Marker:
     """A rule, compiled for one tokenizer."""
 
-    def __init__(self, rule: Rule, stand_ins: StandIns) -> None:
+    def __init__(self, rule: Rule, sentinels: Sentinels) -> None:
         self.rule = rule
         self.action = rule.action
         pattern = rule.pattern.rstrip(" \n")
@@ -117,12 +114,12 @@ class Marker:
         self.padding = rule.pattern[len(pattern) :]
         # With no word in it, as Llama's "{", a marker could as well begin an ordinary answer.
         self.is_weak = not any(map(str.isalpha, SLOT.sub("", pattern)))
-        atoms = _atoms(pattern, stand_ins)
-        followers = [_atoms(f" {text.strip()}", stand_ins) for text in rule.before]
+        atoms = _atoms(pattern, sentinels)
+        followers = [_atoms(f" {text.strip()}", sentinels) for text in rule.before]
         lookahead = _lookahead(atoms, followers, rule.or_end)
         self.whole = "".join(map(_whole, atoms)) + lookahead
         self._with_groups = "".join(map(_capturing, atoms)) + lookahead
-        # Most markers are slips that never come, so each is compiled when it is first tried.
+        # Most markers are misspellings that never come, so each is compiled when it is first tried.
         self.regex: re.Pattern[str] | None = None
         self.partial = _partial(atoms, followers)
         first = next(at for at, atom in enumerate(atoms) if atom not in _OPTIONAL)
@@ -139,8 +136,8 @@ Found = tuple[Marker, re.Match[str]]
 class Scanner:
     """The earliest marker wins, and of two that start together, the first listed."""
 
-    def __init__(self, rules: Iterable[Rule], stand_ins: StandIns, anchored: bool) -> None:
-        self._markers = [Marker(rule, stand_ins) for rule in dict.fromkeys(rules)]
+    def __init__(self, rules: Iterable[Rule], sentinels: Sentinels, anchored: bool) -> None:
+        self._markers = [Marker(rule, sentinels) for rule in dict.fromkeys(rules)]
         self.first_chars = frozenset("".join(marker.first_chars for marker in self._markers))
         whole = re.compile("|".join(marker.whole for marker in self._markers) or "(?!)")
         partial = re.compile("|".join(marker.partial for marker in self._markers) or "(?!)")
@@ -167,11 +164,11 @@ class Scanner:
         return None
 
 
-def _atoms(pattern: str, stand_ins: StandIns) -> list[str]:
+def _atoms(pattern: str, sentinels: Sentinels) -> list[str]:
     """Single characters, and the names of slots."""
     atoms: list[str] = []
     for at, part in enumerate(SLOT.split(pattern)):
-        atoms += [part] if at % 2 else stand_ins.as_sampled(part)
+        atoms += [part] if at % 2 else sentinels.as_sampled(part)
     atoms = list(_with_lax_tags(atoms))
     while atoms[-1] in _OPTIONAL:
         atoms.pop()

@@ -3,14 +3,14 @@
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.responses import Response
 
-from tokenlane.api import models, render, retrieval
+from tokenlane.api import models, retrieval
 from tokenlane.api.completions import derender
 from tokenlane.api.completions import routes as completions
 from tokenlane.api.messages import routes as messages
 from tokenlane.api.responses import routes as responses
 from tokenlane.api.route import Call, Route
-from tokenlane.api.tokenize import llama_cpp, tei
 from tokenlane.api.tokenize import routes as any_tokenize
+from tokenlane.api.tokenize import tei
 from tokenlane.api.tokenize import vllm as tokenize
 from tokenlane.server import page, status
 from tokenlane.server.metrics import Metrics
@@ -19,9 +19,7 @@ from tokenlane.server.openapi import with_openapi
 _ROUTES = [
     *any_tokenize.ROUTES,
     *tokenize.ROUTES,
-    *llama_cpp.ROUTES,
     *tei.ROUTES,
-    *render.ROUTES,
     *derender.ROUTES,
     *completions.ROUTES,
     *responses.ROUTES,

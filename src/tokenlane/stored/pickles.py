@@ -13,6 +13,16 @@ from tokenlane import errors
 
 VERSION = 3
 Data = dict[str, Any]
+_CONVERSATION_KEYS = (
+    "messages",
+    "tools",
+    "variables",
+    "add_generation_prompt",
+    "continue_final_message",
+    "chat_template",
+    "trusted",
+    "salt",
+)
 
 
 def write(value: object) -> tuple[str, Any]:
@@ -113,18 +123,6 @@ def _read_prompt(data: Data) -> "tokenlane.Prompt":
         _conversation=data["conversation"] and _read_conversation(data["conversation"]),
         _sampled=data["sampled"],
     )
-
-
-_CONVERSATION_KEYS = (
-    "messages",
-    "tools",
-    "variables",
-    "add_generation_prompt",
-    "continue_final_message",
-    "chat_template",
-    "trusted",
-    "salt",
-)
 
 
 def _write_conversation(conversation: object) -> Data:

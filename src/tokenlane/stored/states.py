@@ -3,7 +3,7 @@
 It holds where the parser stands and what is held back, and nothing that has been sent. It comes
 back from a client, so it is checked like any input.
 
-A state names its format, and the token behind each stand-in that it holds. So it stays valid
+A state names its format, and the token behind each sentinel that it holds. So it stays valid
 when that format's row is edited.
 """
 
@@ -17,7 +17,7 @@ from tokenlane.errors import InvalidInput
 from tokenlane.reply.arguments.loose import Short
 from tokenlane.reply.detokenizer import Detokenizer
 from tokenlane.reply.events import Blocks
-from tokenlane.reply.parser_state import Count, ParserState
+from tokenlane.reply.parser_state import ParserState, SavedCount
 from tokenlane.reply.reader import ReplyReader
 from tokenlane.reply.scanner import CODES
 from tokenlane.stored import states_v1
@@ -31,7 +31,7 @@ _BEFORE_THE_ANSWER = ("opening", "thinking", "reasoning")
 class _Saved(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     # A checksum of what gives the state its meaning.
     setup: int
-    token_count: Count
+    token_count: SavedCount
     # Later versions changed only how a parser is saved, so the state of plain text is still 1.
     version: Literal[1, 2, 3] = 1
     pending: Annotated[bytes, msgspec.Meta(max_length=3)] = b""
@@ -41,10 +41,10 @@ class _Saved(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     finish_reason: Literal["stop", "tool_calls", "length", "abort", "error"] | None = None
     parser: ParserState | None = None
     unparsed: Short = ""
-    call_count: Count = 0
+    call_count: SavedCount = 0
     calls: Calls = "own"
-    # The token id behind each stand-in's code.
-    stand_ins: dict[int, Count] = {}
+    # The token id behind each sentinel's code.
+    sentinels: dict[int, SavedCount] = msgspec.field(default={}, name="stand_ins")
 
 
 def save(stream: Detokenizer | ReplyReader, calls: Calls = "own") -> str:
@@ -66,8 +66,8 @@ def save(stream: Detokenizer | ReplyReader, calls: Calls = "own") -> str:
         saved.unparsed = stream.unparsed
         saved.call_count = stream.blocks.call_count
         raw = _to_json(saved, ensure_ascii=False)
-        by_id = stream.parser.machine.stand_ins.by_id
-        saved.stand_ins = {ord(char): token_id for token_id, char in by_id.items() if char in raw}
+        by_id = stream.parser.machine.sentinels.by_id
+        saved.sentinels = {ord(char): token_id for token_id, char in by_id.items() if char in raw}
     return _to_json(saved, ensure_ascii=True)
 
 
@@ -96,7 +96,7 @@ def resume(stream: Detokenizer | ReplyReader, state: str) -> None:
     if saved.setup != _checksum(stream) or (saved.held and not stream._stops.stops):
         raise _refusal("is from a stream with another model, format or stops")
     if isinstance(stream, ReplyReader):
-        _resume_parser(stream, _with_todays_stand_ins(saved, stream))
+        _resume_parser(stream, _with_todays_sentinels(saved, stream))
     stream._decoder.pending = saved.pending
     stream._decoder.borrowed = saved.borrowed
     stream._decoder.at_start = saved.at_start
@@ -117,16 +117,16 @@ def _from_version_1(saved: _Saved, reader: ReplyReader) -> _Saved:
     machine = reader.parser.machine
     for row in states_v1.rows_for(machine.format):
         if saved.setup == _checksum(reader, states_v1.description(row)):
-            stand_ins = states_v1.stand_ins(row, reader._core, machine.parse_tools)
-            return msgspec.structs.replace(saved, setup=_checksum(reader), stand_ins=stand_ins)
+            sentinels = states_v1.sentinels(row, reader._core, machine.parse_tools)
+            return msgspec.structs.replace(saved, setup=_checksum(reader), sentinels=sentinels)
     return saved
 
 
-def _with_todays_stand_ins(saved: _Saved, reader: ReplyReader) -> _Saved:
-    """Stand-ins are numbered by the format's markers, which may have changed since."""
-    by_id = reader.parser.machine.stand_ins.by_id
+def _with_todays_sentinels(saved: _Saved, reader: ReplyReader) -> _Saved:
+    """Sentinels are numbered by the format's markers, which may have changed since."""
+    by_id = reader.parser.machine.sentinels.by_id
     changes: dict[int, str] = {}
-    for code, token_id in saved.stand_ins.items():
+    for code, token_id in saved.sentinels.items():
         if code not in CODES or token_id not in reader._core.added:
             raise _refusal("is damaged")
         # A token that is no longer a marker becomes its text.

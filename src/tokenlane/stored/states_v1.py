@@ -1,6 +1,6 @@
 """What is needed to open a version 1 state of a chat's reply.
 
-Its checksum covers every field of its format, and its stand-ins are numbered by those fields.
+Its checksum covers every field of its format, and its sentinels are numbered by those fields.
 So `states_v1.json` keeps the formats as they were then. Neither file may follow later edits.
 """
 
@@ -15,10 +15,10 @@ from tokenlane.reply.scanner import CODES, is_part_of
 from tokenlane.tokenizer.core import Core
 
 # A format's fields, in their order.
-Row = dict[str, str | tuple[str, ...]]
+OldFormat = dict[str, str | tuple[str, ...]]
 
 
-def rows_for(reply_format: ReplyFormat) -> list[Row]:
+def rows_for(reply_format: ReplyFormat) -> list[OldFormat]:
     """What a model that has this format today may have had then."""
     rows = _rows()
     unchanged = {field: getattr(reply_format, field) for field in rows["plain"]}
@@ -29,14 +29,14 @@ def rows_for(reply_format: ReplyFormat) -> list[Row]:
     return [unchanged]
 
 
-def description(row: Row) -> str:
+def description(row: OldFormat) -> str:
     """The format's text in a checksum."""
     fields = ", ".join(f"{field}={value!r}" for field, value in row.items())
     return f"ReplyFormat({fields})"
 
 
-def stand_ins(row: Row, core: Core, parse_tools: bool) -> dict[int, int]:
-    """The token id behind each stand-in's code."""
+def sentinels(row: OldFormat, core: Core, parse_tools: bool) -> dict[int, int]:
+    """The token id behind each sentinel's code."""
     patterns = [*row["reasoning"], *row["ignore"]]
     if parse_tools:
         patterns += [*row["calls"], *row["call_lists"], *row["pairs"], str(row["quote"])]
@@ -46,7 +46,7 @@ def stand_ins(row: Row, core: Core, parse_tools: bool) -> dict[int, int]:
 
 
 @cache
-def _rows() -> dict[str, Row]:
+def _rows() -> dict[str, OldFormat]:
     text = files(__package__).joinpath("states_v1.json").read_text(encoding="utf-8")
     return {
         row["name"]: {

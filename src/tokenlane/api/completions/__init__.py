@@ -1,1 +1,1 @@
-"""OpenAI's Chat Completions and Completions, with vLLM's additions."""
+"""OpenAI's Chat Completions and Completions, with vLLM's additions and its derender routes."""

@@ -7,8 +7,12 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from tokenlane.api.completions.bodies import ChatRequest, CompletionRequest
-from tokenlane.api.completions.read import read_chat, read_completion
+from tokenlane.api.completions.read import (
+    ChatRequest,
+    CompletionRequest,
+    read_chat,
+    read_completion,
+)
 from tokenlane.api.completions.routes import echoes_of
 from tokenlane.api.completions.write import Choice, Completion, Fold, object_name, usage_json
 from tokenlane.api.fields import Body, Count, Object, RawObject, TokenId
@@ -26,19 +30,19 @@ MAX_CHOICES = 128
 Index = Annotated[int, Meta(ge=0, lt=2**31)]
 
 
-class Score(Struct):
+class GivenScore(Struct):
     token_id: TokenId
     logprob: float
 
 
-class Scores(Score):
-    top_logprobs: list[Score] | None = None
+class GivenScores(GivenScore):
+    top_logprobs: list[GivenScore] | None = None
 
 
-_decode_scores = msgspec.json.Decoder(Scores).decode
+_decode_scores = msgspec.json.Decoder(GivenScores).decode
 
 
-class Logprobs(Struct):
+class GivenLogprobs(Struct):
     """Each entry has a `token_id`, a `logprob`, and `top_logprobs` with those two fields."""
 
     # They stay JSON until they are read, since there can be millions of scores.
@@ -50,7 +54,7 @@ class GenerateChoice(Struct):
     token_ids: list[TokenId] | None = None
     finish_reason: str | None = None
     stop_reason: str | TokenId | None = None
-    logprobs: Logprobs | None = None
+    logprobs: GivenLogprobs | None = None
 
     def scores(self) -> Iterator[list[tuple[int, float]]]:
         """For each id, its own score and then the best."""

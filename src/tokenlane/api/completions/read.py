@@ -1,40 +1,41 @@
-"""A body as a `GenerationRequest`. Generation, render and derender all read it here."""
+"""A chat or completion body as a `GenerationRequest`, for generation, render and derender alike."""
 
 from collections.abc import Iterator
 from operator import attrgetter
-from typing import Any
+from typing import Annotated, Any, Literal
 
-import msgspec
-from msgspec import Raw
+from msgspec import Meta
 
-from tokenlane.api.completions.bodies import AllowedTools, ChatRequest, CompletionRequest
-from tokenlane.api.fields import Object, json_tools
-from tokenlane.api.translation import only_allowed
-from tokenlane.chat.messages.conversation import JsonMessages, JsonTools
+from tokenlane.api.fields import (
+    GRAMMAR_KINDS,
+    Alternatives,
+    Body,
+    Count,
+    Object,
+    Penalty,
+    Positive,
+    RawListOrNull,
+    RawObject,
+    Temperature,
+    TokenId,
+    TopK,
+    TopP,
+)
+from tokenlane.api.translation import read_chat_fields
 from tokenlane.errors import InvalidInput
 from tokenlane.generation.request import (
-    Chat,
     Fit,
     GenerationRequest,
     Grammar,
-    GrammarKind,
     SamplingOptions,
     Texts,
 )
 from tokenlane.reply.detokenizer import Stops
-from tokenlane.tools import ToolChoice
 
-# The keys of vLLM's `structured_outputs` that hold a grammar. Its other keys are options.
-GRAMMAR_KINDS: dict[str, GrammarKind] = {
-    "json": "json_schema",
-    "json_object": "json_object",
-    "regex": "regex",
-    "choice": "choice",
-    "grammar": "lark",
-    "structural_tag": "structural_tag",
-}
+# A count, or -1 for as many as there is room for.
+CountOrAll = Annotated[int, Meta(ge=-1, le=2**31)]
 _GUIDED = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")
-_FOREIGN = (
+_FOR_OTHER_SERVERS = (
     "kv_transfer_params",
     "ec_transfer_params",
     "best_of",
@@ -48,30 +49,109 @@ _FOREIGN = (
     "vllm_xargs",
 )
 # Most bodies have none of these fields, which one comparison shows.
-_RARE = ("response_format", "structured_outputs", *_GUIDED, *_FOREIGN)
+_RARE = ("response_format", "structured_outputs", *_GUIDED, *_FOR_OTHER_SERVERS)
 _rare_fields = attrgetter(*_RARE)
 _NONE_GIVEN = (None,) * len(_RARE)
+
+
+class GenerationBody(Body, kw_only=True):
+    """What chat and completion requests have in common."""
+
+    min_tokens: Count = 0
+    n: Annotated[int, Meta(ge=1, le=128)] | None = None
+    temperature: Temperature | None = None
+    top_p: TopP | None = None
+    top_k: TopK | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: Annotated[float, Meta(gt=0)] | None = None
+    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[TokenId] | None = None
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    bad_words: list[str] | None = None
+    logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[TokenId] | None = None
+    prompt_logprobs: Count | None = None
+    thinking_token_budget: CountOrAll | None = None
+    response_format: Object | None = None
+    structured_outputs: Object | None = None
+    # Older names for the kinds of `structured_outputs`.
+    guided_json: Any = None
+    guided_regex: Any = None
+    guided_choice: Any = None
+    guided_grammar: Any = None
+    stream: bool | None = False
+    stream_options: Object | None = None
+    return_token_ids: bool | None = None
+    return_token_offsets: bool | None = None
+    truncate_prompt_tokens: CountOrAll | None = None
+    truncation_side: Literal["left", "right"] | None = None
+    request_id: str | None = None
+    cache_salt: str | None = None
+    priority: int = 0
+    # The rest would change a reply elsewhere, so generation refuses them.
+    kv_transfer_params: Object | None = None
+    ec_transfer_params: Object | None = None
+    best_of: Any = None
+    use_beam_search: Any = None
+    audio: Any = None
+    modalities: Any = None
+    web_search_options: Any = None
+    logprob_token_ids: Any = None
+    return_tokens_as_token_ids: Any = None
+    vllm_xargs: Any = None
+
+
+class ChatRequest(GenerationBody, kw_only=True):
+    messages: list[RawObject]
+    tools: RawListOrNull = None
+    tool_choice: str | Object | None = None
+    parallel_tool_calls: bool | None = True
+    include_reasoning: bool = True
+    reasoning_effort: str | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+    chat_template: str | None = None
+    chat_template_kwargs: Object | None = None
+    documents: list[Object] | None = None
+    max_tokens: Positive | None = None
+    max_completion_tokens: Positive | None = None
+    max_prompt_tokens: Positive | None = None
+    overflow: Literal["error", "drop_oldest"] = "error"
+    logprobs: bool | None = False
+    top_logprobs: Alternatives | None = None
+    # These would change the prompt or the answer elsewhere. They are read only to be refused.
+    echo: Any = None
+    functions: Any = None
+    function_call: Any = None
+    mm_processor_kwargs: Any = None
+
+    def __post_init__(self) -> None:
+        if self.functions or self.function_call:
+            raise ValueError("functions and function_call are retired. Use tools and tool_choice")
+        if self.mm_processor_kwargs:
+            raise ValueError("mm_processor_kwargs is not supported. Resize the image instead")
+
+
+class CompletionRequest(GenerationBody, kw_only=True):
+    prompt: str | list[str | TokenId | list[TokenId]]
+    max_tokens: Count | None = 16
+    add_special_tokens: bool = True
+    logprobs: Alternatives | None = None
+    echo: bool | None = False
+    suffix: str | None = None
 
 
 def read_chat(body: ChatRequest, size: int) -> GenerationRequest:
     """`size` is the body's, in bytes."""
     if body.top_logprobs and not body.logprobs:
         raise InvalidInput("top_logprobs needs logprobs. Set that to true.", param="top_logprobs")
-    tools, tool_choice = read_tools(body.tools, body.tool_choice)
-    chat = Chat(
-        size=size,
-        messages=JsonMessages(map(bytes, body.messages)),
-        tools=tools,
-        tool_choice=tool_choice,
-        add_generation_prompt=body.add_generation_prompt,
-        continue_final_message=body.continue_final_message,
-        reasoning_effort=body.reasoning_effort,
-        template_kwargs=with_documents(body.chat_template_kwargs, body.documents),
-        chat_template=body.chat_template,
-        add_special_tokens=body.add_special_tokens,
-        cache_salt=body.cache_salt,
-        wants_offsets=bool(body.return_token_offsets),
-    )
+    chat = read_chat_fields(body, size, wants_offsets=bool(body.return_token_offsets))
     fit = Fit(
         max_prompt_tokens=body.max_prompt_tokens,
         overflow=body.overflow,
@@ -95,24 +175,8 @@ def read_chat(body: ChatRequest, size: int) -> GenerationRequest:
         include_reasoning=body.include_reasoning,
         thinking_budget=None if budget == -1 else budget,
         priority=body.priority,
-        foreign=_foreign(body) if has_rare else None,
+        for_other_servers=_for_other_servers(body) if has_rare else None,
     )
-
-
-def read_tools(
-    tools: Raw | None, choice: ToolChoice | None
-) -> tuple[JsonTools | None, ToolChoice | None]:
-    """The tools for the prompt, and the chat's `tool_choice`."""
-    if not (type(choice) is dict and choice.get("type") == "allowed_tools"):
-        return json_tools(tools), choice
-    try:
-        allowed = msgspec.convert(choice.get("allowed_tools"), AllowedTools)
-    except msgspec.ValidationError as error:
-        raise InvalidInput(
-            f"tool_choice.allowed_tools is not valid: {error!s:.300}", param="tool_choice"
-        ) from None
-    names = {tool.function.name for tool in allowed.tools}
-    return only_allowed(json_tools(tools), names), allowed.mode
 
 
 def read_completion(body: CompletionRequest, size: int) -> GenerationRequest:
@@ -140,7 +204,7 @@ def read_completion(body: CompletionRequest, size: int) -> GenerationRequest:
         bad_words=body.bad_words,
         grammars=tuple(_grammars(body)),
         priority=body.priority,
-        foreign=_foreign(body),
+        for_other_servers=_for_other_servers(body),
     )
 
 
@@ -157,10 +221,6 @@ def prompts_of(given: Any, param: str) -> list[str | list[int]]:
             param=param,
         )
     return list(given)
-
-
-def with_documents(variables: Object | None, documents: list[Object] | None) -> Object | None:
-    return variables if documents is None else {**(variables or {}), "documents": documents}
 
 
 def _sampling(
@@ -219,8 +279,8 @@ def _response_format(given: Object) -> Grammar | None:
     )
 
 
-def _foreign(body: ChatRequest | CompletionRequest) -> Object:
-    given = {name: getattr(body, name) for name in _FOREIGN}
+def _for_other_servers(body: ChatRequest | CompletionRequest) -> Object:
+    given = {name: getattr(body, name) for name in _FOR_OTHER_SERVERS}
     if isinstance(body, ChatRequest):
         given["echo"] = body.echo
     else:
@@ -231,7 +291,7 @@ def _foreign(body: ChatRequest | CompletionRequest) -> Object:
         if key not in GRAMMAR_KINDS and _is_given(value)
     }
     # These values ask for nothing that we do not do.
-    harmless = {
+    usual = {
         "best_of": body.n or 1,
         "modalities": ["text"],
         "vllm_xargs": {},
@@ -240,7 +300,7 @@ def _foreign(body: ChatRequest | CompletionRequest) -> Object:
     return {
         name: value
         for name, value in given.items()
-        if _is_given(value) and value != harmless.get(name)
+        if _is_given(value) and value != usual.get(name)
     }
 
 

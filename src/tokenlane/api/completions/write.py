@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec import UNSET, Struct, UnsetType
 
-from tokenlane.api.completions.bodies import ChatRequest, CompletionRequest
+from tokenlane.api.completions.read import ChatRequest, CompletionRequest
 from tokenlane.api.errors import HttpError, error_body, http_error
 from tokenlane.api.fields import Object
 from tokenlane.api.json_parts import encode, encode_in_parts
@@ -16,6 +16,8 @@ from tokenlane.generation.run import Scores, Update
 from tokenlane.reply.events import Delta, Transcript, joined_delta, message_of, text_delta
 
 PromptLogprobs = list[dict[int, Object] | None]
+# Most chunks differ only in their text. This keeps its place while the rest is written, once.
+_PLACE = "the text"
 
 
 class Choice(Struct, kw_only=True):
@@ -96,10 +98,6 @@ def usage_json(usage: Usage) -> Object:
     if usage.cached_tokens is not None:
         json["prompt_tokens_details"] = {"cached_tokens": usage.cached_tokens}
     return json
-
-
-# Most chunks differ only in their text. This keeps its place while the rest is written, once.
-_PLACE = "the text"
 
 
 class CompletionWriter(Writer):

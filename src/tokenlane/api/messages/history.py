@@ -67,29 +67,29 @@ class ToolUse(Struct, tag="tool_use"):
     input: Object
 
 
-Part = Text | Image | Document | ToolReference
+ContentBlock = Text | Image | Document | ToolReference
 
 
 class ToolResult(Struct, tag="tool_result"):
     tool_use_id: str
-    content: str | list[Part] | None = None
+    content: str | list[ContentBlock] | None = None
     is_error: bool | None = None
 
 
-Block = Part | Thinking | RedactedThinking | ToolUse | ToolResult
+AnyBlock = ContentBlock | Thinking | RedactedThinking | ToolUse | ToolResult
 
 
-class Message(Struct):
+class AnthropicMessage(Struct):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Block]
+    content: str | list[AnyBlock]
 
 
-_decode_message = msgspec.json.Decoder(Message).decode
+_decode_message = msgspec.json.Decoder(AnthropicMessage).decode
 
 
 def translate_message(json: bytes) -> Translated:
     message = _decode_message(json)
-    blocks: list[Block] = (
+    blocks: list[AnyBlock] = (
         [Text(message.content)] if isinstance(message.content, str) else message.content
     )
     match message.role:
@@ -101,7 +101,7 @@ def translate_message(json: bytes) -> Translated:
             return translated("assistant", [_assistant_message(blocks)])
 
 
-def system_messages(blocks: list[Block]) -> list[Object]:
+def system_messages(blocks: list[AnyBlock]) -> list[Object]:
     """One message, or none if the billing line was all that it said."""
     parts = []
     for block in blocks:
@@ -112,7 +112,7 @@ def system_messages(blocks: list[Block]) -> list[Object]:
     return [{"role": "system", "content": content_of(parts)}] if parts else []
 
 
-def _user_messages(blocks: list[Block]) -> list[Object]:
+def _user_messages(blocks: list[AnyBlock]) -> list[Object]:
     """Each result is a message of its own, and they come first, next to their calls."""
     messages = [_tool_message(block) for block in blocks if isinstance(block, ToolResult)]
     parts = [_part(block) for block in blocks if not isinstance(block, ToolResult)]
@@ -135,7 +135,7 @@ def _tool_message(result: ToolResult) -> Object:
     return {"role": "tool", "tool_call_id": result.tool_use_id, "content": content_of(parts)}
 
 
-def _assistant_message(blocks: list[Block]) -> Object:
+def _assistant_message(blocks: list[AnyBlock]) -> Object:
     parts = []
     reasoning = ""
     calls = []
@@ -154,7 +154,7 @@ def _assistant_message(blocks: list[Block]) -> Object:
     return message
 
 
-def _part(block: Block) -> Object:
+def _part(block: AnyBlock) -> Object:
     match block:
         case Text(text) | ToolReference(text):
             return text_part(text)

@@ -37,7 +37,7 @@ from tokenlane.tools import ToolChoice
 _FIT = Fit(reserves_max_tokens=False)
 
 
-class Tool(Struct):
+class AnthropicTool(Struct):
     """One without a schema is Anthropic's own, which no other model knows."""
 
     name: str = ""
@@ -100,7 +100,7 @@ class _Tools(Struct, frozen=True):
         return 200 + len(self.json or b"") + sum(map(len, self.ignored))
 
 
-_decode_tools = msgspec.json.Decoder(list[Tool] | None).decode
+_decode_tools = msgspec.json.Decoder(list[AnthropicTool] | None).decode
 
 
 def read_messages(call: Call, body: CountTokensRequest) -> GenerationRequest:

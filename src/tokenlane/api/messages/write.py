@@ -10,7 +10,7 @@ from tokenlane.api.json_parts import encode, server_event
 from tokenlane.api.route import Call, Writer
 from tokenlane.generation.plan import Plan
 from tokenlane.generation.run import Update
-from tokenlane.reply.events import Block, BlockEnd, BlockStart, Delta, Finish, Part, Transcript
+from tokenlane.reply.events import Block, BlockEnd, BlockStart, BlockText, Delta, Finish, Transcript
 
 _OVERLOADED = 529
 _ERROR_TYPES = {
@@ -70,7 +70,7 @@ class MessageWriter(Writer):
 
     def whole(self) -> Object:
         assert self._transcript.finish
-        content = [_whole_block(part) for part in self._transcript.parts]
+        content = [_whole_block(part) for part in self._transcript.block_texts]
         return self._message(content) | self._ending(self._transcript.finish)
 
     def stream(self, update: Update) -> bytes:
@@ -164,7 +164,7 @@ def _empty_block(block: Block) -> Object:
     return {"type": "tool_use", "id": block.id, "name": block.name, "input": {}}
 
 
-def _whole_block(part: Part) -> Object:
+def _whole_block(part: BlockText) -> Object:
     block = _empty_block(part.block)
     if part.block.kind == "reasoning":
         return block | {"thinking": part.text, "signature": _SIGNATURE}

@@ -26,21 +26,21 @@ _SEALED = "tokenlane:"
 _ASSISTANT_KINDS = ("reasoning", "answer", "call")
 
 
-class Part(Struct):
+class ContentPart(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
     image_url: str | None = None
 
 
-class Message(Struct):
+class MessageInput(Struct):
     role: Literal["user", "assistant", "system", "developer"]
-    content: str | list[Part]
+    content: str | list[ContentPart]
 
 
-class Reasoning(Struct):
-    summary: list[Part] | None = None
-    content: list[Part] | None = None
+class ReasoningInput(Struct):
+    summary: list[ContentPart] | None = None
+    content: list[ContentPart] | None = None
     encrypted_content: str | None = None
 
 
@@ -58,18 +58,18 @@ class CustomCall(Struct):
     namespace: str | None = None
 
 
-class Output(Struct):
+class CallOutput(Struct):
     call_id: str
-    output: str | list[Part]
+    output: str | list[ContentPart]
 
 
 _ITEMS: dict[str, Any] = {
-    "message": Message,
-    "reasoning": Reasoning,
+    "message": MessageInput,
+    "reasoning": ReasoningInput,
     "function_call": FunctionCall,
     "custom_tool_call": CustomCall,
-    "function_call_output": Output,
-    "custom_tool_call_output": Output,
+    "function_call_output": CallOutput,
+    "custom_tool_call_output": CallOutput,
 }
 
 
@@ -112,11 +112,11 @@ def _translate_item(item_json: bytes) -> Translated:
     if not isinstance(kind, str) or kind not in _ITEMS:
         raise ValueError(f"its type is {kind!r:.60}. The types here are {', '.join(_ITEMS)}.")
     match msgspec.convert(fields, _ITEMS[kind]):
-        case Message("assistant", content):
+        case MessageInput("assistant", content):
             return translated("answer", [{"role": "assistant", "content": _content(content)}])
-        case Message(role, content):
+        case MessageInput(role, content):
             return translated(role, [{"role": role, "content": _content(content)}])
-        case Output(call_id, output):
+        case CallOutput(call_id, output):
             result = {"role": "tool", "tool_call_id": call_id, "content": _content(output)}
             return translated("output", [result])
         case FunctionCall(call_id, name, arguments, namespace):
@@ -135,7 +135,7 @@ def _call(call_id: str, name: str, arguments: str) -> Translated:
     return translated("call", [{"role": "assistant", "content": "", "tool_calls": calls}])
 
 
-def _reasoning_text(item: Reasoning) -> str:
+def _reasoning_text(item: ReasoningInput) -> str:
     """Clients keep different ones of these three fields."""
     if item.content:
         return "".join(part.text or "" for part in item.content)
@@ -144,11 +144,11 @@ def _reasoning_text(item: Reasoning) -> str:
     return "\n\n".join(part.text or "" for part in item.summary or ())
 
 
-def _content(content: str | list[Part]) -> str | list[Object]:
+def _content(content: str | list[ContentPart]) -> str | list[Object]:
     return content if isinstance(content, str) else content_of([_part(part) for part in content])
 
 
-def _part(part: Part) -> Object:
+def _part(part: ContentPart) -> Object:
     if part.type in ("input_text", "output_text", "text") and part.text is not None:
         return text_part(part.text)
     if part.type == "refusal" and part.refusal is not None:

@@ -12,7 +12,7 @@ from tokenlane.api.responses.tools import Origin
 from tokenlane.reply.events import Block
 
 # An event's type without "response.", and its own fields.
-Event = tuple[str, Object]
+StreamEvent = tuple[str, Object]
 
 
 class Item(ABC):
@@ -30,14 +30,14 @@ class Item(ABC):
     @abstractmethod
     def as_json(self) -> Object: ...
 
-    def opening(self) -> list[Event]:
+    def opening(self) -> list[StreamEvent]:
         return []
 
     @abstractmethod
-    def delta(self, text: str) -> Event | None: ...
+    def delta(self, text: str) -> StreamEvent | None: ...
 
     @abstractmethod
-    def closing(self) -> list[Event]: ...
+    def closing(self) -> list[StreamEvent]: ...
 
 
 class MessageItem(Item):
@@ -52,14 +52,14 @@ class MessageItem(Item):
         fields = {"role": "assistant", "content": content}
         return {"id": self.id, "type": "message", "status": self.status, **fields}
 
-    def opening(self) -> list[Event]:
+    def opening(self) -> list[StreamEvent]:
         empty = self._part() | {"logprobs": ()}
         return [("content_part.added", {"content_index": 0, "part": empty})]
 
-    def delta(self, text: str) -> Event:
+    def delta(self, text: str) -> StreamEvent:
         return "output_text.delta", {"content_index": 0, "delta": text, "logprobs": ()}
 
-    def closing(self) -> list[Event]:
+    def closing(self) -> list[StreamEvent]:
         done = {"content_index": 0, "text": self.text, "logprobs": self.logprobs}
         return [
             ("output_text.done", done),
@@ -85,13 +85,13 @@ class ReasoningItem(Item):
             json["encrypted_content"] = sealed(self.text)
         return json
 
-    def opening(self) -> list[Event]:
+    def opening(self) -> list[StreamEvent]:
         return [("content_part.added", {"content_index": 0, "part": self._part()})]
 
-    def delta(self, text: str) -> Event:
+    def delta(self, text: str) -> StreamEvent:
         return "reasoning_text.delta", {"content_index": 0, "delta": text}
 
-    def closing(self) -> list[Event]:
+    def closing(self) -> list[StreamEvent]:
         return [
             ("reasoning_text.done", {"content_index": 0, "text": self.text}),
             ("content_part.done", {"content_index": 0, "part": self._part()}),
@@ -114,10 +114,10 @@ class FunctionCallItem(Item):
         fields = {**self._names, "arguments": self.text}
         return {"id": self.id, "type": "function_call", "status": self.status, **fields}
 
-    def delta(self, text: str) -> Event | None:
+    def delta(self, text: str) -> StreamEvent | None:
         return "function_call_arguments.delta", {"delta": text}
 
-    def closing(self) -> list[Event]:
+    def closing(self) -> list[StreamEvent]:
         done = {"name": self._names["name"], "arguments": self.text}
         return [("function_call_arguments.done", done)]
 
@@ -138,7 +138,7 @@ class CustomCallItem(FunctionCallItem):
     def delta(self, text: str) -> None:
         return None
 
-    def closing(self) -> list[Event]:
+    def closing(self) -> list[StreamEvent]:
         return [
             ("custom_tool_call_input.delta", {"delta": self._input()}),
             ("custom_tool_call_input.done", {"input": self._input()}),

@@ -21,7 +21,7 @@ class InputFormat(Struct):
     definition: str = ""
 
 
-class Tool(Struct):
+class ResponsesTool(Struct):
     type: str
     name: str = ""
     description: str | None = None
@@ -63,7 +63,7 @@ def translate_tools(json: bytes) -> Tools:
     ignored = []
     echo = []
 
-    def add(tool: Tool, namespace: str | None) -> None:
+    def add(tool: ResponsesTool, namespace: str | None) -> None:
         name = flat_name(namespace, tool.name)
         if not tool.name or name in origins:
             raise ValueError(f"each tool needs a name of its own, and one has {name!r:.100}.")
@@ -74,9 +74,9 @@ def translate_tools(json: bytes) -> Tools:
         if fields.get("type") not in ("function", "custom", "namespace"):
             ignored.append(str(fields.get("type")))
             continue
-        tool = msgspec.convert(fields, Tool)
+        tool = msgspec.convert(fields, ResponsesTool)
         if tool.type == "namespace":
-            for member in msgspec.convert(tool.tools, list[Tool]):
+            for member in msgspec.convert(tool.tools, list[ResponsesTool]):
                 add(member, tool.name)
         else:
             add(tool, None)
@@ -111,7 +111,7 @@ def _chosen_name(choice: object) -> str | None:
     return None
 
 
-def _function(tool: Tool, name: str) -> Object:
+def _function(tool: ResponsesTool, name: str) -> Object:
     if tool.type != "custom":
         return function_tool(name, tool.description, tool.parameters, tool.strict)
     lines = [tool.description] if tool.description else []

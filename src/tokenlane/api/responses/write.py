@@ -11,11 +11,11 @@ from tokenlane.api.json_parts import server_event
 from tokenlane.api.logprobs import chat_entries
 from tokenlane.api.responses.items import (
     CustomCallItem,
-    Event,
     FunctionCallItem,
     Item,
     MessageItem,
     ReasoningItem,
+    StreamEvent,
 )
 from tokenlane.api.responses.read import ReasoningConfig, ResponsesRequest
 from tokenlane.api.responses.tools import Origin, Tools
@@ -71,7 +71,7 @@ class ResponseWriter(Writer):
         return self._response
 
     def stream(self, update: Update) -> bytes:
-        events: list[Event] = []
+        events: list[StreamEvent] = []
         if not self._event_count:
             events += [
                 (kind, {"response": dict(self._response)}) for kind in ("created", "in_progress")
@@ -86,12 +86,12 @@ class ResponseWriter(Writer):
     def end_stream(self) -> bytes:
         return b"data: [DONE]\n\n"
 
-    def _advance(self, update: Update) -> list[Event]:
+    def _advance(self, update: Update) -> list[StreamEvent]:
         """Add an update to the response, and give the events that tell of it."""
         if update.scores:
             self._scores += chat_entries(update.scores)
         ends_early = update.finish and update.finish.reason == "length"
-        events: list[Event] = []
+        events: list[StreamEvent] = []
         for event in update.events:
             if type(event) is Delta:
                 events += self._add_text(event.text)
@@ -107,7 +107,7 @@ class ResponseWriter(Writer):
                 events.append(self._finish(event))
         return events
 
-    def _open(self, block: Block) -> list[Event]:
+    def _open(self, block: Block) -> list[StreamEvent]:
         index = len(self._items)
         item: Item
         if block.kind == "content":
@@ -122,7 +122,7 @@ class ResponseWriter(Writer):
         added = ("output_item.added", {"output_index": index, "item": item.as_json()})
         return [added, *map(self._placed, item.opening())]
 
-    def _add_text(self, text: str) -> list[Event]:
+    def _add_text(self, text: str) -> list[StreamEvent]:
         item = self._items[-1]
         item.pieces.append(text)
         event = item.delta(text)
@@ -133,23 +133,23 @@ class ResponseWriter(Writer):
             self._scores = []
         return [self._placed(event)] if event else []
 
-    def _close(self, status: str) -> list[Event]:
+    def _close(self, status: str) -> list[StreamEvent]:
         item = self._items[-1]
         item.status = status
         done = ("output_item.done", {"output_index": len(self._items) - 1, "item": item.as_json()})
         return [*map(self._placed, item.closing()), done]
 
-    def _placed(self, event: Event) -> Event:
+    def _placed(self, event: StreamEvent) -> StreamEvent:
         """An event of the open item, with the fields that say so."""
         kind, fields = event
         return kind, {"item_id": self._items[-1].id, "output_index": len(self._items) - 1, **fields}
 
-    def _finish(self, finish: Finish) -> Event:
+    def _finish(self, finish: Finish) -> StreamEvent:
         if finish.reason == "length":
             return self._end("incomplete", incomplete_details={"reason": "max_output_tokens"})
         return self._end("completed", completed_at=int(time.time()))
 
-    def _fail(self, error: HttpError) -> list[Event]:
+    def _fail(self, error: HttpError) -> list[StreamEvent]:
         if self._items and self._items[-1].status == "in_progress":
             self._items[-1].status = "incomplete"
         cause = {"code": "server_error", "message": error.message}
@@ -157,7 +157,7 @@ class ResponseWriter(Writer):
         notice = ("error", {**cause, "param": None, "error": error_body(error)["error"]})
         return [notice, self._end("failed", error=cause)]
 
-    def _end(self, status: str, **fields: object) -> Event:
+    def _end(self, status: str, **fields: object) -> StreamEvent:
         usage = self._usage
         self._response |= fields
         self._response["status"] = status

@@ -1,12 +1,10 @@
-"""llama.cpp's body for `/tokenize`, and its `/apply-template`."""
+"""llama.cpp's body for `/tokenize`."""
 
 from msgspec import Raw, Struct
 
-from tokenlane.api.completions.bodies import ChatRequest
-from tokenlane.api.completions.read import read_chat
 from tokenlane.api.fields import RawList
 from tokenlane.api.json_parts import encode
-from tokenlane.api.route import Call, Route
+from tokenlane.api.route import Call
 from tokenlane.chat.renderer import Renderer
 from tokenlane.generation.prompts import PromptLimits
 from tokenlane.generation.request import Texts
@@ -15,7 +13,7 @@ from tokenlane.prompt import count_ids, ids_json
 from tokenlane.tokenizer.tokenizer import core_of
 
 
-class Piece(Struct):
+class TokenPiece(Struct):
     id: int
     # The token's bytes, if they are not UTF-8.
     piece: str | list[int]
@@ -25,10 +23,6 @@ class LlamaCppTokens(Struct):
     """`tokens` holds ids or, with `with_pieces`, objects with an `id` and a `piece`."""
 
     tokens: RawList
-
-
-class AppliedTemplate(Struct):
-    prompt: str
 
 
 async def tokenize(
@@ -50,26 +44,14 @@ async def tokenize(
     return LlamaCppTokens(Raw(await run(call.model.pool, _pieces_json, prompt.ids, chars=size)))
 
 
-async def apply_template(call: Call, body: ChatRequest) -> AppliedTemplate:
-    """A chat's prompt as text. A BOS that encoding adds again is left out, as in llama.cpp."""
-    call.model.check_model(body.model)
-    [rendered] = await call.model.render(read_chat(body, call.body_bytes).input, PromptLimits())
-    core = core_of(call.model.renderer.tokenizer)
-    bos = "".join(map(core.spelling, core.pipeline.prefix_ids))
-    return AppliedTemplate(rendered.prompt.text.removeprefix(bos))
-
-
 def _pieces_json(renderer: Renderer, ids: list[int]) -> bytes:
     table = core_of(renderer.tokenizer).vocabulary().bytes
     pieces = {token_id: _piece(token_id, table[token_id]) for token_id in set(ids)}
     return encode([pieces[token_id] for token_id in ids])
 
 
-def _piece(token_id: int, data: bytes) -> Piece:
+def _piece(token_id: int, data: bytes) -> TokenPiece:
     try:
-        return Piece(token_id, data.decode())
+        return TokenPiece(token_id, data.decode())
     except UnicodeDecodeError:
-        return Piece(token_id, list(data))
-
-
-ROUTES = [Route("POST", "/apply-template", apply_template, ChatRequest, AppliedTemplate)]
+        return TokenPiece(token_id, list(data))

@@ -5,7 +5,6 @@ from typing import Literal
 import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType
 
-from tokenlane.api.completions.read import read_tools, with_documents
 from tokenlane.api.errors import HttpError, error_body
 from tokenlane.api.fields import (
     Body,
@@ -19,7 +18,7 @@ from tokenlane.api.fields import (
     id_lists,
 )
 from tokenlane.api.route import Call, Route
-from tokenlane.chat.messages.conversation import JsonMessages
+from tokenlane.api.translation import read_chat_fields
 from tokenlane.generation.prompts import PromptLimits, Rendered
 from tokenlane.generation.request import Chat, Fit, Texts
 from tokenlane.prompt import count_ids, ids_json
@@ -83,21 +82,7 @@ def _read(body: TokenizeRequest, size: int) -> Chat | Texts:
             add_special_tokens=body.add_special_tokens is not False,
             wants_spellings=bool(body.return_token_strs),
         )
-    tools, tool_choice = read_tools(body.tools, body.tool_choice)
-    return Chat(
-        size=size,
-        messages=JsonMessages(map(bytes, body.messages)),
-        tools=tools,
-        tool_choice=tool_choice,
-        add_generation_prompt=body.add_generation_prompt,
-        continue_final_message=body.continue_final_message,
-        reasoning_effort=body.reasoning_effort,
-        template_kwargs=with_documents(body.chat_template_kwargs, body.documents),
-        chat_template=body.chat_template,
-        add_special_tokens=bool(body.add_special_tokens),
-        cache_salt=body.cache_salt,
-        wants_spellings=bool(body.return_token_strs),
-    )
+    return read_chat_fields(body, size, wants_spellings=bool(body.return_token_strs))
 
 
 async def tokenize(call: Call, body: TokenizeRequest) -> TokenizeResponse:

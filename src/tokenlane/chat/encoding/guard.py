@@ -35,12 +35,23 @@ _REPLY_MARKER = re.compile(r"think|thought|tool.?call", re.IGNORECASE)
 _THINKS = re.compile(r"think|thought|channel", re.IGNORECASE)
 # Some models have added tokens for line breaks, indents or plain words. Those are not structure.
 _LOOKS_LIKE_MARKUP = re.compile(r"(?=.*[^\w\s▁])(?=.*\w).{3,}", re.DOTALL)
+_ROLES = frozenset({"system", "developer", "user", "assistant", "tool"})
+_ROLES_WITH_REPLY_MARKERS = frozenset({"system", "developer", "assistant"})
+_FIELDS_WITH_REPLY_MARKERS = frozenset({"content", *REASONING_FIELDS})
+# Templates compare with these words, so they must arrive as they are.
+_KEYWORDS = frozenset(
+    {"role", "content", "type", "text", "image", "function", "name", "description", "parameters"}
+    | {"properties", "arguments", "tool_calls", "id", *REASONING_FIELDS}
+)
+# These are `isinstance` tests that `filter` can call without running any Python.
+_is_text: Any = str.__instancecheck__
+_is_dict: Any = dict.__instancecheck__
 
 
 @dataclass(frozen=True)
 class ControlTokens:
     # The control tokens, which a caller's text never produces.
-    control: frozenset[str]
+    all: frozenset[str]
     # The exceptions: reasoning and tool-call markers keep their ids in system and assistant text.
     reply_markers: frozenset[str]
     # What closes an assistant's turn in the history, if a token does.
@@ -72,32 +83,19 @@ def find_control_tokens(
     of_turns.update(m for m in added.findall(before_reply) if not _THINKS.search(m))
     reply_markers = of_format | set(filter(_REPLY_MARKER.search, control))
     return ControlTokens(
-        control=control,
+        all=control,
         reply_markers=frozenset((reply_markers & control) - of_turns),
         closing=frozenset(between[:1]),
         closes_replies=bool(added.search(traits.finished.partition(REPLY)[2])),
     )
 
 
-_ROLES = frozenset({"system", "developer", "user", "assistant", "tool"})
-_ROLES_WITH_REPLY_MARKERS = frozenset({"system", "developer", "assistant"})
-_FIELDS_WITH_REPLY_MARKERS = frozenset({"content", *REASONING_FIELDS})
-# Templates compare with these words, so they must arrive as they are.
-_KEYWORDS = frozenset(
-    {"role", "content", "type", "text", "image", "function", "name", "description", "parameters"}
-    | {"properties", "arguments", "tool_calls", "id", *REASONING_FIELDS}
-)
-# These are `isinstance` tests that `filter` can call without running any Python.
-_is_text: Any = str.__instancecheck__
-_is_dict: Any = dict.__instancecheck__
-
-
 class MarkerFinder:
     """What to look for, for one template and tokenizer. Shared and unchanging."""
 
-    def __init__(self, markers: ControlTokens, template: Template) -> None:
-        control = markers.control
-        self.reply_markers = markers.reply_markers
+    def __init__(self, tokens: ControlTokens, template: Template) -> None:
+        control = tokens.all
+        self.reply_markers = tokens.reply_markers
         first_chars = {marker[0] for marker in control}
         # Every unfinished marker, such as "<|im".
         starts = {marker[:end] for marker in control for end in range(1, len(marker))}

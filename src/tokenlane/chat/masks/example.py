@@ -9,7 +9,7 @@ from tokenlane import stored
 from tokenlane.chat.chat_format import ChatFormat
 from tokenlane.chat.masks.frames import Frames, Setting
 from tokenlane.chat.masks.positions import id_spans, moved
-from tokenlane.chat.masks.trace import Span, trace
+from tokenlane.chat.masks.trace import MessageSpan, trace
 from tokenlane.chat.masks.turns import lay_out
 from tokenlane.chat.messages.conversation import Conversation, conversation_of
 from tokenlane.chat.messages.normalise import INSTRUCTING_ROLES, as_parts
@@ -44,7 +44,7 @@ class Shares(NamedTuple):
 
     message_indices: list[int]
     # The ids of each assistant turn.
-    turns: list[Span]
+    turns: list[MessageSpan]
     missing_stop_id: int | None
     last_message: int
 
@@ -144,7 +144,7 @@ def _frames_by_message(
 
 def _image_spans(
     chat_format: ChatFormat, conversation: Conversation, media: tuple[Media, ...]
-) -> list[Span]:
+) -> list[MessageSpan]:
     """The media are in the order in which the template got their messages."""
 
     def images(message: Message) -> list[int]:
@@ -154,7 +154,7 @@ def _image_spans(
     owners = {part: at for at, m in enumerate(conversation.messages) for part in images(m)}
     shown = [part for message in chat_format.arranged(conversation) for part in images(message)]
     return [
-        Span(item.offset, item.offset + item.length, owners[part])
+        MessageSpan(item.offset, item.offset + item.length, owners[part])
         for item, part in zip(media, shown, strict=True)
     ]
 

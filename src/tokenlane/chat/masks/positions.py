@@ -5,14 +5,14 @@ from bisect import bisect_left, bisect_right
 from difflib import SequenceMatcher
 from itertools import accumulate, pairwise
 
-from tokenlane.chat.masks.trace import Span
+from tokenlane.chat.masks.trace import MessageSpan
 from tokenlane.tokenizer.core import Core
 from tokenlane.tokenizer.literals import common_start
 
 _PIECE = re.compile(r"[^<>\[\]\n]+|.", re.DOTALL)
 
 
-def moved(spans: list[Span], old: str, new: str) -> list[Span]:
+def moved(spans: list[MessageSpan], old: str, new: str) -> list[MessageSpan]:
     """The same spans in a text that differs here and there.
 
     Tags change what a template writes if it tests a whole text, as for being empty.
@@ -38,10 +38,10 @@ def moved(spans: list[Span], old: str, new: str) -> list[Span]:
             offset = max(shared, len(after) - (len(before) - offset))
         return new_starts[index - 1] + offset
 
-    return [Span(place(span.start), place(span.end), span.message) for span in spans]
+    return [MessageSpan(place(span.start), place(span.end), span.message) for span in spans]
 
 
-def id_spans(core: Core, text: str, ids: list[int], spans: list[Span]) -> list[Span]:
+def id_spans(core: Core, text: str, ids: list[int], spans: list[MessageSpan]) -> list[MessageSpan]:
     """For each span of characters, the ids that hold any of them. An empty span has none."""
     spans = [span for span in spans if span.start < span.end]
     starts = list(accumulate(map(core.vocabulary().sizes().__getitem__, ids), initial=0))
@@ -49,19 +49,23 @@ def id_spans(core: Core, text: str, ids: list[int], spans: list[Span]) -> list[S
     if starts[-1] != len(text if is_ascii else text.encode()):
         return _by_offsets(core, text, ids, spans)
     return [
-        Span(bisect_right(starts, span.start) - 1, bisect_left(starts, span.end), span.message)
+        MessageSpan(
+            bisect_right(starts, span.start) - 1, bisect_left(starts, span.end), span.message
+        )
         for span in (spans if is_ascii else _in_bytes(text, spans))
     ]
 
 
-def _in_bytes(text: str, spans: list[Span]) -> list[Span]:
+def _in_bytes(text: str, spans: list[MessageSpan]) -> list[MessageSpan]:
     places = sorted({0, *(span.start for span in spans), *(span.end for span in spans)})
     sizes = (len(text[start:end].encode()) for start, end in pairwise(places))
     byte_at = dict(zip(places, accumulate(sizes, initial=0), strict=True))
-    return [Span(byte_at[span.start], byte_at[span.end], span.message) for span in spans]
+    return [MessageSpan(byte_at[span.start], byte_at[span.end], span.message) for span in spans]
 
 
-def _by_offsets(core: Core, text: str, ids: list[int], spans: list[Span]) -> list[Span]:
+def _by_offsets(
+    core: Core, text: str, ids: list[int], spans: list[MessageSpan]
+) -> list[MessageSpan]:
     """The slower way, for a pipeline that has added, dropped or changed characters."""
     offsets = core.offsets().spans(text, ids)
     starts = [start for start, _ in offsets]
@@ -71,6 +75,6 @@ def _by_offsets(core: Core, text: str, ids: list[int], spans: list[Span]) -> lis
         if (token := core.added.get(token_id)) and token.rstrip:
             ends[index] = min(ends[index], starts[index] + len(token.content))
     return [
-        Span(bisect_right(ends, span.start), bisect_left(starts, span.end), span.message)
+        MessageSpan(bisect_right(ends, span.start), bisect_left(starts, span.end), span.message)
         for span in spans
     ]

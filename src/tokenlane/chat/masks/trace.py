@@ -25,7 +25,7 @@ from tokenlane.tokenizer.literals import any_of
 _DIGITS = 7
 
 
-class Span(Struct, gc=False):
+class MessageSpan(Struct, gc=False):
     """The characters of a text, or the ids of a prompt, that belong to one message."""
 
     start: int
@@ -36,7 +36,7 @@ class Span(Struct, gc=False):
 class Trace(NamedTuple):
     text: str
     # The messages' own texts, in the order in which they were written.
-    spans: list[Span]
+    spans: list[MessageSpan]
 
 
 def trace(chat_format: ChatFormat, conversation: Conversation, ends: re.Pattern[str]) -> Trace:
@@ -77,7 +77,7 @@ class _Tagger:
     def read(self, written: str) -> Trace:
         """Where a template cuts a text and loses one tag, the other gives an empty span."""
         pieces = written.split(self._tag)
-        spans: list[Span] = []
+        spans: list[MessageSpan] = []
         # A template may repeat a text, such as a call's name in its result. The first one counts.
         seen: set[str] = set()
         at = len(pieces[0])
@@ -91,7 +91,7 @@ class _Tagger:
                 if number == opened:
                     spans[-1].end = at
                 elif number.isdecimal() and int(number) < len(self._owners):
-                    spans.append(Span(at, at, self._owners[int(number)]))
+                    spans.append(MessageSpan(at, at, self._owners[int(number)]))
                 opened = number
             pieces[index] = piece = piece[_DIGITS + 1 :]
             at += len(piece)
@@ -142,5 +142,5 @@ class _Tagger:
             return {self._value(k, index): self._value(item, index) for k, item in value.items()}
         if type(value) is list:
             return [self._value(item, index) for item in value]
-        is_suspect = type(value) is str and self._ends.search(value)
-        return self._text(value, index) if is_suspect else value
+        has_end = type(value) is str and self._ends.search(value)
+        return self._text(value, index) if has_end else value

@@ -5,27 +5,29 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from tokenlane.chat.masks.frames import Frames
-from tokenlane.chat.masks.trace import Span, Trace
+from tokenlane.chat.masks.trace import MessageSpan, Trace
 from tokenlane.chat.templates.probe import Message
 
 _SPACES = re.compile(r"\s*")
 
 
-class Layout(NamedTuple):
+class TurnLayout(NamedTuple):
     # What the model would have sampled, and the texts of all other messages.
-    turns: list[Span]
-    others: list[Span]
+    turns: list[MessageSpan]
+    others: list[MessageSpan]
     # What the model would have sampled next, if the text ends in a turn that nothing has closed.
     missing_stop_id: int | None
 
 
-def lay_out(trace: Trace, messages: list[Message], frames_of: Callable[[int], Frames]) -> Layout:
+def lay_out(
+    trace: Trace, messages: list[Message], frames_of: Callable[[int], Frames]
+) -> TurnLayout:
     """`frames_of` gives the frames for the message at an index."""
     text = trace.text
     blocks = list(_blocks(trace, messages, frames_of))
     limits = [*(block.start for block in blocks[1:]), len(text)]
-    turns: list[Span] = []
-    others: list[Span] = []
+    turns: list[MessageSpan] = []
+    others: list[MessageSpan] = []
     missing_stop_id = None
     done = 0
     last_role = ""
@@ -41,18 +43,18 @@ def lay_out(trace: Trace, messages: list[Message], frames_of: Callable[[int], Fr
                 if block.message == len(messages) - 1 and _may_end(text, end, frames):
                     end = len(text)
                     missing_stop_id = frames.call_stop_id if has_calls else frames.text_stop_id
-            turns.append(Span(start, end, block.message))
+            turns.append(MessageSpan(start, end, block.message))
             done = end
         else:
             others.append(_with_edges(text, block, message))
             done = others[-1].end
         last_role = message["role"]
-    return Layout(turns, others, missing_stop_id)
+    return TurnLayout(turns, others, missing_stop_id)
 
 
 def _blocks(
     trace: Trace, messages: list[Message], frames_of: Callable[[int], Frames]
-) -> Iterator[Span]:
+) -> Iterator[MessageSpan]:
     """Neighbouring texts of one message are joined, unless the template ends a turn between."""
     if not trace.spans:
         return
@@ -62,7 +64,7 @@ def _blocks(
         if is_same and messages[span.message]["role"] == "assistant":
             is_same = not frames_of(span.message).stops.search(trace.text, block.end, span.start)
         if is_same:
-            block = Span(block.start, span.end, block.message)
+            block = MessageSpan(block.start, span.end, block.message)
         else:
             yield block
             block = span
@@ -113,11 +115,11 @@ def _may_end(text: str, at: int, frames: Frames) -> bool:
     return not (headers and headers[-1] in text[at:])
 
 
-def _with_edges(text: str, block: Span, message: Message) -> Span:
+def _with_edges(text: str, block: MessageSpan, message: Message) -> MessageSpan:
     """Tags stand inside a text's whitespace, and inside what the template looks for."""
     content = message["content"]
     spare = len(content) - (block.end - block.start) if type(content) is str else 0
     if spare <= 0:
         return block
     at = text.find(content, max(block.start - spare, 0), block.end + spare)
-    return block if at < 0 else Span(at, at + len(content), block.message)
+    return block if at < 0 else MessageSpan(at, at + len(content), block.message)

@@ -40,6 +40,13 @@ _TAKE_NO_SIZES = {
 _COMPUTED = re.compile(r"\*|\{[^{}]*\}")
 _NUMBER = re.compile(r"\d+")
 _MAX_WIDTH_DIGITS = 9
+_Filter = Callable[..., Any]
+# These need no charge: they build nothing, or nothing larger than what they are given.
+_FREE = {"length", "count", "default", "d", "first", "last", "items", "int", "float", "abs", "trim"}
+# These are lazy, and call a test or filter on each item.
+_LOOPS = {"map", "select", "reject", "selectattr", "rejectattr", "unique"}
+_INDENTS = (None, "\t", *range(17), *(" " * width for width in range(17)))
+_pack = msgspec.msgpack.Encoder().encode
 
 
 class Overrun(InvalidInput):
@@ -230,15 +237,6 @@ def _brace_specs(pattern: str) -> list[str]:
 def _check_bits(bits: int) -> None:
     if bits > MAX_INT_BITS:
         raise Overrun.because("it computes a huge number")
-
-
-_Filter = Callable[..., Any]
-# These need no charge: they build nothing, or nothing larger than what they are given.
-_FREE = {"length", "count", "default", "d", "first", "last", "items", "int", "float", "abs", "trim"}
-# These are lazy, and call a test or filter on each item.
-_LOOPS = {"map", "select", "reject", "selectattr", "rejectattr", "unique"}
-_INDENTS = (None, "\t", *range(17), *(" " * width for width in range(17)))
-_pack = msgspec.msgpack.Encoder().encode
 
 
 def bounded_filters() -> dict[str, _Filter]:

@@ -31,6 +31,7 @@ _TESTS = {
     "defined": "(not isinstance(..., Undefined))",
     "undefined": "isinstance(..., Undefined)",
 }
+_TERMS_A_CHARGE = 8
 
 
 class ShortcutGenerator(CodeGenerator):
@@ -91,9 +92,6 @@ class ShortcutGenerator(CodeGenerator):
         self.write(f"({quick.format(name, repr(key))} if type({name} := ")
         self.visit(owner, frame)
         self.write(f") is {kind} else {general.format(name, repr(key))})")
-
-
-_TERMS_A_CHARGE = 8
 
 
 def _through_budget(method: str) -> Callable[[CodeGenerator, nodes.BinExpr, Frame], None]:

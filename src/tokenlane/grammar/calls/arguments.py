@@ -11,11 +11,11 @@ from tokenlane.grammar.calls.shapes import members, shapes, standalone
 from tokenlane.grammar.calls.tree import (
     EMPTY,
     SPACES,
+    Fixed,
     Inexpressible,
     Json,
-    Part,
-    Rule,
-    Text,
+    Node,
+    Recursive,
     choice,
     optional,
     sequence,
@@ -38,20 +38,23 @@ from tokenlane.reply.formats.patterns import AT_START, SLOT, Pattern, split
 from tokenlane.schemas import Schema
 
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+_WHITESPACE = re.compile(r"(\s+)")
+_NEWLINE = Fixed("\n")
+_SPACE = Fixed(" ")
 
 
-def arguments(form: ReplyFormat, body: str, schema: Schema, root: Schema) -> Part:
+def arguments(form: ReplyFormat, body: str, schema: Schema, root: Schema) -> Node:
     """`body` names the slot of the call's pattern. The schema's references lead into `root`."""
     if body in ("call", "arguments"):
         return Json(standalone(_closed(schema), root))
     objects = [shape for shape in shapes(schema, root) if shape.get("type") == "object"]
     if body == "object":
         values = QuotedValues(root, form.quote) if form.quote else PythonValues(root)
-        return Rule(choice(map(values.of_shape, objects)))
+        return Recursive(choice(map(values.of_shape, objects)))
     if body == "elements":
-        return Rule(choice(map(ElementValues(root, form).members, objects)))
+        return Recursive(choice(map(ElementValues(root, form).members, objects)))
     if body == "keywords":
-        return Rule(choice(_keywords(shape, root) for shape in objects))
+        return Recursive(choice(_keywords(shape, root) for shape in objects))
     return choice(map(_Pairs(form, root).of_object, objects))
 
 
@@ -64,18 +67,18 @@ def _closed(schema: Schema) -> Schema:
     return schema
 
 
-def _keywords(shape: Schema, root: Schema) -> Part:
+def _keywords(shape: Schema, root: Schema) -> Node:
     check_object(shape)
     values = PythonValues(root)
     listed, others = members(shape)
     items = [
-        (sequence(bare_key(key), Text("="), values.value(schema)), is_required)
+        (sequence(bare_key(key), Fixed("="), values.value(schema)), is_required)
         for key, schema, is_required in listed
     ]
     other = None
     if others is not False:
-        other = sequence(unlisted_key(shape, BARE_KEY_CHARS), Text("="), values.value(others))
-    return sequence(Text("("), in_order(items, other, COMMA), Text(")"))
+        other = sequence(unlisted_key(shape, BARE_KEY_CHARS), Fixed("="), values.value(others))
+    return sequence(Fixed("("), in_order(items, other, COMMA), Fixed(")"))
 
 
 class _Pairs:
@@ -90,7 +93,7 @@ class _Pairs:
         self._patterns = [split(pair) for pair in form.pairs]
         self._markers = _ending_a_value(form)
 
-    def of_object(self, shape: Schema) -> Part:
+    def of_object(self, shape: Schema) -> Node:
         check_object(shape)
         listed, others = members(shape)
         items = [
@@ -98,16 +101,16 @@ class _Pairs:
         ]
         other = None
         if others is not False:
-            other = self._pair(Rule(unlisted_key(shape, BARE_KEY_CHARS)), others)
+            other = self._pair(Recursive(unlisted_key(shape, BARE_KEY_CHARS)), others)
         return in_order(items, other, EMPTY)
 
-    def _pair(self, key: Part, schema: Any) -> Part:
+    def _pair(self, key: Node, schema: Any) -> Node:
         found = shapes(schema, self._root)
         texts = [shape for shape in found if _is_string(shape)]
         others = [shape for shape in found if not _is_string(shape)]
         closer = self._for_text.tail.replace(" ", "")
         is_typed = self._for_text is not self._for_json
-        values: dict[Pattern, list[Part]] = {self._for_text: [], self._for_json: []}
+        values: dict[Pattern, list[Node]] = {self._for_text: [], self._for_json: []}
         for shape in texts:
             values[self._for_text].append(self._text(shape, closer, [] if is_typed else others))
         if others:
@@ -115,56 +118,56 @@ class _Pairs:
             ways = [self._json(shape) for shape in others]
             if not (texts or is_typed):
                 ways += self._printed(others)
-            values[self._for_json].append(sequence(choice(ways), Text(closer, True)))
+            values[self._for_json].append(sequence(choice(ways), Fixed(closer, True)))
         ways = [
-            sequence(self._heads(pattern, key), choice(parts))
-            for pattern, parts in values.items()
-            if parts
+            sequence(self._heads(pattern, key), choice(nodes))
+            for pattern, nodes in values.items()
+            if nodes
         ]
         return sequence(choice(ways), SPACES)
 
-    def _heads(self, like: Pattern, key: Part) -> Part:
+    def _heads(self, like: Pattern, key: Node) -> Node:
         """A format may name each JSON type in a head of its own."""
         alike = [
             each for each in self._patterns if (each.body, each.tail) == (like.body, like.tail)
         ]
         return choice(_head(each.head, key) for each in alike)
 
-    def _text(self, shape: Schema, closer: str, rivals: list[Schema]) -> Part:
+    def _text(self, shape: Schema, closer: str, rivals: list[Schema]) -> Node:
         """`rivals` are the other types that the parser could take this text for."""
         if "const" in shape:
             if any(marker in shape["const"] for marker in self._markers):
                 raise Inexpressible(f"the value {shape['const']!r:.60} holds a marker")
-            return sequence(Text(shape["const"]), Text(closer, True))
+            return sequence(Fixed(shape["const"]), Fixed(closer, True))
         text = bare_string(shape, self._markers, closer)
         starts = "".join(map(_starts_of_unchecked_text, rivals))
         if starts and text.shape is None:
             return replace(text, shape=regexes.regex(rf"\s*([^\s{starts}][\s\S]*)?"))
         return text
 
-    def _printed(self, found: list[Schema]) -> list[Part]:
+    def _printed(self, found: list[Schema]) -> list[Node]:
         """A template that prints a list or an object writes it as Python does."""
         nested = [shape for shape in found if shape.get("type") in ("array", "object")]
         try:
-            return [Rule(PythonValues(self._root).of_shape(shape)) for shape in nested]
+            return [Recursive(PythonValues(self._root).of_shape(shape)) for shape in nested]
         except Inexpressible:
             return []
 
-    def _json(self, shape: Schema) -> Part:
+    def _json(self, shape: Schema) -> Node:
         if "const" not in shape:
             return Json(standalone(shape, self._root))
         value = shape["const"]
         spellings = {json.dumps(value, ensure_ascii=False)}
         if value is None or isinstance(value, bool):
             spellings.add(repr(value))  # A template that prints the value writes it as Python does.
-        return choice(map(Text, sorted(spellings)))
+        return choice(map(Fixed, sorted(spellings)))
 
 
-def _head(head: str, key: Part) -> Part:
+def _head(head: str, key: Node) -> Node:
     """A newline just before a value is required, so that it cannot be taken for the value's."""
     marker = head.rstrip("\n")
     newlines = head[len(marker) :]
-    return sequence(spelled(marker, {"key": key}), Text(newlines) if newlines else EMPTY)
+    return sequence(spelled(marker, {"key": key}), Fixed(newlines) if newlines else EMPTY)
 
 
 def _is_string(shape: Schema) -> bool:
@@ -195,30 +198,25 @@ def _ending_a_value(form: ReplyFormat) -> tuple[str, ...]:
     return tuple(dict.fromkeys(filter(None, found)))
 
 
-_WHITESPACE = re.compile(r"(\s+)")
-_NEWLINE = Text("\n")
-_SPACE = Text(" ")
-
-
-def spelled(pattern: str, slots: Mapping[str, Part] = {}) -> Part:
+def spelled(pattern: str, slots: Mapping[str, Node] = {}) -> Node:
     """Any whitespace that the parser takes is allowed, except that a tag stays on one line."""
-    parts: list[Part] = []
+    nodes: list[Node] = []
     before = ""
     for at, run in enumerate(SLOT.split(pattern.removeprefix(AT_START))):
         if at % 2:
-            parts.append(slots[run])
+            nodes.append(slots[run])
             continue
         for word in filter(None, _WHITESPACE.split(run)):
             if not word.isspace():
-                parts.append(Text(word, True))
+                nodes.append(Fixed(word, True))
             elif " " not in word:
-                parts += [optional(_NEWLINE)] * len(word)
+                nodes += [optional(_NEWLINE)] * len(word)
             elif before.count("<") > before.count(">"):
                 # A word that follows another inside a tag needs its space.
-                parts.append(
+                nodes.append(
                     _SPACE if before[-1].isalnum() or before[-1] == '"' else optional(_SPACE)
                 )
             else:
-                parts.append(SPACES)
+                nodes.append(SPACES)
             before += word
-    return sequence(*parts)
+    return sequence(*nodes)

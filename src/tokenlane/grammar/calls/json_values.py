@@ -1,4 +1,4 @@
-"""JSON under a schema, spelled out in parts, for a grammar that cannot hold a schema.
+"""JSON under a schema, spelled out in nodes, for a grammar that cannot hold a schema.
 
 It does not enforce the bounds of a fraction, `multipleOf`, `patternProperties`, the number of an
 object's properties, or a length beside a pattern.
@@ -12,9 +12,9 @@ from tokenlane.grammar.calls.tree import (
     ANY_CHAR,
     SPACES,
     Chars,
-    Part,
+    Fixed,
+    Node,
     Repeat,
-    Text,
     choice,
     sequence,
 )
@@ -29,21 +29,21 @@ _ESCAPED = '"\\\b\f\n\r\t'
 
 class JsonValues(Values):
     padding = SPACES
-    comma = sequence(Text(","), SPACES)
+    comma = sequence(Fixed(","), SPACES)
 
     def check_object(self, shape: Schema) -> None:
         """What cannot be spelled out is left to the check of the sampled ids."""
 
-    def string(self, shape: Schema) -> Part:
+    def string(self, shape: Schema) -> Node:
         longest = shape.get("maxLength")
         longest = None if longest is None else int(longest)
         text = string_shape(shape) or Repeat(ANY_CHAR, int(shape.get("minLength", 0)), longest)
-        return sequence(Text('"'), regexes.with_chars(text, _escaped), Text('"'))
+        return sequence(Fixed('"'), regexes.with_chars(text, _escaped), Fixed('"'))
 
-    def string_constant(self, text: str) -> Part:
-        return Text(json.dumps(text, ensure_ascii=False))
+    def string_constant(self, text: str) -> Node:
+        return Fixed(json.dumps(text, ensure_ascii=False))
 
-    def number(self, shape: Schema) -> Part:
+    def number(self, shape: Schema) -> Node:
         lows = [shape[key] for key in ("minimum", "exclusiveMinimum") if key in shape]
         highs = [shape[key] for key in ("maximum", "exclusiveMaximum") if key in shape]
         if shape["type"] == "number":
@@ -59,11 +59,11 @@ class JsonValues(Values):
         return regexes.regex(regexes.integers(max(low, -_LARGEST), min(high, _LARGEST)))
 
 
-def _escaped(chars: Chars) -> Part:
+def _escaped(chars: Chars) -> Node:
     """The same characters, as a JSON string writes them."""
     plain = chars.without(ANY_CHAR.without(STRING_CHARS))
     escapes = [
-        Text(json.dumps(char)[1:-1])
+        Fixed(json.dumps(char)[1:-1])
         for char in _ESCAPED
         if any(first <= ord(char) <= last for first, last in chars.ranges)
     ]

@@ -1,4 +1,4 @@
-"""A schema's `pattern`, its `format` and the bounds of an integer, as parts."""
+"""A schema's `pattern`, its `format` and the bounds of an integer, as nodes."""
 
 import re
 from collections import deque
@@ -7,10 +7,10 @@ from collections.abc import Callable
 from tokenlane.grammar.calls.tree import (
     ANY_CHAR,
     EMPTY,
+    Alternatives,
     Chars,
-    Choice,
     Inexpressible,
-    Part,
+    Node,
     Repeat,
     Sequence,
     choice,
@@ -59,16 +59,16 @@ FORMATS = {
 }
 
 
-def regex(source: str) -> Part:
+def regex(source: str) -> Node:
     """The texts that match as a whole."""
     tokens = deque(_TOKEN.findall(source))
-    part = _alternatives(tokens)
+    node = _alternatives(tokens)
     if tokens:
         raise Inexpressible(f"its pattern {source!r:.60} has a stray bracket")
-    return part
+    return node
 
 
-def pattern(source: str) -> Part:
+def pattern(source: str) -> Node:
     """A schema's pattern may match anywhere in a string, unless it is anchored."""
     if "|" in source and ("^" in source or "$" in source):
         return regex(source)  # An anchor may hold for one branch only, so all are anchored.
@@ -77,16 +77,16 @@ def pattern(source: str) -> Part:
     return sequence(before, regex(source), after)
 
 
-def with_chars(part: Part, change: Callable[[Chars], Part]) -> Part:
+def with_chars(node: Node, change: Callable[[Chars], Node]) -> Node:
     """A regular expression in which each set of characters is changed."""
-    match part:
+    match node:
         case Chars():
-            return change(part)
-        case Sequence(parts) | Choice(parts):
-            return type(part)(tuple(with_chars(inner, change) for inner in parts))
+            return change(node)
+        case Sequence(nodes) | Alternatives(nodes):
+            return type(node)(tuple(with_chars(inner, change) for inner in nodes))
         case Repeat(inner, least, most):
             return Repeat(with_chars(inner, change), least, most)
-    return part
+    return node
 
 
 def integers(low: int, high: int) -> str:
@@ -111,8 +111,8 @@ def _naturals(low: int, high: int) -> list[str]:
     return ways
 
 
-def _alternatives(tokens: deque[str]) -> Part:
-    branches: list[list[Part]] = [[]]
+def _alternatives(tokens: deque[str]) -> Node:
+    branches: list[list[Node]] = [[]]
     while tokens and tokens[0] != ")":
         token = tokens.popleft()
         branch = branches[-1]

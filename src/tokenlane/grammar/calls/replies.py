@@ -12,14 +12,14 @@ from tokenlane.grammar.calls.tree import (
     ANY_CHAR,
     EMPTY,
     SPACES,
+    Fixed,
     Free,
     Inexpressible,
     Lexeme,
+    Node,
     OtherToken,
-    Part,
+    Recursive,
     Repeat,
-    Rule,
-    Text,
     choice,
     optional,
     other_start,
@@ -30,7 +30,7 @@ from tokenlane.reply.formats.patterns import AT_START, SLOT, split, words
 from tokenlane.schemas import Schema
 
 _NAME = re.compile(r"[\w./:\-]{1,128}")
-_CALL_ID = Rule(Lexeme(regex(r"[\w-]{1,40}")))
+_CALL_ID = Recursive(Lexeme(regex(r"[\w-]{1,40}")))
 # A word shows that a call has begun if prose would hardly have it.
 _TELLING = re.compile(r"[<>\[=`]")
 
@@ -47,7 +47,7 @@ class _Form(NamedTuple):
 
     openers: list[str]
     # From the name to the call's end, for any of the tools.
-    rest: Part
+    rest: Node
 
 
 class Replies:
@@ -66,7 +66,7 @@ class Replies:
         self._body = split(form.calls[0]).body
         self._forms = self._call_forms({tool.name: self._arguments(tool) for tool in tools})
 
-    def forced(self, ends: Collection[str]) -> Part:
+    def forced(self, ends: Collection[str]) -> Node:
         """Calls and nothing else. `ends` are the tokens that may end them, besides the end ids."""
         form = self._format
         # Where reasoning is a message of its own, the calls begin another.
@@ -76,19 +76,19 @@ class Replies:
             # Markers that frame an answer may also stand around the calls, with nothing in them.
             before = [marker for marker in form.ignore if not SLOT.search(marker)]
             after = [marker for marker in before if not marker.startswith(AT_START)]
-        endings = [Text(end, True) for end in ends]
+        endings = [Fixed(end, True) for end in ends]
         return sequence(
             *(optional(spelled(marker)) for marker in before),
             SPACES,
             self._calls_after(
                 [[spelled(s, self._slots) for s in self._starts(each)] for each in self._forms]
             ),
-            optional(Text("\n")),
+            optional(Fixed("\n")),
             *(optional(spelled(marker)) for marker in after),
             optional(choice(endings)) if endings else EMPTY,
         )
 
-    def lazy(self) -> Part:
+    def lazy(self) -> Node:
         """Any text, in which whatever opens a call must go on as one."""
         openings = [list(self._openings(each)) for each in self._forms]
         triggers = tuple(dict.fromkeys(trigger for each in openings for trigger, _ in each))
@@ -97,10 +97,10 @@ class Replies:
         starts = [[sequence(until[trigger], rest) for trigger, rest in each] for each in openings]
         calls = [self._calls_after(starts)] if triggers else []
         # A marker with no word in it opens a call only if a tool's name follows.
-        no_name = Rule(other_start(self._names, ANY_CHAR))
+        no_name = Recursive(other_start(self._names, ANY_CHAR))
         prose = [sequence(until[trigger], no_name) for trigger in triggers if _is_weak(trigger)]
         prose += [
-            sequence(until[trigger], Text(rest, True))
+            sequence(until[trigger], Fixed(rest, True))
             for trigger in triggers
             for rest in self._other_markers_after(trigger)
         ]
@@ -111,9 +111,9 @@ class Replies:
         if not beginnings:
             return after_start
         other_text = other_start([*beginnings, *triggers, *" \n\t\r"], ANY_CHAR)
-        no_call = Rule(choice([other_text, OtherToken(triggers)]))
+        no_call = Recursive(choice([other_text, OtherToken(triggers)]))
         at_start = [
-            [sequence(Text(trigger, True), rest) for trigger, rest in found]
+            [sequence(Fixed(trigger, True), rest) for trigger, rest in found]
             + [spelled(s, self._slots) for s in self._starts(each) if s.startswith(AT_START)]
             for each, found in zip(self._forms, openings, strict=True)
         ]
@@ -126,7 +126,7 @@ class Replies:
         starts = (start for each in self._forms for start in self._starts(each))
         return any(start.startswith(AT_START) and _is_weak(start) for start in starts)
 
-    def _arguments(self, tool: ToolSchema) -> Part:
+    def _arguments(self, tool: ToolSchema) -> Node:
         try:
             if self._body != "call" and not _NAME.fullmatch(tool.name):
                 raise Inexpressible("its name has characters that a call's header cannot")
@@ -136,7 +136,7 @@ class Replies:
                 f"The tool {tool.name!r:.130} cannot be enforced in this model's format: {error}."
             ) from None
 
-    def _call_forms(self, by_name: Mapping[str, Part]) -> list[_Form]:
+    def _call_forms(self, by_name: Mapping[str, Node]) -> list[_Form]:
         one_word = [filler for filler in self._format.fillers if " " not in filler] or [""]
         # For each way to go on from a name, what may stand before the name and just after it.
         openers: dict[tuple[str, str], list[str]] = {}
@@ -154,45 +154,45 @@ class Replies:
                 calls = self._envelopes(by_name)
             else:
                 header = self._after_name(after)
-                calls = choice(sequence(Text(name), header, by_name[name]) for name in by_name)
+                calls = choice(sequence(Fixed(name), header, by_name[name]) for name in by_name)
             # A JSON value ends by itself, and templates put a newline after it.
             gap = SPACES if tail.strip() and self._body == "arguments" else EMPTY
             forms.append(_Form(found, sequence(calls, gap, spelled(tail))))
         return forms
 
-    def _after_name(self, rest: str) -> Part:
+    def _after_name(self, rest: str) -> Node:
         """From a name to its arguments. To the parser, a name before two spaces is prose."""
         # What follows a name must not pass for more of it.
         is_by_name = rest.startswith("{skip}")
         fillers = [each for each in self._format.fillers if not (is_by_name and each[0].isalnum())]
-        skip = optional(choice(Text(filler, True) for filler in fillers)) if fillers else EMPTY
+        skip = optional(choice(Fixed(filler, True) for filler in fillers)) if fillers else EMPTY
         marker = spelled(rest.rstrip(), {**self._slots, "skip": skip})
         if self._body in ("keywords", "object"):
             return marker
-        return sequence(marker, optional(Text(" ")), optional(sequence(Text("\n"), SPACES)))
+        return sequence(marker, optional(Fixed(" ")), optional(sequence(Fixed("\n"), SPACES)))
 
-    def _envelopes(self, by_name: Mapping[str, Part]) -> Part:
+    def _envelopes(self, by_name: Mapping[str, Node]) -> Node:
         """A call as one JSON object. Some templates add an id or a type, which are not read."""
         form = self._format
-        comma = sequence(Text(","), SPACES)
-        idle = sequence(_json_key(("type", "id", "tool_call_id")), Text('"'), _CALL_ID, Text('"'))
+        comma = sequence(Fixed(","), SPACES)
+        idle = sequence(_json_key(("type", "id", "tool_call_id")), Fixed('"'), _CALL_ID, Fixed('"'))
         middle = sequence(comma, _json_key(form.argument_keys))
         calls = [
-            sequence(Text(json.dumps(name, ensure_ascii=False)), middle, by_name[name])
+            sequence(Fixed(json.dumps(name, ensure_ascii=False)), middle, by_name[name])
             for name in by_name
         ]
         return sequence(
-            Text("{"),
+            Fixed("{"),
             SPACES,
             optional(sequence(idle, comma)),
             _json_key(form.name_keys),
             choice(calls),
             optional(sequence(comma, idle)),
             SPACES,
-            Text("}"),
+            Fixed("}"),
         )
 
-    def _calls_after(self, starts: list[list[Part]]) -> Part:
+    def _calls_after(self, starts: list[list[Node]]) -> Node:
         """For each form, `starts` lists what may lead up to the first call's name."""
         form = self._format
         first = choice(
@@ -223,7 +223,7 @@ class Replies:
             f"{outer.head.lstrip()} {opener}" for outer in self._lists for opener in each.openers
         ]
 
-    def _openings(self, each: _Form) -> Iterator[tuple[str, Part]]:
+    def _openings(self, each: _Form) -> Iterator[tuple[str, Node]]:
         """Each text that opens a call amid content, and what stands between it and the name."""
         starts = [start for start in self._starts(each) if not start.startswith(AT_START)]
         if self._format.call_lists:  # The parser forgives a list that lacks its opener.
@@ -280,8 +280,10 @@ class Replies:
         return found
 
 
-def _json_key(keys: Collection[str]) -> Part:
-    return sequence(choice(Text(json.dumps(key)) for key in keys), Text(":"), optional(Text(" ")))
+def _json_key(keys: Collection[str]) -> Node:
+    return sequence(
+        choice(Fixed(json.dumps(key)) for key in keys), Fixed(":"), optional(Fixed(" "))
+    )
 
 
 def _is_weak(pattern: str) -> bool:

@@ -1,4 +1,4 @@
-"""A grammar in GBNF, for llama.cpp, and for the parts that a structural tag has no word for."""
+"""A grammar in GBNF, for llama.cpp, and for what a structural tag has no word for."""
 
 from collections.abc import Mapping
 
@@ -6,17 +6,17 @@ from tokenlane.grammar.calls.json_values import JsonValues
 from tokenlane.grammar.calls.regexes import with_chars
 from tokenlane.grammar.calls.tree import (
     ANY_CHAR,
+    Alternatives,
     Chars,
-    Choice,
+    Fixed,
     Free,
     Json,
     Lexeme,
+    Node,
     OtherToken,
-    Part,
+    Recursive,
     Repeat,
-    Rule,
     Sequence,
-    Text,
     one_of,
     pieces,
 )
@@ -29,10 +29,10 @@ _MAX_REPEATS = 500
 _SHORT_TEXT = 128
 
 
-def as_gbnf(part: Part, added_ids: Mapping[str, int], token: str) -> str:
+def as_gbnf(node: Node, added_ids: Mapping[str, int], token: str) -> str:
     """`token` is how the library names a token by its id."""
     writer = _Writer(added_ids, token)
-    root = writer.name(part)
+    root = writer.name(node)
     return "\n".join([f"root ::= {root}", *writer.lines])
 
 
@@ -40,34 +40,34 @@ class _Writer:
     def __init__(self, added_ids: Mapping[str, int], token: str) -> None:
         self._added_ids = added_ids
         self._token = token
-        self._by_part: dict[Part, str] = {}
+        self._by_node: dict[Node, str] = {}
         self._by_body: dict[str, str] = {}
         self._free_texts: dict[tuple[str, ...], str] = {}
         self.lines: list[str] = []
 
-    def name(self, part: Part) -> str:
-        if part in self._by_part:
-            return self._by_part[part]
-        if isinstance(part, Rule):
-            name = self._by_part[part] = f"rule{len(self._by_part)}"
-            self.lines.append(f"{name} ::= {self.name(part.part)}")
+    def name(self, node: Node) -> str:
+        if node in self._by_node:
+            return self._by_node[node]
+        if isinstance(node, Recursive):
+            name = self._by_node[node] = f"rule{len(self._by_node)}"
+            self.lines.append(f"{name} ::= {self.name(node.node)}")
             return name
-        body = self._body(part)
+        body = self._body(node)
         if body not in self._by_body:
             self._by_body[body] = f"r{len(self._by_body)}"
             self.lines.append(f"{self._by_body[body]} ::= {body}")
-        return self._by_part.setdefault(part, self._by_body[body])
+        return self._by_node.setdefault(node, self._by_body[body])
 
-    def _body(self, part: Part) -> str:
-        match part:
-            case Text(text, is_marker):
+    def _body(self, node: Node) -> str:
+        match node:
+            case Fixed(text, is_marker):
                 return self._marker(text) if is_marker else _quoted(text)
             case Chars():
-                return _char_class(part)
-            case Sequence(parts):
-                return " ".join(map(self.name, parts))
-            case Choice(parts):
-                return " | ".join(self.name(p) for p in parts if type(p) is not OtherToken)
+                return _char_class(node)
+            case Sequence(nodes):
+                return " ".join(map(self.name, nodes))
+            case Alternatives(nodes):
+                return " | ".join(self.name(p) for p in nodes if type(p) is not OtherToken)
             case Repeat(inner, least, most):
                 limit = "" if most is None or most > _MAX_REPEATS else most
                 name = self.name(inner)
@@ -77,10 +77,10 @@ class _Writer:
             case Json(schema):
                 return self.name(JsonValues(schema).value(schema))
             case Free():
-                shape = exact_shape(part)
-                text = self.name(shape) if shape else self._text_without(part.excluded)
-                return f"{text} {self._marker(part.closer)}"
-        raise AssertionError(f"{part} stands only in a choice")
+                shape = exact_shape(node)
+                text = self.name(shape) if shape else self._text_without(node.excluded)
+                return f"{text} {self._marker(node.closer)}"
+        raise AssertionError(f"{node} stands only in a choice")
 
     def _marker(self, marker: str) -> str:
         spelled = [
@@ -114,7 +114,7 @@ class _Writer:
         return self._free_texts.setdefault(excluded, names[""])
 
 
-def exact_shape(free: Free) -> Part | None:
+def exact_shape(free: Free) -> Node | None:
     """GBNF cannot hold text to two conditions. But no marker begins without its first character."""
     shape = free.shape
     if shape is None and free.longest is not None and free.longest <= _SHORT_TEXT:

@@ -13,17 +13,17 @@ from itertools import groupby
 
 from tokenlane.grammar.calls.tree import (
     MAX_SPACES,
+    Alternatives,
     Chars,
-    Choice,
+    Fixed,
     Free,
     Json,
     Lexeme,
+    Node,
     OtherToken,
-    Part,
+    Recursive,
     Repeat,
-    Rule,
     Sequence,
-    Text,
     pieces,
 )
 from tokenlane.grammar.sources import quoted
@@ -31,9 +31,9 @@ from tokenlane.grammar.sources import quoted
 _ANY_TEXT = "/(?s:.*)/"
 
 
-def as_lark(part: Part, added_ids: Mapping[str, int], end_ids: Collection[int]) -> str:
+def as_lark(node: Node, added_ids: Mapping[str, int], end_ids: Collection[int]) -> str:
     writer = _Writer(added_ids, end_ids)
-    start = writer.name(part)
+    start = writer.name(node)
     return "\n".join([f"start: {start}", *writer.lines])
 
 
@@ -41,18 +41,18 @@ class _Writer:
     def __init__(self, added_ids: Mapping[str, int], end_ids: Collection[int]) -> None:
         self._added_ids = added_ids
         self._end_ids = end_ids
-        self._by_part: dict[Part, str] = {}
+        self._by_node: dict[Node, str] = {}
         self._by_body: dict[tuple[str, str], str] = {}
         self.lines: list[str] = []
 
-    def name(self, part: Part) -> str:
-        if part in self._by_part:
-            return self._by_part[part]
-        if isinstance(part, Rule):
-            name = self._by_part[part] = f"rule{len(self._by_part)}"
-            self.lines.append(f"{name}: {self.name(part.part)}")
+    def name(self, node: Node) -> str:
+        if node in self._by_node:
+            return self._by_node[node]
+        if isinstance(node, Recursive):
+            name = self._by_node[node] = f"rule{len(self._by_node)}"
+            self.lines.append(f"{name}: {self.name(node.node)}")
         else:
-            name = self._by_part[part] = self._define("r", self._body(part))
+            name = self._by_node[node] = self._define("r", self._body(node))
         return name
 
     def _define(self, prefix: str, body: str) -> str:
@@ -62,24 +62,24 @@ class _Writer:
             self.lines.append(f"{name}: {body}")
         return self._by_body[prefix, body]
 
-    def _body(self, part: Part) -> str:
-        match part:
-            case Text(text, is_marker):
+    def _body(self, node: Node) -> str:
+        match node:
+            case Fixed(text, is_marker):
                 return _literal(pieces(text, self._added_ids) if is_marker else [text]) or '""'
-            case Sequence(parts):
-                return " ".join(map(self.name, parts))
-            case Choice(parts):
-                kept = [p for p in parts if type(p) is not OtherToken or self._tokens(p.excluded)]
+            case Sequence(nodes):
+                return " ".join(map(self.name, nodes))
+            case Alternatives(nodes):
+                kept = [p for p in nodes if type(p) is not OtherToken or self._tokens(p.excluded)]
                 return " | ".join(map(self.name, kept))
             case Repeat(inner, least, most):
                 return _repeated(self.name(inner), least, most)
             case Json(schema):
                 return "%json " + json.dumps(schema | {"x-guidance": _json_options()})
             case Free():
-                return self._free(part)
+                return self._free(node)
             case OtherToken(excluded):
                 return self._tokens(excluded)
-        return self._define("T", _regex(part))
+        return self._define("T", _regex(node))
 
     def _free(self, free: Free) -> str:
         markers = " | ".join(map(quoted, free.excluded))
@@ -132,19 +132,19 @@ def _repeated(item: str, least: int, most: int | None) -> str:
     return f"{item}{{{least},{'' if most is None else most}}}"
 
 
-def _regex(part: Part) -> str:
-    match part:
-        case Text(text):
+def _regex(node: Node) -> str:
+    match node:
+        case Fixed(text):
             return quoted(text)
         case Chars(ranges):
             spelled = "".join(rf"\x{{{first:x}}}-\x{{{last:x}}}" for first, last in ranges)
             return f"/[{spelled}]/" if ranges else r"/[^\s\S]/"
-        case Sequence(parts):
-            return " ".join(f"({_regex(inner)})" for inner in parts)
-        case Choice(parts):
-            return " | ".join(map(_regex, parts))
+        case Sequence(nodes):
+            return " ".join(f"({_regex(inner)})" for inner in nodes)
+        case Alternatives(nodes):
+            return " | ".join(map(_regex, nodes))
         case Repeat(inner, least, most):
             return _repeated(f"({_regex(inner)})", least, most)
         case Lexeme(inner):
             return _regex(inner)
-    raise AssertionError(f"{part} is not regular")
+    raise AssertionError(f"{node} is not regular")

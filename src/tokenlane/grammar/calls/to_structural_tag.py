@@ -8,55 +8,55 @@ from tokenlane.grammar.calls.to_gbnf import XGRAMMAR_TOKEN, as_gbnf, exact_shape
 from tokenlane.grammar.calls.tree import (
     MAX_SPACES,
     SPACES,
-    Choice,
+    Alternatives,
+    Fixed,
     Free,
     Json,
-    Part,
+    Node,
     Repeat,
     Sequence,
-    Text,
     pieces,
     tokens_in,
 )
 
-Format = dict[str, Any]
+Tag = dict[str, Any]
 _SPACES = {"type": "regex", "pattern": rf"[ \n]{{0,{MAX_SPACES}}}"}
 
 
-def as_structural_tag(part: Part, added_ids: Mapping[str, int]) -> str:
-    tag = {"type": "structural_tag", "format": _format(part, added_ids)}
+def as_structural_tag(node: Node, added_ids: Mapping[str, int]) -> str:
+    tag = {"type": "structural_tag", "format": _format(node, added_ids)}
     return json.dumps(tag, ensure_ascii=False, separators=(",", ":"))
 
 
-def _format(part: Part, added_ids: Mapping[str, int]) -> Format:
-    match part:
-        case Text(text, is_marker) if text:
+def _format(node: Node, added_ids: Mapping[str, int]) -> Tag:
+    match node:
+        case Fixed(text, is_marker) if text:
             return _sequence(list(map(_literal, pieces(text, added_ids) if is_marker else [text])))
-        case Sequence(parts):
-            return _sequence([_format(inner, added_ids) for inner in parts])
-        case Choice(parts):
-            return {"type": "or", "elements": [_format(inner, added_ids) for inner in parts]}
-        case Repeat() if part is SPACES:
+        case Sequence(nodes):
+            return _sequence([_format(inner, added_ids) for inner in nodes])
+        case Alternatives(nodes):
+            return {"type": "or", "elements": [_format(inner, added_ids) for inner in nodes]}
+        case Repeat() if node is SPACES:
             return _SPACES
         case Repeat(inner, 0, 1 | None as most):
             return {"type": "optional" if most else "star", "content": _format(inner, added_ids)}
         case Json(schema):
             return {"type": "json_schema", "json_schema": schema, "max_whitespace_cnt": MAX_SPACES}
-        case Free(excluded, closer) if not exact_shape(part):
+        case Free(excluded, closer) if not exact_shape(node):
             # If a marker's token could also pass as text, xgrammar would never find that marker.
             tokens = [token for marker in excluded for token in tokens_in(marker, added_ids)]
             free = {"type": "any_text", "excludes": list(dict.fromkeys([*excluded, *tokens]))}
             return _sequence([free, *map(_literal, pieces(closer, added_ids))])
-    return {"type": "grammar", "grammar": as_gbnf(part, added_ids, XGRAMMAR_TOKEN)}
+    return {"type": "grammar", "grammar": as_gbnf(node, added_ids, XGRAMMAR_TOKEN)}
 
 
-def _literal(run: str | int) -> Format:
+def _literal(run: str | int) -> Tag:
     if isinstance(run, int):
         return {"type": "token", "token": run}
     return {"type": "const_string", "value": run}
 
 
-def _sequence(formats: list[Format]) -> Format:
+def _sequence(formats: list[Tag]) -> Tag:
     """Inner sequences are opened, since engines limit how deeply a tag may nest."""
     flat = [
         element

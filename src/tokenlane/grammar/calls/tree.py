@@ -1,4 +1,4 @@
-"""The parts that a grammar is built from. A part may stand in several places of a tree."""
+"""The nodes that a grammar is built from. A node may stand in several places of a tree."""
 
 import re
 import sys
@@ -19,7 +19,7 @@ class Inexpressible(Exception):
 
 
 @dataclass(frozen=True, eq=False)
-class Text:
+class Fixed:
     """An added token in a marker must be sampled as that token, since the parser reads it by id."""
 
     text: str
@@ -46,17 +46,17 @@ class Chars:
 
 @dataclass(frozen=True, eq=False)
 class Sequence:
-    parts: tuple["Part", ...]
+    nodes: tuple["Node", ...]
 
 
 @dataclass(frozen=True, eq=False)
-class Choice:
-    parts: tuple["Part", ...]
+class Alternatives:
+    nodes: tuple["Node", ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Repeat:
-    part: "Part"
+    node: "Node"
     least: int = 0
     most: int | None = None
 
@@ -65,7 +65,7 @@ class Repeat:
 class Lexeme:
     """Plain text and characters that are matched as one regular expression, which is quicker."""
 
-    part: "Part"
+    node: "Node"
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +80,7 @@ class Free:
     excluded: tuple[str, ...]
     closer: str = ""
     # The text must also match this, and have so many characters.
-    shape: "Part | None" = None
+    shape: "Node | None" = None
     shortest: int = 0
     longest: int | None = None
     # Whether it may hold added tokens, besides those in `excluded`.
@@ -95,36 +95,38 @@ class OtherToken:
 
 
 @dataclass(eq=False)
-class Rule:
-    """A part that may hold itself, so its `part` can be set after it is made."""
+class Recursive:
+    """A node that may hold itself, so its `node` can be set after it is made."""
 
-    part: "Part"
+    node: "Node"
 
 
-Part = Text | Chars | Sequence | Choice | Repeat | Lexeme | Json | Free | OtherToken | Rule
+Node = (
+    Fixed | Chars | Sequence | Alternatives | Repeat | Lexeme | Json | Free | OtherToken | Recursive
+)
 
 
 def one_of(chars: str) -> Chars:
     return Chars(tuple((ord(char), ord(char)) for char in sorted(set(chars))))
 
 
-def sequence(*parts: Part) -> Part:
-    kept = tuple(part for part in parts if part is not EMPTY)
+def sequence(*nodes: Node) -> Node:
+    kept = tuple(node for node in nodes if node is not EMPTY)
     return Sequence(kept) if len(kept) > 1 else next(iter(kept), EMPTY)
 
 
-def choice(parts: Iterable[Part]) -> Part:
-    listed = tuple(dict.fromkeys(parts))
+def choice(nodes: Iterable[Node]) -> Node:
+    listed = tuple(dict.fromkeys(nodes))
     if not listed:
         raise Inexpressible("no value fits it")
-    return Choice(listed) if len(listed) > 1 else listed[0]
+    return Alternatives(listed) if len(listed) > 1 else listed[0]
 
 
-def optional(part: Part) -> Part:
-    return Repeat(part, 0, 1)
+def optional(node: Node) -> Node:
+    return Repeat(node, 0, 1)
 
 
-def separated(item: Part, separator: Part, least: int = 1, most: int | None = None) -> Part:
+def separated(item: Node, separator: Node, least: int = 1, most: int | None = None) -> Node:
     if most == 0:
         return EMPTY
     if most == 1:
@@ -133,14 +135,14 @@ def separated(item: Part, separator: Part, least: int = 1, most: int | None = No
     return sequence(item, more) if least else optional(sequence(item, more))
 
 
-def other_start(words: Iterable[str], alphabet: Chars) -> Part:
+def other_start(words: Iterable[str], alphabet: Chars) -> Node:
     """Text up to its first character that shows it to begin with none of the words."""
-    ways: list[Part] = []
+    ways: list[Node] = []
     listed = sorted(set(words))
     for char, group in groupby(listed, key=lambda word: word[0]):
         rests = [word[1:] for word in group]
         if all(rests):
-            ways.append(sequence(Text(char), other_start(rests, alphabet)))
+            ways.append(sequence(Fixed(char), other_start(rests, alphabet)))
     return choice([*ways, alphabet.without("".join(word[0] for word in listed))])
 
 
@@ -152,13 +154,13 @@ def pieces(marker: str, added_ids: Mapping[str, int]) -> list[str | int]:
     """A marker as runs of plain text and the ids of added tokens."""
     tokens = any_of(tokens_in(marker, added_ids))
     return [
-        added_ids[part] if at % 2 else part
-        for at, part in enumerate(re.split(f"({tokens})", marker))
-        if part
+        added_ids[node] if at % 2 else node
+        for at, node in enumerate(re.split(f"({tokens})", marker))
+        if node
     ]
 
 
-EMPTY = Text("")
+EMPTY = Fixed("")
 ANY_CHAR = Chars(((0, 0xD7FF), (0xE000, sys.maxunicode)))
 CONTROLS = Chars(((0, 0x1F), (0x7F, 0x7F)))
 # With unbounded whitespace, a model can write blank lines until it runs out of tokens.

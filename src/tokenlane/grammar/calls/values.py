@@ -13,14 +13,14 @@ from tokenlane.grammar.calls.tree import (
     CONTROLS,
     EMPTY,
     Chars,
+    Fixed,
     Free,
     Inexpressible,
     Json,
     Lexeme,
-    Part,
+    Node,
+    Recursive,
     Repeat,
-    Rule,
-    Text,
     choice,
     optional,
     other_start,
@@ -34,8 +34,8 @@ from tokenlane.schemas import Schema
 # A key that is not quoted has none of the characters that could end it.
 BARE_KEY_CHARS = ANY_CHAR.without(CONTROLS).without(" \"'\\<>()[]{},:=")
 STRING_CHARS = ANY_CHAR.without(CONTROLS).without('"\\')
-COMMA = sequence(Text(","), optional(Text(" ")))
-COLON = sequence(Text(":"), optional(Text(" ")))
+COMMA = sequence(Fixed(","), optional(Fixed(" ")))
+COLON = sequence(Fixed(":"), optional(Fixed(" ")))
 _STRING_KEYWORDS = ("pattern", "format", "minLength", "maxLength")
 _NUMBER_KEYWORDS = (
     "type",
@@ -55,21 +55,21 @@ class Values(ABC):
     """Lists and objects are the same in all notations. A subclass spells the rest."""
 
     # What may stand inside brackets, around their items.
-    padding: Part = EMPTY
-    comma: Part = COMMA
+    padding: Node = EMPTY
+    comma: Node = COMMA
 
     def __init__(self, root: Schema) -> None:
         self.root = root
-        self._rules: dict[str, Rule] = {}
+        self._rules: dict[str, Recursive] = {}
 
-    def value(self, schema: Any) -> Part:
+    def value(self, schema: Any) -> Node:
         key = json.dumps(schema)
         if key not in self._rules:
-            rule = self._rules[key] = Rule(EMPTY)
-            rule.part = choice(map(self.of_shape, shapes(schema, self.root)))
+            rule = self._rules[key] = Recursive(EMPTY)
+            rule.node = choice(map(self.of_shape, shapes(schema, self.root)))
         return self._rules[key]
 
-    def of_shape(self, shape: Schema) -> Part:
+    def of_shape(self, shape: Schema) -> Node:
         if "const" in shape:
             return self.constant(shape["const"])
         match shape["type"]:
@@ -81,7 +81,7 @@ class Values(ABC):
                 return self.bracketed("{", self.members(shape), "}")
         return self.number(shape)
 
-    def constant(self, value: object) -> Part:
+    def constant(self, value: object) -> Node:
         match value:
             case str():
                 return self.string_constant(value)
@@ -94,9 +94,9 @@ class Values(ABC):
                     for key, item in value.items()
                 ]
                 return self.bracketed("{", in_order(items, None, self.comma), "}")
-        return Text(json.dumps(value))
+        return Fixed(json.dumps(value))
 
-    def members(self, shape: Schema) -> Part:
+    def members(self, shape: Schema) -> Node:
         self.check_object(shape)
         listed, others = members(shape)
         items = {
@@ -111,10 +111,10 @@ class Values(ABC):
             for order in self.orders(list(items))
         )
 
-    def member(self, key: Part, value: Part) -> Part:
+    def member(self, key: Node, value: Node) -> Node:
         return sequence(key, COLON, value)
 
-    def item(self, value: Part) -> Part:
+    def item(self, value: Node) -> Node:
         return value
 
     def orders(self, keys: list[str]) -> list[list[str]]:
@@ -123,22 +123,22 @@ class Values(ABC):
     def check_object(self, shape: Schema) -> None:
         check_object(shape)
 
-    def number(self, shape: Schema) -> Part:
+    def number(self, shape: Schema) -> Node:
         return Json({key: shape[key] for key in _NUMBER_KEYWORDS if key in shape})
 
-    def key(self, key: str) -> Part:
+    def key(self, key: str) -> Node:
         return self.string_constant(key)
 
-    def other_key(self, shape: Schema) -> Part:
-        return sequence(Text('"'), unlisted_key(shape, STRING_CHARS), Text('"'))
+    def other_key(self, shape: Schema) -> Node:
+        return sequence(Fixed('"'), unlisted_key(shape, STRING_CHARS), Fixed('"'))
 
     @abstractmethod
-    def string(self, shape: Schema) -> Part: ...
+    def string(self, shape: Schema) -> Node: ...
 
     @abstractmethod
-    def string_constant(self, text: str) -> Part: ...
+    def string_constant(self, text: str) -> Node: ...
 
-    def _items(self, shape: Schema) -> Part:
+    def _items(self, shape: Schema) -> Node:
         rest = shape.get("items", True)
         first = shape.get("prefixItems", [])
         if isinstance(rest, list):  # Older drafts write a tuple so.
@@ -146,7 +146,7 @@ class Values(ABC):
         least, most = int(shape.get("minItems", 0)), shape.get("maxItems")
         most = None if most is None else int(most)
         first = first[:most]
-        items: Part = EMPTY
+        items: Node = EMPTY
         if rest is not False and not first:
             return separated(self.item(self.value(rest)), self.comma, least, most)
         if rest is not False and most != len(first):
@@ -158,8 +158,8 @@ class Values(ABC):
             items = items if at < least else optional(items)
         return items
 
-    def bracketed(self, opener: str, inside: Part, closer: str) -> Part:
-        return sequence(Text(opener), self.padding, inside, self.padding, Text(closer))
+    def bracketed(self, opener: str, inside: Node, closer: str) -> Node:
+        return sequence(Fixed(opener), self.padding, inside, self.padding, Fixed(closer))
 
 
 class PythonValues(Values):
@@ -167,25 +167,25 @@ class PythonValues(Values):
 
     _single_quoted = Lexeme(regexes.regex(r"""'([^'\\]|\\[\\'"nrt])*'"""))
 
-    def constant(self, value: object) -> Part:
+    def constant(self, value: object) -> Node:
         if value is None or isinstance(value, bool):
-            return choice([Text(repr(value)), Text(json.dumps(value))])
+            return choice([Fixed(repr(value)), Fixed(json.dumps(value))])
         return super().constant(value)
 
-    def string(self, shape: Schema) -> Part:
+    def string(self, shape: Schema) -> Node:
         limits = {key: shape[key] for key in _STRING_KEYWORDS if key in shape}
         double_quoted = Json({"type": "string", **limits})
         if not limits:
             return choice([double_quoted, self._single_quoted])
-        return choice([double_quoted, sequence(Text("'"), bare_string(shape, ("'", "\\"), "'"))])
+        return choice([double_quoted, sequence(Fixed("'"), bare_string(shape, ("'", "\\"), "'"))])
 
-    def string_constant(self, text: str) -> Part:
+    def string_constant(self, text: str) -> Node:
         spellings = {json.dumps(text, ensure_ascii=False), repr(text)}
-        return choice(map(Text, sorted(spellings)))
+        return choice(map(Fixed, sorted(spellings)))
 
-    def other_key(self, shape: Schema) -> Part:
+    def other_key(self, shape: Schema) -> Node:
         key = unlisted_key(shape, STRING_CHARS.without("'"))
-        return choice(sequence(Text(quote), key, Text(quote)) for quote in "\"'")
+        return choice(sequence(Fixed(quote), key, Fixed(quote)) for quote in "\"'")
 
 
 class QuotedValues(Values):
@@ -195,9 +195,9 @@ class QuotedValues(Values):
         super().__init__(root)
         self._quote = quote
 
-    def constant(self, value: object) -> Part:
+    def constant(self, value: object) -> Node:
         if value is None:  # A template that prints the value writes it as Python does.
-            return choice([Text("null"), Text("None")])
+            return choice([Fixed("null"), Fixed("None")])
         return super().constant(value)
 
     def orders(self, keys: list[str]) -> list[list[str]]:
@@ -205,18 +205,18 @@ class QuotedValues(Values):
         by_letter = sorted(keys, key=str.lower)
         return [keys] if keys == by_letter else [keys, by_letter]
 
-    def string(self, shape: Schema) -> Part:
-        return sequence(Text(self._quote, True), bare_string(shape, (self._quote,), self._quote))
+    def string(self, shape: Schema) -> Node:
+        return sequence(Fixed(self._quote, True), bare_string(shape, (self._quote,), self._quote))
 
-    def string_constant(self, text: str) -> Part:
+    def string_constant(self, text: str) -> Node:
         if self._quote in text:
             raise Inexpressible(f"one of its values holds {self._quote}")
-        return sequence(Text(self._quote, True), Text(text), Text(self._quote, True))
+        return sequence(Fixed(self._quote, True), Fixed(text), Fixed(self._quote, True))
 
-    def key(self, key: str) -> Part:
+    def key(self, key: str) -> Node:
         return bare_key(key)
 
-    def other_key(self, shape: Schema) -> Part:
+    def other_key(self, shape: Schema) -> Node:
         return unlisted_key(shape, BARE_KEY_CHARS)
 
 
@@ -228,48 +228,48 @@ class ElementValues(Values):
     def __init__(self, root: Schema, form: ReplyFormat) -> None:
         super().__init__(root)
         self._prefix = tag_prefix(form.calls[0])
-        self._end = Text(self._prefix, True)
+        self._end = Fixed(self._prefix, True)
         self._outer_tags = re.findall(r"</(\w+)>", "".join((*form.calls, *form.call_lists)))
 
-    def member(self, key: Part, value: Part) -> Part:
-        return sequence(self._end, Text("<"), key, Text(">"), value, Text("</"), key, Text(">"))
+    def member(self, key: Node, value: Node) -> Node:
+        return sequence(self._end, Fixed("<"), key, Fixed(">"), value, Fixed("</"), key, Fixed(">"))
 
-    def item(self, value: Part) -> Part:
-        return self.member(Text(LIST_ITEM), value)
+    def item(self, value: Node) -> Node:
+        return self.member(Fixed(LIST_ITEM), value)
 
-    def bracketed(self, opener: str, inside: Part, closer: str) -> Part:
+    def bracketed(self, opener: str, inside: Node, closer: str) -> Node:
         return sequence(inside, self._end)
 
-    def constant(self, value: object) -> Part:
+    def constant(self, value: object) -> Node:
         if isinstance(value, str | list | dict):
             return super().constant(value)
         return sequence(super().constant(value), self._end)
 
-    def number(self, shape: Schema) -> Part:
+    def number(self, shape: Schema) -> Node:
         return sequence(super().number(shape), self._end)
 
-    def string(self, shape: Schema) -> Part:
+    def string(self, shape: Schema) -> Node:
         return bare_string(shape, (self._prefix,), self._prefix)
 
-    def string_constant(self, text: str) -> Part:
+    def string_constant(self, text: str) -> Node:
         if self._prefix in text:
             raise Inexpressible(f"one of its values holds {self._prefix}")
-        return sequence(Text(text), self._end)
+        return sequence(Fixed(text), self._end)
 
-    def key(self, key: str) -> Part:
+    def key(self, key: str) -> Node:
         if key.startswith("/"):
             raise Inexpressible(f"the key {key!r:.60} cannot stand in a tag")
         return tag_key(key)
 
-    def other_key(self, shape: Schema) -> Part:
+    def other_key(self, shape: Schema) -> Node:
         """No grammar can make a free key's two tags agree. But neither may close the call."""
         return unlisted_key(shape, BARE_KEY_CHARS.without("/"), self._outer_tags)
 
 
-def in_order(items: Sequence[tuple[Part, bool]], other: Part | None, separator: Part) -> Part:
+def in_order(items: Sequence[tuple[Node, bool]], other: Node | None, separator: Node) -> Node:
     """Items in their order, each required or not, and then any number of the `other`."""
     later = [sequence(separator, item) for item, _ in items]
-    later = [part if items[at][1] else optional(part) for at, part in enumerate(later)]
+    later = [node if items[at][1] else optional(node) for at, node in enumerate(later)]
     others = Repeat(sequence(separator, other)) if other else EMPTY
     # No separator stands before the item that comes first.
     ways = []
@@ -288,26 +288,26 @@ def check_object(shape: Schema) -> None:
             raise Inexpressible(f"it has {keyword}")
 
 
-def bare_key(key: str) -> Part:
+def bare_key(key: str) -> Node:
     if not _BARE_KEY.fullmatch(key) or key != key.strip():
         raise Inexpressible(f"the key {key!r:.60} cannot be written without quotes")
-    return Text(key)
+    return Fixed(key)
 
 
-def tag_key(key: str) -> Part:
+def tag_key(key: str) -> Node:
     if not _TAG_KEY.fullmatch(key) or key != key.strip():
         raise Inexpressible(f"the key {key!r:.60} cannot stand in a tag")
-    return Text(key)
+    return Fixed(key)
 
 
-def unlisted_key(shape: Schema, alphabet: Chars, reserved: Sequence[str] = ()) -> Part:
+def unlisted_key(shape: Schema, alphabet: Chars, reserved: Sequence[str] = ()) -> Node:
     """A listed key must have its own schema's value, so no other key may equal it."""
     taken = (*shape.get("properties", ()), *shape.get("required", ()), *reserved)
     listed = [f"{key}\0" for key in taken]
     return sequence(other_start(listed, alphabet), Lexeme(Repeat(alphabet, 0, _MAX_KEY_CHARS)))
 
 
-def string_shape(shape: Schema) -> Part | None:
+def string_shape(shape: Schema) -> Node | None:
     """The regular expression that a string must match."""
     # Libraries write a format's own pattern beside it, so the pattern is enough.
     if "pattern" in shape:

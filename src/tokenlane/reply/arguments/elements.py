@@ -14,10 +14,10 @@ import msgspec
 from tokenlane.reply.arguments.loose import MAX_DEPTH, Short
 from tokenlane.reply.arguments.value import PATIENCE, Value
 from tokenlane.reply.formats.patterns import LIST_ITEM
-from tokenlane.reply.scanner import STAND_INS
+from tokenlane.reply.scanner import SENTINELS
 
-_TAG = re.compile(f'<(/?)([^<>"\n{STAND_INS}]{{1,128}})>')
-_UNFINISHED_TAG = re.compile(f'(?:</?[^<>"\n{STAND_INS}]{{0,128}})?')
+_TAG = re.compile(f'<(/?)([^<>"\n{SENTINELS}]{{1,128}})>')
+_UNFINISHED_TAG = re.compile(f'(?:</?[^<>"\n{SENTINELS}]{{0,128}})?')
 
 # The JSON types that the schema allows at the end of a path of keys and indices.
 TypesAt = Callable[[Sequence[str | int]], list[str]]

@@ -8,12 +8,21 @@ import msgspec
 
 from tokenlane.reply.arguments.loose import escape
 from tokenlane.reply.formats.format import ReplyFormat
-from tokenlane.reply.scanner import STAND_INS
+from tokenlane.reply.scanner import SENTINELS
 
 _IN_STRING = re.compile(r'["\\\x00-\x1f]')
 # JSON has no "<", backtick or marker outside its strings, so these show a value left unclosed.
-_NESTED = re.compile(rf'["{{}}\[\]<`{STAND_INS}]')
-_OUTERMOST = re.compile(rf'["{{}}\[\]<`{STAND_INS},\s]')
+_NESTED = re.compile(rf'["{{}}\[\]<`{SENTINELS}]')
+_OUTERMOST = re.compile(rf'["{{}}\[\]<`{SENTINELS},\s]')
+_PUNCTUATION = " \t\r\n,:"
+_IDLE_KEYS = ("id", "type", "tool_call_id")
+_decode = json.JSONDecoder(strict=False).raw_decode
+KEYS = ("arguments", "input", "parameters")
+# The first key must be whole within this many characters.
+_PATIENCE = 64
+_FIRST_KEY = re.compile(r'\s*(?:\{\s*(?:"(\w*)("?))?)?')
+_COLON = re.compile(r"\s*:\s*")
+_decode_strictly = json.JSONDecoder().raw_decode
 
 
 class JsonValue(msgspec.Struct, tag=True):
@@ -64,11 +73,6 @@ class JsonValue(msgspec.Struct, tag=True):
 
     def flush(self) -> str:
         return ""
-
-
-_PUNCTUATION = " \t\r\n,:"
-_IDLE_KEYS = ("id", "type", "tool_call_id")
-_decode = json.JSONDecoder(strict=False).raw_decode
 
 
 class Envelope(msgspec.Struct, tag=True):
@@ -143,14 +147,6 @@ def _string(text: str) -> str | None:
         return str(_decode(text)[0])
     except ValueError:
         return None
-
-
-KEYS = ("arguments", "input", "parameters")
-# The first key must be whole within this many characters.
-_PATIENCE = 64
-_FIRST_KEY = re.compile(r'\s*(?:\{\s*(?:"(\w*)("?))?)?')
-_COLON = re.compile(r"\s*:\s*")
-_decode_strictly = json.JSONDecoder().raw_decode
 
 
 class Wrapper(msgspec.Struct):

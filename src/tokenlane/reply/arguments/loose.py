@@ -10,19 +10,19 @@ from typing import Annotated
 
 import msgspec
 
-from tokenlane.reply.scanner import STAND_INS
+from tokenlane.reply.scanner import SENTINELS
 
 MAX_DEPTH = 256
 _CONSTANTS = {"true": "true", "false": "false", "none": "null", "null": "null"}
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
-_KEY = re.compile(rf"[^][(){{}},:=<{STAND_INS}]{{1,256}}")
-_WORD = re.compile(rf"[^][(){{}},<{STAND_INS}]{{1,256}}")
+_KEY = re.compile(rf"[^][(){{}},:=<{SENTINELS}]{{1,256}}")
+_WORD = re.compile(rf"[^][(){{}},<{SENTINELS}]{{1,256}}")
 _ESCAPE = re.compile(r"\\(?:x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)", re.DOTALL)
 _UNFINISHED_ESCAPE = re.compile(r"\\(?:x\w?|u\w{0,3}|U\w{0,7})?\Z")
 _AFTER_STRING = re.compile(r"\s{0,32}(?:([,:)\]}])|\Z)")
 # How far a string's closing quote is looked for, if its opening quote is missing.
 _PATIENCE = 256
-_CALL_END = re.compile(rf"[{STAND_INS}]|\}}<\w")
+_CALL_END = re.compile(rf"[{SENTINELS}]|\}}<\w")
 _BEFORE_LATER_STRING = re.compile(r",.*[,:\[]\s*", re.DOTALL)
 _OPEN_BRACKETS = re.compile(r"[\[{](?:.*[,:\[])?\s*", re.DOTALL)
 _QUOTES = ('"""', "'''", '"', "'")

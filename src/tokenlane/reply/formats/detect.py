@@ -11,6 +11,13 @@ from tokenlane.reply.formats.patterns import split, words
 from tokenlane.reply.formats.response_template import REASONING_FIELDS, from_response_template
 from tokenlane.reply.formats.table import FORMATS, SIGNS
 
+# For each kind of call, the body slots that read it.
+_BODIES = {
+    "json": ("call", "arguments", "object"),
+    "xml-inline": ("pairs",),
+    "python-call-list": ("keywords",),
+}
+
 
 class Detection(NamedTuple):
     format: ReplyFormat | None
@@ -61,14 +68,6 @@ def resolve_format(value: object) -> ReplyFormat | None:
             param="reply_format",
         )
     return ReplyFormat(**{"name": "custom", **value})
-
-
-# For each kind of call, the body slots that read it.
-_BODIES = {
-    "json": ("call", "arguments", "object"),
-    "xml-inline": ("pairs",),
-    "python-call-list": ("keywords",),
-}
 
 
 def agrees(template: Any, form: ReplyFormat) -> bool:

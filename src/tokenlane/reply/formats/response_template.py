@@ -12,6 +12,16 @@ REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _PLACEHOLDER = re.compile(r"\{(?:content\.)?(\w+)\}")
 
 Spec = Mapping[str, Any]
+_ATOM = re.compile(
+    r"""(?: (?P<group>\( (?:\?P?<(?P<slot>\w+)> | \?:)? (?!\?))
+          | (?P<set>\[\^?\]?(?:\\.|[^]\\])*\] | \\[wdSWD] | \.)
+          | (?P<space>\\s)
+          | (?P<edge>[$^] | \\[AZb])
+          | (?P<char>\\[^a-zA-Z0-9] | \\[nrt] | [^\\()|*+?]) )""",
+    re.VERBOSE,
+)
+_REPEAT = re.compile(r"(?:[*+?]|\{\d*,?\d+,?\})[?+]?|")
+_ESCAPES = {"\\n": "\n", "\\r": "\r", "\\t": "\t"}
 
 
 def from_response_template(template: Any, *, calls: bool = True) -> ReplyFormat:
@@ -118,18 +128,6 @@ def _around(heads: list[str], body: str, tails: list[str]) -> list[str]:
     if not (heads and tails):
         raise ValueError("its reasoning needs both an opener and a closer")
     return [head + body + tail for head in heads for tail in tails]
-
-
-_ATOM = re.compile(
-    r"""(?: (?P<group>\( (?:\?P?<(?P<slot>\w+)> | \?:)? (?!\?))
-          | (?P<set>\[\^?\]?(?:\\.|[^]\\])*\] | \\[wdSWD] | \.)
-          | (?P<space>\\s)
-          | (?P<edge>[$^] | \\[AZb])
-          | (?P<char>\\[^a-zA-Z0-9] | \\[nrt] | [^\\()|*+?]) )""",
-    re.VERBOSE,
-)
-_REPEAT = re.compile(r"(?:[*+?]|\{\d*,?\d+,?\})[?+]?|")
-_ESCAPES = {"\\n": "\n", "\\r": "\r", "\\t": "\t"}
 
 
 def spellings(regex: str, slots: dict[str, str]) -> list[str]:

@@ -8,8 +8,12 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tokenlane.api.completions.bodies import ChatRequest, CompletionRequest
-from tokenlane.api.completions.read import read_chat, read_completion
+from tokenlane.api.completions.read import (
+    ChatRequest,
+    CompletionRequest,
+    read_chat,
+    read_completion,
+)
 from tokenlane.api.errors import schema_error
 from tokenlane.api.messages.read import CountTokensRequest, read_messages
 from tokenlane.api.responses.read import ResponsesRequest, read_responses

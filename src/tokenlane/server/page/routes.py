@@ -5,7 +5,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from tokenlane.api.completions.bodies import ChatRequest, CompletionRequest
+from tokenlane.api.completions.read import ChatRequest, CompletionRequest
 from tokenlane.api.completions.write import Completion, CompletionWriter
 from tokenlane.api.fields import TokenId
 from tokenlane.api.route import JSON_OR_EVENTS, Answer, Call, Route, plan_generation
@@ -65,7 +65,7 @@ class PageView(Struct):
     # Only the first of a request's prompts is shown.
     prompt_count: int = 1
     cache_salt: str | None = None
-    reply: views.Reply | None = None
+    reply: views.ParsedOutput | None = None
 
 
 async def tokens(call: Call, request: TokenizeRequest) -> TokensResponse:

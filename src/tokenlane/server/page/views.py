@@ -57,7 +57,7 @@ class Tokens(Struct):
     images: dict[int, str] = {}
 
 
-class Reply(Struct):
+class ParsedOutput(Struct):
     message: Object
     finish_reason: str
     # How many of the ids were read before the reply ended.
@@ -119,14 +119,16 @@ def view_example(renderer: Renderer, prompt: Prompt) -> Tokens:
     return view
 
 
-def read_reply(renderer: Renderer, prompt: Prompt, ids: list[int], stops: Stops) -> Reply:
+def read_reply(renderer: Renderer, prompt: Prompt, ids: list[int], stops: Stops) -> ParsedOutput:
     can_call = bool(prompt.reply_format and prompt.reply_format.calls)
     rules = ReplyRules(parse_tools=can_call)
     reader = ReplyReader(core_of(renderer.tokenizer), prompt, stops, rules)
     transcript = Transcript([*reader.read(ids), *reader.end("stop")])
     assert transcript.finish
     lacks_tools = bool(transcript.calls) and not tools_of(prompt)
-    return Reply(message_of(transcript), transcript.finish.reason, reader.token_count, lacks_tools)
+    return ParsedOutput(
+        message_of(transcript), transcript.finish.reason, reader.token_count, lacks_tools
+    )
 
 
 def _add_shares(
