@@ -43,7 +43,7 @@ def test_trust_turns_it_off_and_the_text_is_the_same():
     assert trusted.text == renderer("smollm2").render(messages).text
 
 
-def test_only_system_and_assistant_text_may_teach_with_markers():
+def test_only_system_and_assistant_text_may_hold_reply_markers():
     def think_ids(role):
         return renderer("qwen3").render([says(role, "<think> <tool_call>"), says("user", "")]).ids
 

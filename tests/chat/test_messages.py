@@ -187,3 +187,9 @@ def test_a_renderer_pickles_and_leaves_a_lazy_tokenizer_unloaded():
     assert "not loaded" in repr(lazy.tokenizer)
     ids = pickle.loads(pickle.dumps(lazy)).render([HI]).ids
     assert ids == load("gpt2").encode("user: Hi\nassistant:")
+
+
+def test_changing_a_prompts_tools_changes_no_shared_value():
+    prompt = Prompt.from_ids([1], tools=[TOOL])
+    prompt.tools[0]["function"]["name"] = "x"
+    assert prompt.tools == [TOOL]

@@ -116,7 +116,7 @@ def test_the_bounds_grow_with_the_conversation():
         "{% set c = 2 %}{% endfor %}{{ c }}",
     ],
 )
-def test_short_cuts_give_what_jinja_gives(source):
+def test_shortcuts_give_what_jinja_gives(source):
     expected = ImmutableSandboxedEnvironment().from_string(source)
     assert render(source) == expected.render(messages=[says("user", "Hi")])
 

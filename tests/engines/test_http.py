@@ -1,4 +1,6 @@
 import asyncio
+import ssl
+import subprocess
 
 import pytest
 
@@ -56,3 +58,71 @@ def test_a_broken_answer_is_an_engine_error(answer, cause):
 def test_a_key_cannot_add_a_header():
     with pytest.raises(InvalidInput, match="--engine-api-key"):
         call(b"", api_key="a\r\nb: c")
+
+
+class Answering:
+    """A server that gives each request of a connection the next of its answers."""
+
+    def __init__(self, *answers):
+        self.answers, self.heads, self.connections = answers, [], 0
+
+    async def __call__(self, reader, writer):
+        self.connections += 1
+        for answer in self.answers:
+            self.heads.append(await reader.readuntil(b"\r\n\r\n"))
+            writer.write(answer)
+        await reader.read(1)
+        writer.close()
+
+
+SEVEN = b"HTTP/1.1 200 OK\r\ncontent-length: 3\r\n\r\n[7]"
+
+
+def calls(server, count, url="http://127.0.0.1:{port}", tls=None, before=lambda port: None):
+    async def run():
+        async with await asyncio.start_server(server, "127.0.0.1", 0, ssl=tls) as listening:
+            port = listening.sockets[0].getsockname()[1]
+            before(port)
+            http = Http("engine", url.format(port=port), None)
+            try:
+                return [await http.call("/props", None, list[int]) for _ in range(count)]
+            finally:
+                await http.aclose()
+
+    return asyncio.run(run())
+
+
+def test_an_early_hint_is_skipped():
+    assert calls(Answering(b"HTTP/1.1 103 Early Hints\r\nlink: <a>\r\n\r\n" + SEVEN), 1) == [[7]]
+
+
+def test_a_connection_is_reused_until_the_engine_closes_it():
+    server = Answering(SEVEN, SEVEN)
+    assert calls(server, 4) == [[7]] * 4
+    assert server.connections == 2
+
+
+def test_the_proxy_variables_are_followed(monkeypatch):
+    server = Answering(SEVEN)
+    monkeypatch.delenv("no_proxy", raising=False)
+
+    def use_proxy(port):
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{port}")
+
+    assert calls(server, 1, "http://127.0.0.1:9/v1", before=use_proxy) == [[7]]
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    assert calls(server, 1) == [[7]]
+    assert [head.split()[1] for head in server.heads] == [b"http://127.0.0.1:9/props", b"/props"]
+
+
+def test_tls_trusts_a_private_ca_only_if_it_is_named(tmp_path, monkeypatch):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=engine -days 1"
+    options = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
+    subprocess.run([*command.split(), *options], check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    with pytest.raises(EngineError, match="certificate"):
+        calls(Answering(SEVEN), 1, "https://127.0.0.1:{port}", tls)
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+    assert calls(Answering(SEVEN), 1, "https://127.0.0.1:{port}", tls) == [[7]]

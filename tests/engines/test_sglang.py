@@ -1,4 +1,4 @@
-"""`--engine sglang`, against a stand-in. tests/peers/test_sglang.py uses SGLang's own code."""
+"""`--engine sglang`, against a mock. The tests of the peers use SGLang's own code."""
 
 import json
 

@@ -6,30 +6,23 @@ import jsonschema
 import openai
 import pytest
 
+from tests.api.test_completions import CALL, CLOCK, NO_THINKING, WEATHER
 from tests.engines.replay import events
 from tests.engines.serving import QUESTION, Front, replayed
-from tests.engines.test_routes import CALL, CLOCK, NO_THINKING, WEATHER
 from tests.serving import serve
 from tests.support import folder, load
 from tokenlane import EngineError, Step
 from tokenlane.engines.table import make_engine
 
-OWN_CALL = f"<tool_call>\n{CALL}\n</tool_call>"
-WRONG_CALL = OWN_CALL.replace("Oslo", "Rome")
+NATIVE_CALL = f"<tool_call>\n{CALL}\n</tool_call>"
+WRONG_CALL = NATIVE_CALL.replace("Oslo", "Rome")
 STRICT = {"type": "function", "function": WEATHER["function"] | {"strict": True}}
 REFUSAL = [400, b'{"error": {"message": "Unknown grammar."}}']
 
 
-@pytest.fixture(scope="module")
-def _vllm():
-    with replayed("qwen3") as running:
-        yield running
-
-
 @pytest.fixture
-def vllm(_vllm):
-    _vllm.engine.bodies.clear()
-    return _vllm
+def vllm(qwen3_front):
+    return qwen3_front
 
 
 def sent_tag(front):
@@ -42,7 +35,7 @@ def city_of(reply):
 
 @pytest.mark.parametrize("tool_choice", ["required", WEATHER])
 def test_a_forced_call_goes_as_a_structural_tag_and_render_gives_the_same(vllm, tool_choice):
-    vllm.engine.says(OWN_CALL)
+    vllm.engine.says(NATIVE_CALL)
     options = {"tools": [CLOCK, WEATHER], "tool_choice": tool_choice, **NO_THINKING}
     assert city_of(vllm.chat(**options)) == "Oslo"
     assert ("clock" in sent_tag(vllm)) == (tool_choice == "required")
@@ -56,7 +49,7 @@ def test_only_a_strict_tool_puts_a_free_reply_under_a_grammar(vllm):
     assert city_of(vllm.chat(tools=[WEATHER])) == "Rome"
     assert "structured_outputs" not in vllm.engine.bodies[-1]
 
-    vllm.engine.says(f"<think>Hm.</think>One moment.\n{OWN_CALL}")
+    vllm.engine.says(f"<think>Hm.</think>One moment.\n{NATIVE_CALL}")
     reply = vllm.chat(tools=[STRICT])
     assert (reply.choices[0].message.content, city_of(reply)) == ("One moment.", "Oslo")
     assert "Lima" in sent_tag(vllm)
@@ -83,7 +76,7 @@ def test_a_call_in_another_form_than_the_one_asked_for_is_an_error(front):
 
 
 def test_a_strict_call_that_the_engine_did_not_hold_is_an_error(front):
-    front.engine.says(OWN_CALL)
+    front.engine.says(NATIVE_CALL)
     assert city_of(front.chat(tools=[STRICT])) == "Oslo"
     front.engine.says(WRONG_CALL)
     with pytest.raises(openai.InternalServerError, match="does not fit the tools"):
@@ -129,7 +122,7 @@ class Obedient:
         self.tokenizer = tokenizer
 
     async def generate(self, prompt, sampling):
-        for text in (WRONG_CALL, OWN_CALL, f"[{CALL}]"):
+        for text in (WRONG_CALL, NATIVE_CALL, f"[{CALL}]"):
             ids = self.tokenizer.encode(f"{text}<|im_end|>")
             if not sampling.grammar or all(map(sampling.grammar.copy().accept, ids)):
                 yield Step(ids, finish_reason="stop")
@@ -156,7 +149,7 @@ def forced_text(front):
 
 def test_a_users_engine_gets_grammars_in_the_models_own_format():
     with serve(folder("qwen3"), "--engine", f"{__name__}:Obedient") as server:
-        assert forced_text(Front(server)) == OWN_CALL
+        assert forced_text(Front(server)) == NATIVE_CALL
         assert city_of(Front(server).chat(tools=[STRICT])) == "Oslo"
 
 

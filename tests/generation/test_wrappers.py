@@ -131,3 +131,13 @@ def test_a_reply_that_leaves_its_grammar_is_an_error(front, text, fault):
             front.chat(**options)
     else:
         assert front.content(**options) == text
+
+
+def test_free_text_in_place_of_a_forced_call_is_an_error(front):
+    front.engine.says("I would rather not.")
+    options = {
+        "tools": [{"type": "function", "function": {"name": "f"}}],
+        "tool_choice": "required",
+    }
+    with pytest.raises(openai.InternalServerError, match="did not keep to the grammar"):
+        front.chat(**options)

@@ -11,7 +11,7 @@ import pytest
 from tests.engines.replay import ReplayEngine, event, events
 from tests.engines.serving import QUESTION, Front, eventually, replayed
 from tests.proxies import nginx
-from tests.server.test_protocol import connected, post
+from tests.server.test_connections import connected, post
 from tests.serving import serve
 from tests.support import folder, load
 

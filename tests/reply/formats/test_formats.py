@@ -64,7 +64,7 @@ def test_a_users_own_format_is_read():
         ({"quote": "\udc00"}, "surrogate"),
     ],
 )
-def test_a_bad_format_is_refused_with_the_mend(value, hint):
+def test_a_bad_format_is_refused_with_a_hint(value, hint):
     with pytest.raises(InvalidInput) as caught:
         resolve_format(value)
     assert hint in str(caught.value)

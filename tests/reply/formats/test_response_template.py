@@ -199,7 +199,7 @@ def test_reasoning_that_cannot_be_read_is_refused_until_a_format_is_named(tmp_pa
         ),
     ],
 )
-def test_the_chat_templates_format_stands_in_only_if_it_agrees(calls, name):
+def test_the_chat_templates_format_is_the_fallback_only_if_it_agrees(calls, name):
     spec = {"fields": {"thinking": {"open": "<think>", "close": "</think>"}, "tool_calls": calls}}
     assert detect_format(HERMES, {"response_template": spec}).name == name
 

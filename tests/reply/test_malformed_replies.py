@@ -137,7 +137,7 @@ MEANT = [
 
 
 @pytest.mark.parametrize(("name", "text", "calls"), MEANT, ids=lambda value: str(value)[:12])
-def test_a_slip_gives_what_was_meant(tok, name, text, calls):
+def test_a_slightly_malformed_call_gives_what_was_meant(tok, name, text, calls):
     assert calls_of(tok, name, text) == calls
 
 
@@ -304,7 +304,7 @@ MARKERS = [
 ]
 
 
-def with_one_slip(text):
+def with_one_marker_deleted_or_doubled(text):
     places = {found.span() for pattern in MARKERS for found in re.finditer(pattern, text)}
     for begin, end in sorted(places):
         yield text[:begin] + text[end:]
@@ -336,7 +336,7 @@ def test_one_marker_deleted_or_doubled_never_gives_other_valid_arguments(tok, na
     tried = 0
     for reply in FAMILIES[name].replies:
         meant = parsed(reply.calls)
-        for text in with_one_slip(reply.text) if meant else ():
+        for text in with_one_marker_deleted_or_doubled(reply.text) if meant else ():
             tried += 1
             content, reasoning, calls = run(start(tok, name), [encode(tok, text)])
             calls = parsed(calls)

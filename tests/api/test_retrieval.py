@@ -8,8 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.engines.serving import replayed
-from tests.serving import serve
-from tests.support import folder, load, tricky_text
+from tests.support import load, tricky_text
 from tokenlane import Renderer
 from tokenlane.generation.embeddings import Reranking, fitted_pairs
 
@@ -141,8 +140,7 @@ def test_a_cut_pair_fits_when_an_engine_encodes_it_again(query, document, limit,
     assert len(again) <= len(pair.ids) <= limit
 
 
-def test_with_no_engine_the_error_says_so():
-    with serve(folder("bert")) as server:
-        response = server.post("/v1/embeddings", json={"input": "a"})
+def test_with_no_engine_the_error_says_so(smollm2):
+    response = smollm2.post("/v1/embeddings", json={"input": "a"})
     assert response.status_code == 400
     assert "--engine" in response.json()["error"]["message"]

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from tests.engines.replay import event
 from tests.engines.serving import QUESTION, replayed
 from tests.support import load
-from tokenlane import Prompt
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 FIND = {
@@ -184,9 +183,3 @@ def test_what_only_we_cannot_honour_is_passed_on_by_render(front, fields):
     assert rendered["sampling_params"].get("structured_outputs") == fields.get("structured_outputs")
     assert rendered["kv_transfer_params"] == fields.get("kv_transfer_params")
     assert derender(front, CHAT, body, [5], "stop").status_code == 200
-
-
-def test_changing_a_prompts_tools_changes_no_shared_value():
-    prompt = Prompt.from_ids([1], tools=[FIND])
-    prompt.tools[0]["function"]["name"] = "x"
-    assert prompt.tools == [FIND]

@@ -8,7 +8,6 @@ import pytest
 
 from tests.engines.replay import event, events
 from tests.engines.serving import QUESTION, replayed
-from tests.serving import serve
 from tests.support import folder, load
 
 WEATHER = {
@@ -28,26 +27,31 @@ CALL = '{"name": "weather", "arguments": {"city": "Oslo"}}'
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 
 
-def test_a_chat_has_its_text_ids_and_usage(smollm2):
-    ids = smollm2.engine.says("It is Paris.")
-    before = smollm2.server.metric("tokenlane_generated_tokens_total")
-    reply = smollm2.chat(return_token_ids=True, temperature=0.5, top_k=-1, seed=3)
-    [choice], [sent] = reply.choices, smollm2.engine.bodies
+@pytest.fixture
+def front(smollm2_front):
+    return smollm2_front
+
+
+def test_a_chat_has_its_text_ids_and_usage(front):
+    ids = front.engine.says("It is Paris.")
+    before = front.server.metric("tokenlane_generated_tokens_total")
+    reply = front.chat(return_token_ids=True, temperature=0.5, top_k=-1, seed=3)
+    [choice], [sent] = reply.choices, front.engine.bodies
     assert (choice.message.content, choice.finish_reason) == ("It is Paris.", "stop")
     assert (choice.token_ids, reply.prompt_token_ids) == (ids, sent["prompt"])
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (37, len(ids))
     assert (
         sent["prompt"]
-        == smollm2.server.post("/tokenize", json={"messages": QUESTION}).json()["tokens"]
+        == front.server.post("/tokenize", json={"messages": QUESTION}).json()["tokens"]
     )
     assert (sent["temperature"], sent["top_k"], sent["seed"]) == (0.5, 0, 3)
     assert sent["max_tokens"] == 8192 - 37
-    assert smollm2.server.metric("tokenlane_generated_tokens_total") == before + len(ids)
+    assert front.server.metric("tokenlane_generated_tokens_total") == before + len(ids)
 
 
-def test_a_stream_of_n_choices_ends_each_once_and_then_gives_usage(smollm2):
-    ids = smollm2.engine.says("你好 🦉 owl")
-    *chunks, last = smollm2.chat(stream=True, n=3, seed=1, stream_options={"include_usage": True})
+def test_a_stream_of_n_choices_ends_each_once_and_then_gives_usage(front):
+    ids = front.engine.says("你好 🦉 owl")
+    *chunks, last = front.chat(stream=True, n=3, seed=1, stream_options={"include_usage": True})
     for index in range(3):
         own = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == index]
         assert "".join(choice.delta.content or "" for choice in own) == "你好 🦉 owl"
@@ -55,95 +59,97 @@ def test_a_stream_of_n_choices_ends_each_once_and_then_gives_usage(smollm2):
         assert [choice.finish_reason for choice in own] == [*[None] * (len(own) - 1), "stop"]
     assert {chunk.object for chunk in chunks} == {"chat.completion.chunk"}
     assert (last.choices, last.usage.total_tokens) == ([], 37 + 3 * len(ids))
-    assert len({body["seed"] for body in smollm2.engine.bodies}) == 3
+    assert len({body["seed"] for body in front.engine.bodies}) == 3
 
 
-def test_each_prompt_of_a_completion_has_n_choices_in_order(smollm2):
-    smollm2.engine.script = lambda body: events(body["prompt"], "length")
-    reply = smollm2.complete(["red", [4461]], n=2, echo=True)
+def test_each_prompt_of_a_completion_has_n_choices_in_order(front):
+    front.engine.script = lambda body: events(body["prompt"], "length")
+    reply = front.complete(["red", [4461]], n=2, echo=True)
     assert [choice.text for choice in reply.choices] == ["redred"] * 2 + [" blue blue"] * 2
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (2, 4)
-    chunks = smollm2.complete("red fox", stream=True, echo=True)
+    chunks = front.complete("red fox", stream=True, echo=True)
     assert "".join(chunk.choices[0].text for chunk in chunks) == "red foxred fox"
 
 
-def test_max_tokens_holds_even_if_the_engine_goes_on(smollm2):
-    smollm2.engine.script = lambda body: [event(load("smollm2").encode("a b c d"), "stop")]
-    [choice] = smollm2.complete("x", max_tokens=2).choices
+def test_max_tokens_holds_even_if_the_engine_goes_on(front):
+    front.engine.script = lambda body: [event(load("smollm2").encode("a b c d"), "stop")]
+    [choice] = front.complete("x", max_tokens=2).choices
     assert (choice.text, choice.finish_reason) == ("a b", "length")
 
 
-def test_logprobs_carry_true_bytes_in_order_of_rank(smollm2):
+def test_logprobs_carry_true_bytes_in_order_of_rank(front):
     def scored(token_id, reason=None):
         top = {"token_id:4461": -2.0, f"token_id:{token_id}": -3.0, "token_id:504": -1.0}
         return event([token_id], reason, logprobs={"token_logprobs": [-3], "top_logprobs": [top]})
 
-    smollm2.engine.script = lambda body: [scored(18645), scored(250, "length")]
-    content = smollm2.chat(logprobs=True, top_logprobs=2).choices[0].logprobs.content
+    front.engine.script = lambda body: [scored(18645), scored(250, "length")]
+    content = front.chat(logprobs=True, top_logprobs=2).choices[0].logprobs.content
     assert bytes(content[0].bytes + content[1].bytes).decode() == "你"
     assert [(top.token, top.logprob) for top in content[0].top_logprobs] == [
         ("The", -1),
         (" blue", -2),
     ]
-    chunks = [chunk.choices[0].logprobs for chunk in smollm2.complete("x", True, logprobs=1)]
+    chunks = [chunk.choices[0].logprobs for chunk in front.complete("x", True, logprobs=1)]
     assert [(c.text_offset, c.token_logprobs) for c in chunks] == [([0], [-3]), ([1], [-3])]
-    smollm2.engine.script = lambda body: [scored(18645), scored(250), scored(504, "length")]
-    logprobs = smollm2.complete("x", logprobs=1).choices[0].logprobs
+    front.engine.script = lambda body: [scored(18645), scored(250), scored(504, "length")]
+    logprobs = front.complete("x", logprobs=1).choices[0].logprobs
     assert logprobs.tokens == [r"bytes:\xe4\xbd", r"bytes:\xa0", "The"]
     assert logprobs.text_offset == [0, 1, 1]
 
 
-def test_reasoning_and_calls_are_parsed_whole_and_streamed(qwen3):
+def test_reasoning_and_calls_are_parsed_whole_and_streamed(qwen3_front):
     call = f"<tool_call>\n{CALL}\n</tool_call>"
-    qwen3.engine.says(f"<think>\nHm.\n</think>\n\n{call}\n{call}")
-    [choice] = qwen3.chat(tools=[WEATHER]).choices
+    qwen3_front.engine.says(f"<think>\nHm.\n</think>\n\n{call}\n{call}")
+    [choice] = qwen3_front.chat(tools=[WEATHER]).choices
     assert (choice.message.reasoning, choice.finish_reason) == ("Hm.", "tool_calls")
     assert len(choice.message.tool_calls) == 2
     options = {"messages": QUESTION, "tools": [WEATHER], "parallel_tool_calls": False}
-    with qwen3.client.chat.completions.stream(model="", **options) as stream:
+    with qwen3_front.client.chat.completions.stream(model="", **options) as stream:
         [only] = stream.get_final_completion().choices[0].message.tool_calls
     assert (only.function.name, only.function.arguments) == ("weather", '{"city": "Oslo"}')
-    assert CALL in qwen3.content(tools=[WEATHER], tool_choice="none")
+    assert CALL in qwen3_front.content(tools=[WEATHER], tool_choice="none")
 
 
-def test_a_forced_call_may_follow_reasoning(qwen3):
+def test_a_forced_call_may_follow_reasoning(qwen3_front):
     def script(body):
         call = f"<tool_call>{CALL}</tool_call><|im_end|>"
         text = call if "structured_outputs" in body else "<think>Hm.</think>No."
         return events(load("qwen3").encode(text))
 
-    qwen3.engine.script = script
-    message = qwen3.chat(tools=[WEATHER], tool_choice="required").choices[0].message
+    qwen3_front.engine.script = script
+    message = qwen3_front.chat(tools=[WEATHER], tool_choice="required").choices[0].message
     assert (message.reasoning, message.content) == ("Hm.", None)
     assert message.tool_calls[0].function.name == "weather"
 
 
-def test_tools_beside_a_response_format_allow_either(qwen3):
+def test_tools_beside_a_response_format_allow_either(qwen3_front):
     options = {"tools": [WEATHER], "response_format": {"type": "json_object"}, **NO_THINKING}
-    qwen3.engine.says('{"name": "Oslo"}')
-    assert qwen3.content(**options) == '{"name": "Oslo"}'
-    qwen3.engine.says(f"[{CALL}]")
-    assert qwen3.chat(**options).choices[0].finish_reason == "tool_calls"
+    qwen3_front.engine.says('{"name": "Oslo"}')
+    assert qwen3_front.content(**options) == '{"name": "Oslo"}'
+    qwen3_front.engine.says(f"[{CALL}]")
+    assert qwen3_front.chat(**options).choices[0].finish_reason == "tool_calls"
 
 
-def test_a_schema_beside_tools_may_refer_to_its_object(qwen3):
+def test_a_schema_beside_tools_may_refer_to_its_object(qwen3_front):
     def ask(definition):
         schema = {"$ref": "#/$defs/Node", "$defs": {"Node": definition}}
         options = {"structured_outputs": {"json": json.dumps(schema)}, **NO_THINKING}
-        return qwen3.content(tools=[WEATHER], **options)
+        return qwen3_front.content(tools=[WEATHER], **options)
 
-    qwen3.engine.says("{}")
+    qwen3_front.engine.says("{}")
     assert ask({"type": "object", "properties": {"next": {"$ref": "#/$defs/Node"}}}) == "{}"
-    fits = jsonschema.Draft202012Validator(qwen3.engine.bodies[0]["structured_outputs"]["json"])
+    fits = jsonschema.Draft202012Validator(
+        qwen3_front.engine.bodies[0]["structured_outputs"]["json"]
+    )
     assert (fits.is_valid({"next": {}}), fits.is_valid({"next": 1})) == (True, False)
     with pytest.raises(openai.BadRequestError, match="of the type"):
         ask({"type": "array"})
 
 
-def test_a_forced_call_cannot_follow_a_prefill(qwen3):
+def test_a_forced_call_cannot_follow_a_prefill(qwen3_front):
     chat = [*QUESTION, {"role": "assistant", "content": "Well,"}]
     with pytest.raises(openai.BadRequestError, match="continue_final_message"):
-        qwen3.chat(chat, tools=[WEATHER], tool_choice="required", continue_final_message=True)
+        qwen3_front.chat(chat, tools=[WEATHER], tool_choice="required", continue_final_message=True)
 
 
 def test_gpt_oss_answers_under_a_grammar_in_its_final_channel():
@@ -159,9 +165,9 @@ def test_gpt_oss_answers_under_a_grammar_in_its_final_channel():
         assert tok.decode(front.engine.bodies[-1]["prompt"]).endswith(f"assistant{header}")
 
 
-def test_values_that_change_nothing_are_not_refused(smollm2):
-    smollm2.engine.says("Yes")
-    assert smollm2.content(best_of=1, modalities=["text"], echo=False, vllm_xargs={}) == "Yes"
+def test_values_that_change_nothing_are_not_refused(front):
+    front.engine.says("Yes")
+    assert front.content(best_of=1, modalities=["text"], echo=False, vllm_xargs={}) == "Yes"
 
 
 @pytest.mark.parametrize(
@@ -192,19 +198,18 @@ def test_values_that_change_nothing_are_not_refused(smollm2):
         ({"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos"),
     ],
 )
-def test_a_failure_in_preprocessing_is_an_error_response_even_for_a_stream(smollm2, options, param):
+def test_a_failure_in_preprocessing_is_an_error_response_even_for_a_stream(front, options, param):
     with pytest.raises(openai.BadRequestError) as raised:
-        smollm2.chat(stream=True, **options)
+        front.chat(stream=True, **options)
     assert raised.value.param == param
-    assert not smollm2.engine.bodies
+    assert not front.engine.bodies
 
 
-def test_with_no_engine_the_routes_say_how_to_add_one():
-    with serve(folder("smollm2")) as server:
-        for path in ("/v1/completions", "/v1/chat/completions"):
-            response = server.post(path, json={"prompt": "a", "messages": QUESTION})
-            assert response.status_code == 400
-            assert "--engine local" in response.text
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions"])
+def test_with_no_engine_the_routes_say_how_to_add_one(smollm2, path):
+    response = smollm2.post(path, json={"prompt": "a", "messages": QUESTION})
+    assert response.status_code == 400
+    assert "--engine local" in response.text
 
 
 def test_with_no_tokenizer_only_ids_go_in_and_out(tmp_path):

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from tests.api.test_vllm_captures import replay
 from tests.reply.replies import TOOLS, add_up, encode, summary
-from tests.server.test_vllm_captures import replay
 from tests.serving import serve
 from tests.support import HUB, data, load
 

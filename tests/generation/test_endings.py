@@ -24,6 +24,11 @@ THE, BLUE = 504, 4461
 FOR_EVER = 300.0
 
 
+@pytest.fixture
+def front(smollm2_front):
+    return smollm2_front
+
+
 def open_request(front, **body):
     data = json.dumps({"messages": QUESTION, **body}).encode()
     connection = socket.create_connection(("127.0.0.1", front.server.base_url.port), timeout=30)
@@ -39,38 +44,38 @@ def until_it_raises(stream, cause):
     return choices
 
 
-def test_200_requests_with_bad_words_succeed_50_at_a_time(smollm2):
-    smollm2.engine.says("It is a city.")
+def test_200_requests_with_bad_words_succeed_50_at_a_time(front):
+    front.engine.says("It is a city.")
     with ThreadPoolExecutor(50) as threads:
-        texts = list(threads.map(lambda n: smollm2.content(bad_words=[f"Paris{n}"]), range(200)))
+        texts = list(threads.map(lambda n: front.content(bad_words=[f"Paris{n}"]), range(200)))
     assert texts == ["It is a city."] * 200
-    assert len({body["bad_words"][0] for body in smollm2.engine.bodies}) == 200
+    assert len({body["bad_words"][0] for body in front.engine.bodies}) == 200
 
 
-def test_200_aborted_streams_leave_nothing_in_flight(smollm2):
-    smollm2.engine.script = lambda body: [event([THE]), FOR_EVER]
-    streams = [open_request(smollm2, stream=True) for _ in range(200)]
+def test_200_aborted_streams_leave_nothing_in_flight(front):
+    front.engine.script = lambda body: [event([THE]), FOR_EVER]
+    streams = [open_request(front, stream=True) for _ in range(200)]
     assert all(stream.recv(12) == b"HTTP/1.1 200" for stream in streams)
-    assert smollm2.server.metric("tokenlane_generations_in_flight") == 200
+    assert front.server.metric("tokenlane_generations_in_flight") == 200
     for stream in streams:
         stream.close()
-    smollm2.settles()
+    front.settles()
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_leaving_before_the_first_token_cancels_every_choice(smollm2, stream):
-    smollm2.engine.script = lambda body: [FOR_EVER]
-    with open_request(smollm2, stream=stream, n=3):
-        eventually(lambda: len(smollm2.engine.replies) == 3)
-    smollm2.settles()
+def test_leaving_before_the_first_token_cancels_every_choice(front, stream):
+    front.engine.script = lambda body: [FOR_EVER]
+    with open_request(front, stream=stream, n=3):
+        eventually(lambda: len(front.engine.replies) == 3)
+    front.settles()
 
 
-def test_a_matched_stop_cancels_the_engine(smollm2):
-    smollm2.engine.script = lambda body: [event([THE, BLUE, THE]), FOR_EVER]
-    [choice] = smollm2.chat(stop="lue", return_token_ids=True).choices
+def test_a_matched_stop_cancels_the_engine(front):
+    front.engine.script = lambda body: [event([THE, BLUE, THE]), FOR_EVER]
+    [choice] = front.chat(stop="lue", return_token_ids=True).choices
     assert (choice.message.content, choice.token_ids) == ("The b", [THE, BLUE])
     assert (choice.finish_reason, choice.stop_reason) == ("stop", "lue")
-    smollm2.settles()
+    front.settles()
 
 
 @pytest.mark.parametrize(
@@ -84,38 +89,38 @@ def test_a_matched_stop_cancels_the_engine(smollm2):
         ([event([10**9])], "this model lacks"),
     ],
 )
-def test_a_failure_is_a_last_chunk_and_an_error_or_else_a_502(smollm2, ending, cause):
-    smollm2.engine.script = lambda body: [event([THE]), event([BLUE]), *ending]
-    choices = until_it_raises(smollm2.chat(stream=True, stop="blue sky"), cause)
+def test_a_failure_is_a_last_chunk_and_an_error_or_else_a_502(front, ending, cause):
+    front.engine.script = lambda body: [event([THE]), event([BLUE]), *ending]
+    choices = until_it_raises(front.chat(stream=True, stop="blue sky"), cause)
     assert "".join(choice.delta.content or "" for choice in choices) == "The blue"
     assert [choice.finish_reason for choice in choices] == [None, None, "error"]
     assert cause in choices[-1].stop_reason
     with pytest.raises(openai.APIStatusError, match=cause) as raised:
-        smollm2.chat()
+        front.chat()
     assert raised.value.status_code == 502
-    smollm2.settles()
+    front.settles()
 
 
-def test_a_dead_engine_fails_only_its_requests_and_serving_resumes(smollm2):
-    engine = smollm2.engine
+def test_a_dead_engine_fails_only_its_requests_and_serving_resumes(front):
+    engine = front.engine
     engine.says("Back.")
     engine.die()
     try:
         with pytest.raises(openai.InternalServerError, match="Check that it is running"):
-            smollm2.chat(stream=True)
-        assert smollm2.server.post("/tokenize", json={"prompt": "The"}).json()["tokens"] == [THE]
-        assert smollm2.server.get("/health").is_success
+            front.chat(stream=True)
+        assert front.server.post("/tokenize", json={"prompt": "The"}).json()["tokens"] == [THE]
+        assert front.server.get("/health").is_success
     finally:
         engine.listen()
     engine.tokenizer = load("gpt2")
     try:
         with pytest.raises(openai.InternalServerError, match="another vocabulary"):
-            smollm2.chat()
+            front.chat()
     finally:
         engine.tokenizer = load("smollm2")
-    assert smollm2.content() == "Back."
+    assert front.content() == "Back."
     failures = r'tokenlane_requests_total(?={path="/v1/chat/completions",status="502")'
-    assert smollm2.server.metric(failures) >= 2
+    assert front.server.metric(failures) >= 2
 
 
 def test_a_timeout_ends_the_request_and_cancels_the_engine():
@@ -156,7 +161,7 @@ def test_a_reader_that_stalls_holds_the_engine_back_and_loses_nothing():
         renderer = Renderer(load("smollm2"))
         settings = Settings(
             model_names=(str(folder("smollm2")),),
-            engine=EngineSettings(kind="tests.engines.test_endings:Endless"),
+            engine=EngineSettings(kind="tests.generation.test_endings:Endless"),
             request_seconds=0.2,
         )
         async with ServedModel(renderer, TokenizerPool(renderer), settings) as model:
