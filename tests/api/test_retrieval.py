@@ -9,8 +9,6 @@ from hypothesis import strategies as st
 
 from tests.engines.serving import replayed
 from tests.support import load, tricky_text
-from tokenlane import Renderer
-from tokenlane.generation.embeddings import Reranking, fitted_pairs
 
 CONTEXT = 16
 
@@ -129,15 +127,30 @@ def test_the_engine_gets_text_that_is_cut_to_fit(bert):
     assert result["document"]["text"] == long
 
 
-@settings(max_examples=60)
-@given(tricky_text(), tricky_text(), st.integers(6, 20), st.sampled_from(["bert", "roberta"]))
-def test_a_cut_pair_fits_when_an_engine_encodes_it_again(query, document, limit, name):
-    request = Reranking(query=query, documents=[document])
-    [pair] = fitted_pairs(Renderer(load(name)), request, limit)
-    assert query.startswith(pair.query)
-    assert document.startswith(pair.document)
-    again = load(name).encode(pair.query, pair=pair.document)
-    assert len(again) <= len(pair.ids) <= limit
+@pytest.fixture(scope="module")
+def roberta():
+    with replayed("roberta", "--max-model-len", CONTEXT) as front:
+        front.engine.script = answer
+        yield front
+
+
+@pytest.mark.parametrize("name", ["bert", "roberta"])
+def test_a_cut_pair_fits_when_an_engine_encodes_it_again(name, request):
+    front = request.getfixturevalue(name)
+
+    @settings(max_examples=30)
+    @given(tricky_text(), tricky_text(), st.integers(6, CONTEXT))
+    def check(query, document, limit):
+        usage = rerank(front, [document], query, truncate_prompt_tokens=limit).json()["usage"]
+        sent = front.engine.bodies[-1]
+        [sent_document] = sent["documents"]
+        assert query.startswith(sent["query"])
+        assert document.startswith(sent_document)
+        whole = load(name).encode(query, pair=document)
+        again = load(name).encode(sent["query"], pair=sent_document)
+        assert len(again) <= usage["total_tokens"] == min(len(whole), limit)
+
+    check()
 
 
 def test_with_no_engine_the_error_says_so(smollm2):

@@ -40,3 +40,9 @@ def renderer(model):
 def with_template(name, model="smollm2"):
     """A renderer for one of the test data's templates."""
     return Renderer(load(model), chat_template=data("templates", f"{name}.jinja").read_text())
+
+
+def run_template(source, messages=None, **variables):
+    """The text that a template writes."""
+    chosen = Renderer(load("gpt2"), chat_template=source)
+    return chosen.render(messages or [says("user", "Hi")], template_kwargs=variables).text

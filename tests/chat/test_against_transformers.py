@@ -3,13 +3,12 @@ import json
 
 import pytest
 
+from tests import internals
 from tests.chat.helpers import TOOL, calls, renderer, result, says, with_template
 from tests.support import DATA_MODELS, conversations, data_files, folder, needs_transformers
 from tokenlane import InvalidInput
-from tokenlane.chat.messages.conversation import conversation_of
 from tokenlane.chat.messages.repairs import arrange
 from tokenlane.chat.messages.tool_forms import simpler_forms
-from tokenlane.chat.renderer import chat_format_of
 
 pytestmark = needs_transformers
 CHATS = ("bfcl", "mt-bench", "swe-agent", "tau-bench-airline")
@@ -54,7 +53,7 @@ def test_text_equals_apply_chat_template(path):
         (exchange, [TOOL], {}),
     ]
     ours, compared = with_template(path.stem), 0
-    traits = chat_format_of(ours, None, True).traits
+    traits = internals.chat_format(ours).traits
     if traits.call_notation or not traits.object_arguments:
         cases.pop()  # Its calls need normalising.
     for messages, tools, options in cases:
@@ -86,8 +85,8 @@ def test_real_conversations_render_as_in_transformers_or_would_lose_something_th
         except InvalidInput:
             assert not is_whole_in_transformers(path, messages, tools), chat["id"]
             continue
-        request = conversation_of(prompt)
-        shaped = arrange(request.messages, chat_format_of(ours, None, True).traits, bool(tools))
+        request = internals.conversation.conversation_of(prompt)
+        shaped = arrange(request.messages, internals.chat_format(ours).traits, bool(tools))
         expected = transformers_text(path, shaped, request.tools, add_generation_prompt=True)
         if expected is None:  # Some templates fail on a tool that omits an optional field.
             forms = simpler_forms(request.tools or [])
@@ -126,7 +125,7 @@ def with_objects(messages):
 
 @pytest.mark.parametrize("model", [*DATA_MODELS, "smollm2"])
 def test_ids_equal_apply_chat_template(model):
-    takes_tools = chat_format_of(renderer(model), None, True).traits.tools
+    takes_tools = internals.chat_format(renderer(model)).traits.tools
     for chat in conversations("mt-bench")[:5] + conversations("bfcl")[:5] * takes_tools:
         tools = chat.get("tools")
         expected = host(model).apply_chat_template(

@@ -4,19 +4,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests import internals
 from tests.chat.helpers import TOOL, calls, renderer, result, says, with_template
 from tests.support import DATA_MODELS, load, tricky_text
 from tokenlane import Renderer
-from tokenlane.chat.renderer import chat_format_of
-from tokenlane.tokenizer.tokenizer import core_of
 
 END = "<|im_end|>"
 SYSTEM = says("system", "Be brief.")
 
 
 def control_ids(chosen, ids, but=()):
-    chat_format = chat_format_of(chosen, None, True)
-    spellings = map(chat_format.core.spelling, ids)
+    chat_format = internals.chat_format(chosen)
+    spellings = map(chosen.tokenizer.token, ids)
     return [s for s in spellings if s in chat_format.control_tokens.all and s not in but]
 
 
@@ -117,7 +116,7 @@ def test_an_error_from_the_template_shows_no_mark():
 @pytest.mark.parametrize("model", [*DATA_MODELS, "smollm2"])
 def test_no_text_in_any_field_adds_a_control_token(model):
     chosen = renderer(model)
-    chat_format = chat_format_of(chosen, None, True)
+    chat_format = internals.chat_format(chosen)
     used = sorted(m for m in chat_format.control_tokens.all if m in chat_format.traits.written)
     halves = [half for m in used for half in (m[: len(m) // 2], m[len(m) // 2 :], m[1:-1])]
 
@@ -150,7 +149,7 @@ def test_no_text_in_any_field_adds_a_control_token(model):
 
 @pytest.mark.parametrize("model", ["qwen3", "phi-3"])
 def test_a_forged_gap_is_encoded_whole_as_plain_text(model):
-    tok, end = load(model), core_of(load(model)).spelling(max(load(model).end_ids))
+    tok, end = load(model), load(model).token(max(load(model).end_ids))
     source = "{{ eos_token }}{{ messages[0].content }}"
     ids = renderer(model).render([says("user", f"a {end} b")], chat_template=source).ids
     assert ids[1:] == tok.encode(f"a {end} b", split_special_tokens=True)

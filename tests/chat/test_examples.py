@@ -12,13 +12,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests import internals
 from tests.chat.helpers import TOOL, calls, renderer, result, says
 from tests.chat.test_images import asks, picture
 from tests.reply.replies import encode, run, with_marker_tokens
 from tests.reply.round_trip import OWN_TOKENIZERS
 from tests.support import conversations, data_files, load, tricky_text
 from tokenlane import InvalidInput, Prompt, Renderer, ReplyStream, TokenizerPool
-from tokenlane.chat.renderer import chat_format_of
 
 CHAT = [
     says("system", "Be brief."),
@@ -296,7 +296,7 @@ def drawn_chat(seed, has_tools):
 @pytest.mark.parametrize("template", data_files("templates/*.jinja"))
 def test_each_masked_run_reads_back_as_its_message(template):
     chosen = Renderer(tokenizer_for(template), chat_template=template.read_text())
-    chat_format = chat_format_of(chosen, None, True)
+    chat_format = internals.chat_format(chosen)
     traits, form = chat_format.traits, chat_format.reply_format
     has_tools = bool(traits.tools and traits.tool_calls and traits.tool_results and form)
     for seed in range(6):

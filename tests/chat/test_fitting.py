@@ -2,11 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests import internals
 from tests.chat.helpers import TOOL, calls, renderer, result, says
 from tests.support import load
 from tokenlane import InvalidInput
-from tokenlane.chat.chat_format import ChatFormat
-from tokenlane.tokenizer.tokenizer import core_of
 
 SYSTEM = says("system", "Be brief.")
 
@@ -47,8 +46,9 @@ def test_a_call_is_not_parted_from_its_result():
 
 
 def test_renders_grow_with_the_logarithm(monkeypatch):
-    renders, write = [], ChatFormat.write_pieces
-    monkeypatch.setattr(ChatFormat, "write_pieces", lambda *args: renders.append(1) or write(*args))
+    chat_format = internals.chat_format(renderer("smollm2"))
+    renders, write = [], chat_format.write_pieces
+    monkeypatch.setattr(chat_format, "write_pieces", lambda *a: renders.append(1) or write(*a))
     renderer("smollm2").render(dialogue(1000), max_prompt_tokens=5000, overflow="drop_oldest")
     assert 2 < len(renders) <= 12
 
@@ -62,6 +62,7 @@ def test_whitespace_that_a_token_strips_does_not_make_a_prompt_hopeless():
 
 def test_a_hopeless_prompt_is_refused_before_it_is_encoded(monkeypatch):
     renderer("smollm2").render([SYSTEM])
-    monkeypatch.setattr(core_of(load("smollm2")).backend, "encode", None)
+    encoded = internals.record_encoded_texts(monkeypatch, load("smollm2"))
     with pytest.raises(InvalidInput, match=r"at least \d+ tokens, but the limit is 100"):
         renderer("smollm2").render([says("user", "lamp " * 100_000)], max_prompt_tokens=100)
+    assert encoded == []

@@ -12,12 +12,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from tests import internals
 from tests.chat.helpers import PLAIN, TOOL, calls, renderer, result, says, with_template
 from tests.model.writers import tiny_folder
 from tests.support import data_files, load
 from tokenlane import InvalidInput, Renderer, ReplyStream, Tokenizer
-from tokenlane.chat.renderer import chat_format_of, control_ids
-from tokenlane.chat.templates import budget
 
 HI = says("user", "Hi")
 TEMPLATES = data_files("templates/*.jinja")
@@ -45,7 +44,7 @@ def text(source, *messages, **options):
 
 
 def traits_of(chosen):
-    return chat_format_of(chosen, None, True).traits
+    return internals.chat_format(chosen).traits
 
 
 def render(chosen, *messages, **options):
@@ -268,11 +267,11 @@ def test_the_limit_on_images_counts_those_that_are_kept():
 
 
 def test_more_messages_than_a_template_can_write_are_blamed_or_dropped(monkeypatch):
-    monkeypatch.setattr(budget, "BASE_SECONDS", 0.05)
-    # Even a slow machine writes this few messages in that time.
-    monkeypatch.setattr("tokenlane.chat.chat_format._MANY_MESSAGES", 8)
-    slow = "{% for m in messages %}{% for n in messages %}{% for o in messages %}{% endfor %}"
-    slow += "{% endfor %}{{ m.content }} {% endfor %}"
+    internals.limit_template_time(monkeypatch, 0.05)
+    # The work sets in at 100 messages, so that even a slow machine writes fewer in that time.
+    slow = "{% for m in messages %}{% for n in messages[99:100] %}{% for i in range(99999) %}"
+    slow += "{% for j in range(99) %}{% endfor %}{% endfor %}{% endfor %}"
+    slow += "{{ m.content }} {% endfor %}"
     with pytest.raises(InvalidInput, match="Drop older turns") as caught:
         text(slow, *[HI] * 1000)
     assert caught.value.param == "messages"
@@ -285,11 +284,13 @@ def test_the_control_tokens_are_exactly_the_added_tokens_that_a_user_cannot_type
     for token_id in range(151643, qwen.tokenizer.vocab_size):
         typed = qwen.render([says("user", qwen.tokenizer.decode([token_id]))]).ids
         is_blocked = typed.count(token_id) == frame.count(token_id)
-        assert is_blocked == (token_id in control_ids(qwen))
+        assert is_blocked == (token_id in internals.control_ids(qwen))
 
 
 def test_without_a_template_only_special_tokens_are_control_tokens():
-    assert control_ids(Renderer(load("gpt2").with_added_tokens(["    "], special=False))) == {50256}
+    assert internals.control_ids(
+        Renderer(load("gpt2").with_added_tokens(["    "], special=False))
+    ) == {50256}
 
 
 @pytest.mark.parametrize(("stated", "ids"), [({}, [257, 256]), ({"bos_token": None}, [256])])

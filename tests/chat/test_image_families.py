@@ -10,13 +10,10 @@ from PIL import Image
 from tests import makers
 from tests.chat.helpers import says
 from tests.chat.test_built_in_templates import mistral_ids
-from tests.chat.test_images import SIZES, asks, picture
+from tests.chat.test_images import SIZES, asks, picture, png_header
 from tests.model.writers import tiny_folder
 from tests.support import data
 from tokenlane import InvalidInput, Renderer, Tokenizer
-from tokenlane.chat.media.layouts import layout_of
-from tokenlane.engines.image_markers import with_markers
-from tokenlane.tokenizer.tokenizer import core_of
 
 PIXTRAL = {"image_token": "[IMG]", "break_token": "[IMG_BREAK]", "end_token": "[IMG_END]"}
 INTERNVL = {"start_image_token": "<img>", "end_image_token": "</img>"}
@@ -60,14 +57,13 @@ def family_folder(path, family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_slots_are_found_and_turn_back_into_markers(tmp_path, family):
+def test_each_image_has_its_slot(tmp_path, family):
     tokenizer = Tokenizer.load(family_folder(tmp_path, family))
-    *_, marker, length = FAMILIES[family]
+    *_, length = FAMILIES[family]
     prompt = Renderer(tokenizer).render([asks("a", picture((640, 480)), picture((640, 480)), "b")])
     start = len(tokenizer.encode("a", add_special_tokens=False))
     slots = [(item.offset, item.length) for item in prompt.media]
     assert slots == [(start, length), (start + length, length)]
-    assert tokenizer.decode(with_markers(prompt, core_of(tokenizer))) == f"a{marker * 2}b"
 
 
 @pytest.mark.parametrize("kind", ["input_audio", "video_url"])
@@ -149,12 +145,12 @@ def test_grids_equal_transformers_over_a_sweep(tmp_path):
     from transformers.models.llama4 import image_processing_llama4 as llama
 
     def count(family, token, *size):
-        return layouts[family].expand({}, *size).count(token)
+        return renderers[family].render([asks(png_header(*size))]).text.count(token)
 
-    layouts = {}
-    for family in FAMILIES:
-        info = core_of(Tokenizer.load(family_folder(tmp_path / family, family))).info
-        layouts[family], _ = layout_of(info)
+    renderers = {
+        family: Renderer(Tokenizer.load(family_folder(tmp_path / family, family)))
+        for family in FAMILIES
+    }
     canvases = torch.tensor(llama.find_supported_resolutions(16, SizeDict(height=336, width=336)))
     glm = Glm4vImageProcessor()
     intern = GotOcr2ImageProcessor(size={"height": 448, "width": 448}, crop_to_patches=True)

@@ -9,12 +9,10 @@ import zlib
 import pytest
 from PIL import Image, ImageFile
 
+from tests import internals
 from tests.chat.helpers import renderer, says
 from tests.support import data, folder, load, needs_transformers
 from tokenlane import InvalidInput, Renderer, Tokenizer
-from tokenlane.chat.chat_format import ChatFormat
-from tokenlane.chat.media.layouts import LAYOUTS
-from tokenlane.generation.prompts import truncate
 
 IMAGE_ID = 49190
 SIZES = [
@@ -64,30 +62,22 @@ def test_exif_rotation_is_honoured_without_decoding(kind, monkeypatch):
     assert "<row_4_col_2>" in render([asks(turned)]).text
 
 
-def test_a_limit_never_cuts_into_an_image():
+def test_a_turn_that_is_dropped_takes_its_image_with_it():
     chat = [asks(picture()), says("assistant", "Black."), says("user", "Why?")]
-    prompt = renderer("smolvlm").render(chat)
-    with pytest.raises(InvalidInput, match="cut into an image"):
-        truncate(load("smolvlm"), prompt, 500, "left")
     fitted = renderer("smolvlm").render(chat, max_prompt_tokens=500, overflow="drop_oldest")
     assert (fitted.media, fitted.dropped, IMAGE_ID in fitted.ids) == ((), (0, 1), False)
-    [item] = truncate(load("smolvlm"), prompt, len(prompt.ids) - 1, "left").media
-    assert item.offset == prompt.media[0].offset - 1
-
-
-def test_truncation_can_take_an_image_away_whole():
-    prompt = renderer("smolvlm").render([asks(picture(), "What is this?")])
-    assert truncate(load("smolvlm"), prompt, 5, "left").media == ()
 
 
 def test_images_that_announce_too_many_ids_are_refused_before_encoding(tmp_path, monkeypatch):
     ours = Renderer(Tokenizer.load(model_folder(tmp_path, "qwen3.5", "qwen3")))
-    chat = [asks(*[huge_png(8000)] * 256)]
-    monkeypatch.setattr(ChatFormat, "encode", None)
+    chat = [asks(*[png_header(8000, 8000)] * 256)]
+    ours.render([says("user", "Hi")])
+    encoded = internals.record_encoded_texts(monkeypatch, ours.tokenizer)
     with pytest.raises(InvalidInput, match="49152 tokens in its images, but the limit is 32768"):
         ours.render(chat, max_prompt_tokens=32768)
     with pytest.raises(InvalidInput, match="together they take"):
         ours.render(chat)
+    assert encoded == []
 
 
 def test_extend_places_a_new_image():
@@ -98,8 +88,9 @@ def test_extend_places_a_new_image():
     assert (extended.ids, extended.media) == (whole.ids, whole.media)
 
 
-def huge_png(side=50_000):
-    header = b"IHDR" + struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0)
+def png_header(width, height):
+    """A file that announces this size, and has the pixels of a tiny image."""
+    header = b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
     return picture()[:12] + header + struct.pack(">I", zlib.crc32(header)) + picture()[33:]
 
 
@@ -113,7 +104,7 @@ def huge_png(side=50_000):
         ("data:image/png;base64,a", "not valid base64"),
         (url(b"not an image"), "cannot be read"),
         (url(picture()[:20]), "cannot be read"),
-        (url(huge_png()), "pixels"),
+        (url(png_header(50_000, 50_000)), "pixels"),
     ],
     ids=range(8),
 )
@@ -152,20 +143,22 @@ def test_smolvlm_ids_equal_the_processors(orientation):
 
 
 @needs_transformers
-def test_idefics_tiles_equal_the_image_processors_over_a_sweep():
+@pytest.mark.parametrize(("longest", "tile"), [(2048, 512), (1456, 364), (512, 512)])
+def test_idefics_tiles_equal_the_image_processors_over_a_sweep(longest, tile, tmp_path):
     from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
-    for settings in (
-        {"size": {"longest_edge": 2048}, "max_image_size": {"longest_edge": 512}},
-        {"size": {"longest_edge": 1456}, "max_image_size": {"longest_edge": 364}},
-        {"size": {"longest_edge": 512}, "max_image_size": {"longest_edge": 512}},
-    ):
-        theirs = Idefics3ImageProcessorPil(**settings)
-        for width, height in [*SIZES, *((2048, h) for h in range(500, 2060, 4))]:
-            for size in ((width, height), (height, width)):
-                tiles, *_ = theirs.get_number_of_image_patches(size[1], size[0], {})
-                text = LAYOUTS["idefics3"].expand(settings | {"image_seq_len": 1}, *size)
-                assert text.count("<image>") == max(tiles, 1), size  # It counts a lone tile as 0.
+    settings = {"size": {"longest_edge": longest}, "max_image_size": {"longest_edge": tile}}
+    theirs = Idefics3ImageProcessorPil(**settings)
+    for file in folder("smolvlm").glob("*.json"):
+        shutil.copyfile(file, tmp_path / file.name)
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings))
+    (tmp_path / "processor_config.json").write_text('{"image_seq_len": 1}')
+    ours = Renderer(Tokenizer.load(tmp_path))
+    for width, height in [*SIZES, *((2048, h) for h in range(500, 2060, 4))]:
+        for size in ((width, height), (height, width)):
+            tiles, *_ = theirs.get_number_of_image_patches(size[1], size[0], {})
+            ids = ours.render([asks(png_header(*size))]).ids
+            assert ids.count(IMAGE_ID) == max(tiles, 1), size  # It counts a lone tile as 0.
 
 
 @needs_transformers

@@ -8,15 +8,15 @@ import pytest
 from jinja2.ext import loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from tests.chat.helpers import run_template
 from tokenlane import InvalidInput
-from tokenlane.chat.templates.template import Template
 
 STOCK = ImmutableSandboxedEnvironment(
     trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols]
 )
 STOCK.filters["tojson"] = lambda value, **options: json.dumps(value, ensure_ascii=False, **options)
 VARIABLES = {
-    "messages": [{"role": "user", "content": "Hi <b>"}, {"role": "tool", "content": None}],
+    "chat": [{"role": "user", "content": "Hi <b>"}, {"role": "tool", "content": None}],
     "d": {"a": 1, "items": [2], "_p": "q"},
     "s": " a,b\nc ",
     "n": 3,
@@ -24,7 +24,7 @@ VARIABLES = {
 # A slice starts with a variable: Jinja forgives a slice of a number only if it is a literal.
 # In each rule, E stands for an expression, B for a body and K for a new name.
 ATOMS = [
-    *("messages", "messages[0]", "d", "s", "s", "n", "x", "x", "y", "absent", "none", "true"),
+    *("chat", "chat[0]", "d", "s", "s", "n", "x", "x", "y", "absent", "none", "true"),
     *("0", "2", "-1", "1.5", "100000", "''", "'a'", "'%'", "'{'", "[]", "ns.v", "ns.w"),
     *("loop.index", "loop.last", "loop.previtem", "loop.revindex0", "loop.length"),
 ]
@@ -52,9 +52,9 @@ STATEMENTS = [
     *("{% set x = E %}B", "{% set x, y = E, E %}B", "{% set ns.v = E %}B"),
     *("{% set y %}B{% endset %}B", "{% with x = E %}B{% endwith %}"),
     *("{% if E %}B{% else %}B{% endif %}", "{% filter upper %}B{% endfilter %}"),
-    *("{% for x in E %}B{% else %}B{% endfor %}", "{% for x in messages %}B{% endfor %}"),
+    *("{% for x in E %}B{% else %}B{% endfor %}", "{% for x in chat %}B{% endfor %}"),
     *("{% for y in s if E %}B{% endfor %}", "{% for x, y in d.items() %}B{% endfor %}"),
-    "{% for x in messages %}B{% if E %}{% break %}{% endif %}{% endfor %}",
+    "{% for x in chat %}B{% if E %}{% break %}{% endif %}{% endfor %}",
     "{% macro K(x, y=E) %}B{% endmacro %}{{ K(E) }}",
     "{% macro K() %}{{ caller(E) }}{% endmacro %}{% call(x) K() %}B{% endcall %}",
     *("{% block K %}B{% endblock %}", "{% block K scoped %}B{% endblock %}{{ self.K() }}"),
@@ -81,11 +81,11 @@ def agrees(source):
         expected = STOCK.from_string(source).render(VARIABLES)
     except Exception:
         with pytest.raises(InvalidInput):
-            Template(source).render(VARIABLES)
+            run_template(source, **VARIABLES)
         return False
     # An object's address differs between runs, and a huge text is refused on purpose.
     if " at 0x" not in expected.lower() and len(expected) < 50_000:
-        assert Template(source).render(VARIABLES) == expected, source
+        assert run_template(source, **VARIABLES) == expected, source
     return True
 
 

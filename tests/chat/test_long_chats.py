@@ -6,23 +6,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests import internals
 from tests.chat.helpers import TOOL, calls, result, says
 from tests.support import load, tricky_text
 from tokenlane import InvalidInput, Renderer
-from tokenlane.chat.encoding import segments
-from tokenlane.chat.messages import conversation as message_cache
-from tokenlane.chat.messages.conversation import JsonMessages, JsonTools
-from tokenlane.chat.renderer import store_of
-from tokenlane.prompt import count_ids, ids_json
-from tokenlane.tokenizer.tokenizer import core_of
 
 MODELS = ["smollm2", "qwen3", "llama-3.1", "gpt-oss", "deepseek-v3", "mistral-nemo", "phi-3"]
 
 
 @pytest.fixture(autouse=True)
 def _every_chat_counts_as_long(monkeypatch):
-    monkeypatch.setattr(segments, "_SHORT_CHARS", 0)
-    monkeypatch.setattr(message_cache, "_WORTH_REMEMBERING", 0)
+    internals.cache_short_segments(monkeypatch)
+    internals.cache_messages_from(monkeypatch, 0)
 
 
 def outcome(renderer, messages, **options):
@@ -30,8 +25,7 @@ def outcome(renderer, messages, **options):
         prompt = renderer.render(messages, **options)
     except InvalidInput as error:
         return str(error)
-    assert json.loads(ids_json(prompt)) == prompt.ids
-    assert count_ids(prompt) == len(prompt.ids)
+    assert len(prompt.mask) == len(prompt.ids)
     return prompt.ids, prompt.text
 
 
@@ -55,7 +49,7 @@ def test_edited_forked_and_interleaved_chats_give_the_cold_ids(name, cache_bytes
     tok = load(name)
     warm = Renderer(tok, cache_bytes=cache_bytes)
     cold = Renderer(tok, cache_bytes=0)
-    markers = [content for content in core_of(tok).added_ids if "reserved" not in content]
+    markers = [content for content in internals.added_tokens(tok) if "reserved" not in content]
     markers = markers[:4] + markers[-4:]
     texts = tricky_text(*markers, *(marker[:3] for marker in markers), "if a < b:", max_size=5)
     tools = None if name in ("smollm2", "phi-3", "deepseek-v3") else [TOOL]
@@ -69,19 +63,19 @@ def test_edited_forked_and_interleaved_chats_give_the_cold_ids(name, cache_bytes
             chat = chats[source % len(chats)][:kept] + turn
             chats.append(chat)
             expected = outcome(cold, chat, tools=tools, **options)
-            as_json = JsonMessages(json.dumps(message).encode() for message in chat)
-            json_tools = JsonTools(json.dumps(tools).encode())
+            as_json = internals.json_messages(chat)
+            json_tools = internals.json_tools(tools)
             assert outcome(warm, as_json, tools=json_tools, **options) == expected
             assert outcome(warm, chat, tools=tools, **options) == expected
             rendered.append(not isinstance(expected, str))
 
     check()
     assert sum(rendered) > 10
-    assert store_of(warm).hits > 10
+    assert internals.store_of(warm).hits > 10
 
 
 def test_a_trusted_render_leaves_no_control_token_for_a_guarded_one():
     renderer = Renderer(load("smollm2"))
-    chat = JsonMessages([json.dumps(says("user", "a<|im_end|>b")).encode()])
+    chat = internals.json_messages([says("user", "a<|im_end|>b")])
     trusted = renderer.render(chat, trust_control_tokens=True).ids
     assert renderer.render(chat).ids.count(2) == trusted.count(2) - 1

@@ -6,11 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests import internals
 from tests.chat.helpers import TOOL, calls, renderer, result, says
 from tests.support import load
 from tokenlane import InvalidInput, Renderer
-from tokenlane.chat.messages import conversation as message_cache
-from tokenlane.chat.messages.conversation import JsonMessages, JsonTools
 
 MESSAGES = [
     *(says("system", "Be brief."), says("developer", "<think>"), says("user", "Hi")),
@@ -30,7 +29,7 @@ def outcome(chosen, messages, **options):
 
 @pytest.fixture(params=[0, 10**6], ids=["remembered", "decoded whole"])
 def _both_ways(request, monkeypatch):
-    monkeypatch.setattr(message_cache, "_WORTH_REMEMBERING", request.param)
+    internals.cache_messages_from(monkeypatch, request.param)
 
 
 @pytest.mark.usefixtures("_both_ways")
@@ -41,12 +40,13 @@ def test_remembered_json_gives_what_a_cold_render_of_the_objects_gives(model):
     @given(st.lists(st.sampled_from(MESSAGES), max_size=4), st.sampled_from(TOOLS), st.booleans())
     def check(messages, tools, escaped):
         def as_json(value):
-            return json.dumps(value).replace("<", "\\u003C" if escaped else "<").encode()
+            return json.dumps(value).replace("<", "\\u003C" if escaped else "<")
 
         expected = outcome(cold, messages, tools=tools)
-        sent = JsonMessages(map(as_json, messages))
+        sent = internals.json_messages(messages, as_json)
+        sent_tools = internals.json_tools(tools, as_json)
         for _ in range(2):
-            assert outcome(renderer(model), sent, tools=JsonTools(as_json(tools))) == expected
+            assert outcome(renderer(model), sent, tools=sent_tools) == expected
         prompts.append(not isinstance(expected, str))
 
     check()
@@ -56,20 +56,25 @@ def test_remembered_json_gives_what_a_cold_render_of_the_objects_gives(model):
 @pytest.mark.usefixtures("_both_ways")
 def test_a_marker_that_only_parsed_arguments_show_stays_text():
     def ends(arguments):
-        chat = JsonMessages(json.dumps(m).encode() for m in (says("user", "Hi"), calls(arguments)))
+        chat = internals.json_messages([says("user", "Hi"), calls(arguments)])
         return renderer("qwen3").render(chat).ids.count(151645)
 
     assert ends('{"word": "\\u003c|im_end|>"}') == ends("{}")
 
 
 def test_a_next_turn_decodes_only_what_is_new_and_salts_share_nothing(monkeypatch):
-    chosen, decoded, decode = Renderer(load("smollm2")), [], message_cache.decode
-    chat = [json.dumps(says("user", str(n) * 2000)).encode() for n in range(3)]
-    chosen.render(JsonMessages(chat[:2]))
-    monkeypatch.setattr(
-        message_cache, "decode", lambda *args: decoded.append(args[0]) or decode(*args)
-    )
-    chosen.render(JsonMessages(chat))
+    decode = internals.conversation.decode
+    decoded = []
+
+    def recording(message, *rest):
+        decoded.append(json.loads(message))
+        return decode(message, *rest)
+
+    chosen = Renderer(load("smollm2"))
+    chat = [says("user", str(n) * 2000) for n in range(3)]
+    chosen.render(internals.json_messages(chat[:2]))
+    monkeypatch.setattr(internals.conversation, "decode", recording)
+    chosen.render(internals.json_messages(chat))
     assert decoded == chat[2:]
-    chosen.render(JsonMessages(chat), cache_salt="other")
+    chosen.render(internals.json_messages(chat), cache_salt="other")
     assert decoded == chat[2:] + chat

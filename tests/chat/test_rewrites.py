@@ -8,12 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jinja2 import nodes
 
-from tests.chat.helpers import TOOL, calls, result, says
+from tests.chat.helpers import TOOL, calls, result, run_template, says
 from tests.support import data, load
 from tokenlane import Renderer
 from tokenlane.chat.templates import rewrites
 from tokenlane.chat.templates.sandbox import Sandbox
-from tokenlane.chat.templates.template import Template
 
 TESTS = st.sampled_from(["ns.on", "not ns.on", "i > 1", "i.real", "not i.real", "loop.first"])
 BODIES = st.sampled_from(
@@ -40,7 +39,7 @@ def test_a_loop_that_may_end_early_writes_the_same(items, after, test, body, oth
         f"{{% set ns = namespace(on={start}, n=0) %}}{{% for i in {items} %}}"
         f"{{% if {test} %}}{body}{otherwise}{{% endif %}}{after}{{% endfor %}}{{{{ ns.on, ns.n }}}}"
     )
-    assert Template(text).render({}) == jinja2.Template(text).render()
+    assert run_template(text) == jinja2.Template(text).render()
 
 
 @pytest.mark.parametrize(
@@ -56,13 +55,12 @@ def test_a_queue_works_as_in_jinja_without_a_sandbox():
         "{% set q = namespace(ids=[]) %}{% for i in range(3) %}{% set _ = q.ids.append(i * 2) %}"
         "{% endfor %}{% set first = q.ids.pop(0) %}{{ first, q.ids }}"
     )
-    assert Template(text).render({}) == jinja2.Template(text).render() == "(0, [2, 4])"
+    assert run_template(text) == jinja2.Template(text).render() == "(0, [2, 4])"
 
 
 def test_a_queue_never_changes_the_callers_list():
-    given = [1]
-    text = "{% set q = namespace(ids=given) %}{% set _ = q.ids.append(2) %}{{ q.ids }}"
-    assert (Template(text).render({"given": given}), given) == ("[1, 2]", [1])
+    text = "{% set q = namespace(ids=given) %}{% set _ = q.ids.append(2) %}{{ q.ids }}{{ given }}"
+    assert run_template(text, given=[1]) == "[1, 2][1]"
 
 
 def test_kimi_k2_names_each_result_after_its_call():

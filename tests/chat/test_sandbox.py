@@ -3,17 +3,12 @@ import tracemalloc
 import pytest
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from tests.chat.helpers import renderer, says
+from tests import internals
+from tests.chat.helpers import renderer, run_template, says
 from tokenlane import InvalidInput
-from tokenlane.chat.templates import budget
-from tokenlane.chat.templates.template import Template
 
 BIG = "{% set big = 'x' * 500000 %}"
 DOUBLE = "{% set n = namespace(v=START) %}{% for _ in range(99) %}{% set n.v = STEP %}{% endfor %}"
-
-
-def render(source):
-    return Template(source).render({"messages": [says("user", "Hi")]})
 
 
 @pytest.mark.parametrize(
@@ -57,11 +52,13 @@ def render(source):
     ],
 )
 def test_a_runaway_template_is_stopped_in_little_memory(source, monkeypatch):
-    monkeypatch.setattr(budget, "BASE_SECONDS", 0.1)
+    internals.limit_template_time(monkeypatch, 0.1)
+    source = "{% if runs_away %}" + source + "{% endif %}Fine."
+    assert run_template(source) == "Fine."
     tracemalloc.start()
     try:
         with pytest.raises(InvalidInput, match="was stopped"):
-            render(source)
+            run_template(source, runs_away=True)
         assert tracemalloc.get_traced_memory()[1] < 100 * 2**20
     finally:
         tracemalloc.stop()
@@ -86,7 +83,7 @@ def test_a_runaway_template_is_stopped_in_little_memory(source, monkeypatch):
 )
 def test_a_template_reaches_no_internals_and_changes_nothing(source):
     with pytest.raises(InvalidInput, match="The chat template"):
-        render(source)
+        run_template(source)
 
 
 def test_the_bounds_grow_with_the_conversation():
@@ -94,7 +91,7 @@ def test_the_bounds_grow_with_the_conversation():
         "{% set n = namespace(v='') %}{% for m in messages %}{% set n.v = n.v + m.content %}"
         "{% endfor %}{{ n.v }}"
     )
-    assert len(Template(source).render({"messages": [says("user", "x" * 10_000)] * 300})) == 3e6
+    assert len(run_template(source, [says("user", "lamp " * 2000)] * 300)) == 3e6
 
 
 @pytest.mark.parametrize(
@@ -118,7 +115,7 @@ def test_the_bounds_grow_with_the_conversation():
 )
 def test_shortcuts_give_what_jinja_gives(source):
     expected = ImmutableSandboxedEnvironment().from_string(source)
-    assert render(source) == expected.render(messages=[says("user", "Hi")])
+    assert run_template(source) == expected.render(messages=[says("user", "Hi")])
 
 
 def test_what_transformers_adds_to_jinja():
@@ -126,7 +123,7 @@ def test_what_transformers_adds_to_jinja():
         "{% for i in [1, 2, 3] %}{% if i == 3 %}{% break %}{% endif %}\n"
         "  {% generation %}{{ i }}{% endgeneration %}{% endfor %}{{ strftime_now('%%') }}"
     )
-    assert render(source) == "12%"
+    assert run_template(source) == "12%"
 
 
 def test_a_template_that_runs_away_on_any_input_is_refused_at_once():

@@ -5,31 +5,28 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests import internals
 from tests.chat.helpers import says
 from tests.support import BACKENDS, MODELS, folder, load, tricky_text
 from tokenlane import Renderer, Tokenizer
-from tokenlane.chat.encoding import segments
-from tokenlane.chat.renderer import store_of
-from tokenlane.prompt import ids_json
-from tokenlane.tokenizer.tokenizer import core_of
 
 VERBATIM = "{% for m in messages %}{{ m.content }}{% endfor %}"
 
 
 @pytest.fixture(autouse=True)
 def _no_prompt_is_too_short_to_cache(monkeypatch):
-    monkeypatch.setattr(segments, "_SHORT_CHARS", 0)
+    internals.cache_short_segments(monkeypatch)
 
 
 def ids_of(renderer, text, **options):
     prompt = renderer.render([says("user", text)], trust_control_tokens=True, **options)
-    assert json.loads(ids_json(prompt)) == prompt.ids
+    assert len(prompt.mask) == len(prompt.ids)
     return prompt.ids
 
 
 def check_warm_equals_cold(tok):
     renderer = Renderer(tok, chat_template=VERBATIM)
-    added = list(core_of(tok).added_ids)
+    added = internals.added_tokens(tok)
 
     @given(st.lists(tricky_text(*(added[:3] + added[-3:]) * 3, max_size=6), max_size=4))
     def check(parts):
@@ -37,7 +34,7 @@ def check_warm_equals_cold(tok):
             assert ids_of(renderer, text) == tok.encode(text, add_special_tokens=False)
 
     check()
-    return store_of(renderer)
+    return internals.store_of(renderer)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -100,12 +97,10 @@ def test_a_longer_text_is_not_built_on_a_shorter_one(name, first, second, ids):
 
 
 def test_a_next_turn_encodes_only_what_is_new(monkeypatch):
-    renderer, seen = Renderer(load("smollm2")), []
+    renderer = Renderer(load("smollm2"))
     chat = [says("system", "Be brief."), says("user", "One"), says("assistant", "Two")]
     renderer.render(chat)
-    backend = core_of(load("smollm2")).backend
-    encode = backend.encode
-    monkeypatch.setattr(backend, "encode", lambda t, match: seen.append(t) or encode(t, match))
+    seen = internals.record_encoded_texts(monkeypatch, load("smollm2"))
     renderer.render([*chat, says("user", "Three")])
     assert seen == ["<|im_start|>user\nThree<|im_end|>\n"]
 
@@ -115,7 +110,7 @@ def test_salts_share_nothing():
     hits = []
     for salt in ("a", "b", None, "a"):
         ids_of(renderer, "secret", cache_salt=salt)
-        hits.append(store_of(renderer).hits)
+        hits.append(internals.store_of(renderer).hits)
     assert hits == [0, 0, 0, 1]
 
 
@@ -126,7 +121,7 @@ def test_a_small_cache_stays_bounded_and_right_under_threads():
     def work(n):
         text = f"shared<|im_end|>{n % 300} " * 3
         assert ids_of(renderer, text) == tok.encode(text)
-        return store_of(renderer).cache.bytes
+        return internals.store_of(renderer).cache.bytes
 
     with ThreadPoolExecutor(8) as threads:
         assert 10_000 < max(threads.map(work, range(2000))) <= 20_000

@@ -1,11 +1,16 @@
+"""Our HTTP client, asking an engine for its context length."""
+
 import asyncio
 import ssl
 import subprocess
 
 import pytest
 
+from tests.internals import engine_named
 from tokenlane import EngineError, InvalidInput
-from tokenlane.engines.http import Http
+
+BODY = b'{"data": [{"max_model_len": 7}]}'
+SIZED = b"content-length: %d\r\n\r\n%b" % (len(BODY), BODY)
 
 
 def call(answer, api_key=None):
@@ -20,7 +25,7 @@ def call(answer, api_key=None):
     async def run():
         async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
             url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/proxy/v1/"
-            return await Http("engine", url, api_key).call("/props", None, list[int])
+            return await engine_named("vllm", url, api_key).probe()
 
     return asyncio.run(run()), heads[0]
 
@@ -28,15 +33,15 @@ def call(answer, api_key=None):
 @pytest.mark.parametrize(
     "rest",
     [
-        b"content-length: 3\r\n\r\n[7]",
-        b"transfer-encoding: chunked\r\n\r\n1\r\n[\r\n2\r\n7]\r\n0\r\n\r\n",
-        b"\r\n[7]",
+        SIZED,
+        b"transfer-encoding: chunked\r\n\r\n1\r\n{\r\n1f\r\n%b\r\n0\r\n\r\n" % BODY[1:],
+        b"\r\n" + BODY,
     ],
 )
 def test_a_body_may_end_in_any_of_the_three_ways(rest):
     value, head = call(b"HTTP/1.1 200 OK\r\n" + rest, api_key="secret")
-    assert value == [7]
-    assert head.startswith(b"GET /proxy/props HTTP/1.1\r\n")
+    assert value == 7
+    assert head.startswith(b"GET /proxy/v1/models HTTP/1.1\r\n")
     assert b"\r\nauthorization: Bearer secret\r\n" in head
 
 
@@ -44,8 +49,8 @@ def test_a_body_may_end_in_any_of_the_three_ways(rest):
     ("answer", "cause"),
     [
         (b"", "closed before"),
-        (b"HTTP/1.1 200 OK\r\ncontent-length: 9\r\n\r\n[7]", "closed before"),
-        (b"SSH-2.0\r\n", "connection to engine"),
+        (b"HTTP/1.1 200 OK\r\ncontent-length: 99\r\n\r\n" + BODY, "closed before"),
+        (b"SSH-2.0\r\n", "connection to vllm"),
         (b"HTTP/1.1 401 No\r\n\r\nwrong key", "401: wrong key"),
         (b"HTTP/1.1 200 OK\r\n\r\n<html>", "another program"),
     ],
@@ -75,7 +80,7 @@ class Answering:
         writer.close()
 
 
-SEVEN = b"HTTP/1.1 200 OK\r\ncontent-length: 3\r\n\r\n[7]"
+SEVEN = b"HTTP/1.1 200 OK\r\n" + SIZED
 
 
 def calls(server, count, url="http://127.0.0.1:{port}", tls=None, before=lambda port: None):
@@ -83,22 +88,22 @@ def calls(server, count, url="http://127.0.0.1:{port}", tls=None, before=lambda 
         async with await asyncio.start_server(server, "127.0.0.1", 0, ssl=tls) as listening:
             port = listening.sockets[0].getsockname()[1]
             before(port)
-            http = Http("engine", url.format(port=port), None)
+            engine = engine_named("vllm", url.format(port=port))
             try:
-                return [await http.call("/props", None, list[int]) for _ in range(count)]
+                return [await engine.probe() for _ in range(count)]
             finally:
-                await http.aclose()
+                await engine.close()
 
     return asyncio.run(run())
 
 
 def test_an_early_hint_is_skipped():
-    assert calls(Answering(b"HTTP/1.1 103 Early Hints\r\nlink: <a>\r\n\r\n" + SEVEN), 1) == [[7]]
+    assert calls(Answering(b"HTTP/1.1 103 Early Hints\r\nlink: <a>\r\n\r\n" + SEVEN), 1) == [7]
 
 
 def test_a_connection_is_reused_until_the_engine_closes_it():
     server = Answering(SEVEN, SEVEN)
-    assert calls(server, 4) == [[7]] * 4
+    assert calls(server, 4) == [7] * 4
     assert server.connections == 2
 
 
@@ -109,10 +114,11 @@ def test_the_proxy_variables_are_followed(monkeypatch):
     def use_proxy(port):
         monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{port}")
 
-    assert calls(server, 1, "http://127.0.0.1:9/v1", before=use_proxy) == [[7]]
+    assert calls(server, 1, "http://127.0.0.1:9/v1", before=use_proxy) == [7]
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    assert calls(server, 1) == [[7]]
-    assert [head.split()[1] for head in server.heads] == [b"http://127.0.0.1:9/props", b"/props"]
+    assert calls(server, 1) == [7]
+    targets = [head.split()[1] for head in server.heads]
+    assert targets == [b"http://127.0.0.1:9/v1/models", b"/v1/models"]
 
 
 def test_tls_trusts_a_private_ca_only_if_it_is_named(tmp_path, monkeypatch):
@@ -125,4 +131,4 @@ def test_tls_trusts_a_private_ca_only_if_it_is_named(tmp_path, monkeypatch):
     with pytest.raises(EngineError, match="certificate"):
         calls(Answering(SEVEN), 1, "https://127.0.0.1:{port}", tls)
     monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
-    assert calls(Answering(SEVEN), 1, "https://127.0.0.1:{port}", tls) == [[7]]
+    assert calls(Answering(SEVEN), 1, "https://127.0.0.1:{port}", tls) == [7]

@@ -5,14 +5,13 @@ import json
 import pytest
 
 from tests.chat.helpers import renderer
+from tests.chat.test_image_families import FAMILIES, family_folder
 from tests.chat.test_images import asks, picture, url
 from tests.engines.replay import ReplayEngine
 from tests.engines.test_remote import generate, ids_of
 from tests.engines.test_sglang import sglang_events
 from tests.support import load
-from tokenlane import EngineError, InvalidInput
-from tokenlane.engines.sglang import SglangEngine
-from tokenlane.engines.vllm import VllmEngine
+from tokenlane import EngineError, InvalidInput, Renderer, Tokenizer
 
 IMAGES = [picture(), picture((60, 30))]
 
@@ -43,7 +42,7 @@ def check_markers(ids):
 
 def test_vllm_gets_each_image_and_one_marker_for_it(engine, prompt):
     engine.script = lambda body: [vllm_event(prompt.ids)]
-    assert ids_of(generate(VllmEngine, engine, prompt)) == [7]
+    assert ids_of(generate("vllm", engine, prompt)) == [7]
     [body] = engine.bodies
     check_markers(body["token_ids"])
     assert [part["url"] for part in body["content_parts"]] == list(map(url, IMAGES))
@@ -51,17 +50,17 @@ def test_vllm_gets_each_image_and_one_marker_for_it(engine, prompt):
 
 def test_sglang_gets_each_image_and_one_marker_for_it(engine, prompt):
     engine.script = lambda body: sglang_events([[7]], prompt_tokens=len(prompt.ids))
-    assert ids_of(generate(SglangEngine, engine, prompt)) == [7]
+    assert ids_of(generate("sglang", engine, prompt)) == [7]
     [body] = engine.bodies
     check_markers(body["input_ids"])
     assert body["image_data"] == list(map(url, IMAGES))
 
 
-@pytest.mark.parametrize("kind", [VllmEngine, SglangEngine])
+@pytest.mark.parametrize("kind", ["vllm", "sglang"])
 def test_an_engine_that_expands_images_otherwise_fails(engine, prompt, kind):
     answers = {
-        VllmEngine: [vllm_event(prompt.ids[1:])],
-        SglangEngine: sglang_events([[7]], prompt_tokens=len(prompt.ids) - 1),
+        "vllm": [vllm_event(prompt.ids[1:])],
+        "sglang": sglang_events([[7]], prompt_tokens=len(prompt.ids) - 1),
     }
     engine.script = lambda body: answers[kind]
     with pytest.raises(EngineError, match="other tokens"):
@@ -71,4 +70,15 @@ def test_an_engine_that_expands_images_otherwise_fails(engine, prompt, kind):
 def test_a_vllm_without_the_route_is_told_its_flag(engine, prompt):
     engine.script = lambda body: [403, b"{}"]
     with pytest.raises(InvalidInput, match="--enable-scale-out"):
-        generate(VllmEngine, engine, prompt)
+        generate("vllm", engine, prompt)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_familys_slots_turn_back_into_its_markers(tmp_path, family):
+    tokenizer = Tokenizer.load(family_folder(tmp_path, family))
+    *_, marker, _ = FAMILIES[family]
+    prompt = Renderer(tokenizer).render([asks("a", picture((640, 480)), picture((640, 480)), "b")])
+    with ReplayEngine(tokenizer) as engine:
+        engine.script = lambda body: [vllm_event(prompt.ids)]
+        generate("vllm", engine, prompt)
+    assert tokenizer.decode(engine.bodies[0]["token_ids"]) == f"a{marker * 2}b"

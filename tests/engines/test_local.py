@@ -1,6 +1,5 @@
 """The local engine, with real weights."""
 
-import asyncio
 import base64
 import io
 import json
@@ -15,8 +14,6 @@ from tests.engines.proofs import GREEDY, Proofs
 from tests.engines.serving import QUESTION, Front
 from tests.serving import serve
 from tests.support import HUB, folder
-from tokenlane import LoadError
-from tokenlane.engines.local import LocalEngine
 
 pytestmark = pytest.mark.full
 TRUST = "--trust-request-chat-template"
@@ -115,5 +112,8 @@ def test_an_image_gets_the_answer_that_transformers_gives(tmp_path):
 def test_a_model_without_weights_fails_start_up_in_words(tmp_path):
     for name in ("config.json", "tokenizer.json"):
         shutil.copy(folder("smollm2") / name, tmp_path)
-    with pytest.raises(LoadError, match="Name a model that has weights"):
-        asyncio.run(LocalEngine(str(tmp_path), None, sees_images=False).start(None))
+    with (
+        pytest.raises(AssertionError, match=r"tokenlane: .*Name a model that has weights"),
+        serve(tmp_path, "--engine", "local"),
+    ):
+        pass

@@ -1,7 +1,6 @@
 """Engines that are busy, oddly set up, or behind something."""
 
 import json
-import math
 
 import openai
 import pytest
@@ -9,11 +8,7 @@ import pytest
 from tests.engines.replay import ReplayEngine, events
 from tests.engines.test_remote import generate, ids_of
 from tests.support import load
-from tokenlane.api.logprobs import chat_entries
-from tokenlane.engines.llama_cpp import LlamaCppEngine
-from tokenlane.engines.vllm import VllmEngine
-from tokenlane.errors import Unavailable
-from tokenlane.generation.run import Score
+from tokenlane import TokenlaneError
 
 THE = 504
 FAILURES = "tokenlane_engine_failures_total"
@@ -50,19 +45,13 @@ def test_a_failure_is_one_line_in_the_log(front):
 
 def test_empty_events_and_comments_are_skipped(replay):
     replay.script = lambda body: [b"data:\n\n: hello\n\ndata: \r\n\r\n", *events([THE, THE])]
-    assert ids_of(generate(VllmEngine, replay)) == [THE, THE]
+    assert ids_of(generate("vllm", replay)) == [THE, THE]
 
 
 def test_a_seed_of_minus_one_is_no_seed(front):
     front.engine.says("Yes")
     front.chat(seed=-1, n=3)
     assert [body["seed"] for body in front.engine.bodies] == [None] * 3
-
-
-def test_an_impossible_token_has_openais_lowest_logprob():
-    for logprob in (-math.inf, math.nan):
-        [entry] = chat_entries([[Score(1, b"a", logprob), Score(2, b"b", logprob)]])
-        assert entry["logprob"] == entry["top_logprobs"][0]["logprob"] == -9999.0
 
 
 def test_cached_tokens_come_from_the_event_after_the_end(front):
@@ -75,28 +64,29 @@ def test_with_no_known_context_vllm_is_not_left_to_stop_at_16():
     refusal = b'{"error": {"message": "max_tokens=9 cannot be greater than max_model_len=700."}}'
     with ReplayEngine(load("smollm2"), context=None) as replay:
         replay.script = lambda body: [400, refusal] if body["max_tokens"] > 700 else events([THE])
-        assert ids_of(generate(VllmEngine, replay)) == [THE]
+        assert ids_of(generate("vllm", replay)) == [THE]
     assert replay.bodies[-1]["max_tokens"] == 699
 
 
 def test_llama_cpp_gets_a_window_that_newer_builds_take(replay):
     replay.script = lambda body: [llama_event([THE], 1), llama_event([], 1, True)]
-    generate(LlamaCppEngine, replay, repetition_penalty=1.2)
+    generate("llama.cpp", replay, repetition_penalty=1.2)
     assert replay.bodies[0]["repeat_last_n"] == replay.context
 
 
 def test_llama_cpps_last_event_gives_its_cached_tokens(replay):
     ending = llama_event([], 2, True, stop_type="eos", timings={"cache_n": 1})
     replay.script = lambda body: [llama_event([THE], 1), llama_event([2], 2), 0.02, ending]
-    _, last = generate(LlamaCppEngine, replay, stop_ids=frozenset([2]))
+    _, last = generate("llama.cpp", replay, stop_ids=frozenset([2]))
     assert (last.ids, last.finish_reason, last.cached_tokens) == ([2], "stop", 1)
 
 
 def test_llama_cpps_shared_context_running_out_is_a_503(replay):
     error = b'data: {"error": {"code": 500, "message": "Context size has been exceeded."}}\n\n'
     replay.script = lambda body: [error]
-    with pytest.raises(Unavailable, match="slots share"):
-        generate(LlamaCppEngine, replay)
+    with pytest.raises(TokenlaneError, match="slots share") as raised:
+        generate("llama.cpp", replay)
+    assert raised.value.status == 503
 
 
 def test_the_request_id_and_the_trace_reach_the_engine(front):

@@ -6,8 +6,11 @@ import math
 
 import pytest
 
+from tests.chat.helpers import renderer
+from tests.chat.test_images import asks, picture
 from tests.engines.replay import ReplayEngine
 from tests.engines.serving import free_port
+from tests.internals import engine_named
 from tests.support import data, load
 from tokenlane import (
     BadWords,
@@ -18,17 +21,13 @@ from tokenlane import (
     TokenlaneError,
     bad_word_ids,
 )
-from tokenlane.engines.llama_cpp import LlamaCppEngine
-from tokenlane.engines.table import make_engine
-from tokenlane.engines.vllm import VllmEngine
-from tokenlane.prompt import Media, new_prompt, runs_of
 
 PROMPT = Prompt.from_ids([1])
 
 
 def generate(kind, replay, prompt=PROMPT, tokenizer=True, **sampling):
     async def run():
-        engine = kind(replay.url)
+        engine = engine_named(kind, replay.url)
         await engine.start(replay.tokenizer if tokenizer else None)
         try:
             engine.check_request(prompt, Sampling(**sampling))
@@ -56,7 +55,7 @@ def play(replay, name, piece=10**9):
 def test_vllms_captured_stream_gives_its_ids(replay, piece):
     asked = play(replay, "vllm-serve/completions_ids_stream", piece)["request"]
     prompt = Prompt.from_ids(asked["prompt"])
-    steps = generate(VllmEngine, replay, prompt, max_tokens=4, temperature=0)
+    steps = generate("vllm", replay, prompt, max_tokens=4, temperature=0)
     assert (ids_of(steps), steps[-1].finish_reason) == ([504, 3575, 282, 4649], "length")
     assert {**replay.bodies[0], "model": asked["model"]}.items() >= asked.items()
 
@@ -64,9 +63,9 @@ def test_vllms_captured_stream_gives_its_ids(replay, piece):
 @pytest.mark.parametrize(
     ("kind", "name", "error", "cause"),
     [
-        (VllmEngine, "vllm-serve/err_completions_oov", InvalidInput, "out of vocabulary"),
-        (LlamaCppEngine, "llama.cpp/err_completion_oov", InvalidInput, "invalid tokens"),
-        (LlamaCppEngine, "llama.cpp/completion_prompt_midchar_stream", EngineError, "to parse"),
+        ("vllm", "vllm-serve/err_completions_oov", InvalidInput, "out of vocabulary"),
+        ("llama.cpp", "llama.cpp/err_completion_oov", InvalidInput, "invalid tokens"),
+        ("llama.cpp", "llama.cpp/completion_prompt_midchar_stream", EngineError, "to parse"),
     ],
 )
 def test_a_captured_error_keeps_its_cause(replay, kind, name, error, cause):
@@ -78,16 +77,16 @@ def test_a_captured_error_keeps_its_cause(replay, kind, name, error, cause):
 @pytest.mark.parametrize("name", ["cjk", "cjk_cut", "cjk_free", "ids"])
 def test_the_ids_that_llama_cpps_stream_omits_are_restored(replay, name):
     whole = play(replay, f"llama.cpp/completion_{name}")["response"]
-    assert ids_of(generate(LlamaCppEngine, replay, tokenizer=False)) == whole["tokens"]
+    assert ids_of(generate("llama.cpp", replay, tokenizer=False)) == whole["tokens"]
     play(replay, f"llama.cpp/completion_{name}_stream")
-    steps = generate(LlamaCppEngine, replay)
+    steps = generate("llama.cpp", replay)
     assert ids_of(steps) == whole["tokens"]
     assert steps[-1].finish_reason == {"eos": "stop", "limit": "length"}[whole["stop_type"]]
 
 
 def test_an_id_that_llama_cpp_did_not_score_has_no_logprob(replay):
     play(replay, "llama.cpp/completion_cjk_stream_n_probs")
-    [(omitted, unknown)], (own, best) = generate(LlamaCppEngine, replay, logprobs=1)[0].logprobs
+    [(omitted, unknown)], (own, best) = generate("llama.cpp", replay, logprobs=1)[0].logprobs
     assert (omitted, math.isnan(unknown)) == (18645, True)
     assert own == best == (250, pytest.approx(-0.0281319))
 
@@ -110,25 +109,25 @@ def test_llama_cpp_refuses_what_it_would_ignore(replay, grammars, options, param
     }
     sampling = {key: makers[key](v) if key in makers else v for key, v in options.items()}
     with pytest.raises(InvalidInput, match="cannot honour") as raised:
-        generate(LlamaCppEngine, replay, **sampling)
+        generate("llama.cpp", replay, **sampling)
     assert (raised.value.param, replay.bodies) == (param, [])
 
 
 def test_llama_cpp_refuses_images(replay):
     with pytest.raises(InvalidInput, match="images"):
-        generate(LlamaCppEngine, replay, new_prompt(runs_of(PROMPT), media=(Media(0, 1, "", b""),)))
+        generate("llama.cpp", replay, renderer("smolvlm").render([asks(picture())]))
 
 
-@pytest.mark.parametrize("kind", [VllmEngine, LlamaCppEngine])
+@pytest.mark.parametrize("kind", ["vllm", "llama.cpp"])
 @pytest.mark.parametrize(("ours", "theirs"), [("smollm2", "gpt2"), ("gpt2", "smollm2")])
 def test_another_vocabulary_fails_start_up(kind, ours, theirs):
     with ReplayEngine(load(theirs)) as replay, pytest.raises(EngineError, match="vocabulary"):
-        asyncio.run(kind(replay.url).start(load(ours)))
+        asyncio.run(engine_named(kind, replay.url).start(load(ours)))
 
 
 def test_an_engine_that_is_not_there_fails_start_up():
     with pytest.raises(EngineError, match="Check that it is running"):
-        asyncio.run(VllmEngine(f"http://127.0.0.1:{free_port()}").start(None))
+        asyncio.run(engine_named("vllm", f"http://127.0.0.1:{free_port()}").start(None))
 
 
 @pytest.mark.parametrize(
@@ -144,7 +143,7 @@ def test_an_engine_that_is_not_there_fails_start_up():
 )
 def test_bad_engine_flags_say_how_to_fix_them(kind, url, message):
     with pytest.raises((InvalidInput, EngineError), match=message):
-        make_engine(kind, url, None, "model", None)
+        engine_named(kind, url)
 
 
 def test_vllm_is_sent_as_many_bad_words_and_biases_as_it_takes(replay):
@@ -157,7 +156,7 @@ def test_vllm_is_sent_as_many_bad_words_and_biases_as_it_takes(replay):
     assert len(singles) > 1024
 
     replay.says("The")
-    generate(VllmEngine, replay, bad_words=words)
+    generate("vllm", replay, bad_words=words)
     assert len(replay.bodies[0]["logit_bias"]) == 1024
     assert 900 < sum(map(len, bad_word_ids(tok, replay.bodies[0]["bad_words"]))) <= 1024
 
@@ -165,12 +164,12 @@ def test_vllm_is_sent_as_many_bad_words_and_biases_as_it_takes(replay):
 def test_a_refusal_inside_the_stream_is_the_callers_fault(replay):
     replay.script = lambda body: [b'data: {"error": {"message": "Too many", "code": 400}}\n\n']
     with pytest.raises(InvalidInput, match="Too many"):
-        generate(VllmEngine, replay)
+        generate("vllm", replay)
 
 
 def test_an_engine_that_returns_busy_has_its_vocabulary_checked_later(replay, monkeypatch):
     async def run():
-        engine = VllmEngine(replay.url)
+        engine = engine_named("vllm", replay.url)
 
         async def fails(cause):
             with pytest.raises(TokenlaneError, match=cause):

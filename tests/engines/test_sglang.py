@@ -11,7 +11,6 @@ from tests.engines.test_remote import generate, ids_of
 from tests.serving import serve
 from tests.support import folder, load
 from tokenlane import EngineError, InvalidInput, Prompt
-from tokenlane.engines.sglang import SglangEngine
 
 STOP = {"type": "stop", "matched": 2}
 
@@ -46,7 +45,7 @@ def front():
 @pytest.mark.parametrize("chunks", [[[5], [5], [5, 6], [2]], [[5, 6, 7], [], [2]], [[5, 2]]])
 def test_both_stream_modes_give_each_id_once(replay, chunks, is_cumulative):
     replay.script = lambda body: sglang_events(chunks, is_cumulative=is_cumulative)
-    steps = generate(SglangEngine, replay, logprobs=1)
+    steps = generate("sglang", replay, logprobs=1)
     ids = [token_id for chunk in chunks for token_id in chunk]
     assert ids_of(steps) == ids
     scores = [row for step in steps for row in step.logprobs]
@@ -57,7 +56,7 @@ def test_both_stream_modes_give_each_id_once(replay, chunks, is_cumulative):
 def test_a_prompts_scores_start_at_its_second_id(replay):
     own = [[None, 1, None], [-2.0, 7, None]]
     replay.script = lambda body: sglang_events([[2]], input_token_logprobs=own)
-    [step] = generate(SglangEngine, replay, Prompt.from_ids([1, 7]), prompt_logprobs=0)
+    [step] = generate("sglang", replay, Prompt.from_ids([1, 7]), prompt_logprobs=0)
     assert step.prompt_logprobs == [[(7, -2.0)]]
     assert replay.bodies[0]["logprob_start_len"] == 0
 
@@ -67,7 +66,7 @@ def test_an_abort_by_the_engine_is_an_error(replay, status, kind):
     finish = {"type": "abort", "message": "No room", "status_code": status}
     replay.script = lambda body: sglang_events([[]], finish=finish)
     with pytest.raises(kind, match="No room"):
-        generate(SglangEngine, replay)
+        generate("sglang", replay)
 
 
 def test_a_chat_has_its_text_and_its_cached_tokens(front):

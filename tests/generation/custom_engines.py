@@ -1,10 +1,17 @@
 """Engines as a user writes them from the manual, with no base class."""
 
 import json
+import math
+import sys
+import time
 
 import httpx
 
 from tokenlane import Step
+
+CALL = '{"name": "weather", "arguments": {"city": "Oslo"}}'
+NATIVE_CALL = f"<tool_call>\n{CALL}\n</tool_call>"
+WRONG_CALL = NATIVE_CALL.replace("Oslo", "Rome")
 
 
 class Forwarder:
@@ -32,3 +39,56 @@ class Forwarder:
 
     async def close(self):
         await self.client.aclose()
+
+
+class Obedient:
+    """It says the first of its replies that the grammar allows."""
+
+    async def start(self, tokenizer):
+        self.tokenizer = tokenizer
+
+    async def generate(self, prompt, sampling):
+        for text in (WRONG_CALL, NATIVE_CALL, f"[{CALL}]"):
+            ids = self.tokenizer.encode(f"{text}<|im_end|>")
+            if not sampling.grammar or all(map(sampling.grammar.copy().accept, ids)):
+                yield Step(ids, finish_reason="stop")
+                return
+
+    async def close(self):
+        pass
+
+
+class TakesSchemas(Obedient):
+    call_grammar = "json_schema"
+
+
+class Misspelled(Obedient):
+    call_grammar = "ebnf"
+
+
+class Endless:
+    """It repeats its prompt in each step, and gives each id an impossible logprob."""
+
+    async def start(self, tokenizer):
+        return 10**8
+
+    async def generate(self, prompt, sampling):
+        scores = [[(token_id, -math.inf), (0, math.nan)] for token_id in prompt.ids]
+        step = Step(list(prompt.ids), () if sampling.logprobs is None else scores)
+        count = 0
+        try:
+            while count < 100_000:
+                count += 1
+                last_step_time = time.monotonic()
+                yield step
+        finally:
+            idle = time.monotonic() - last_step_time
+            print(f"Endless gave {count} steps, and then stood for {idle} s", file=sys.stderr)
+
+    async def close(self):
+        pass
+
+
+class Keyed(Endless):
+    def __init__(self, api_key=None):
+        self.api_key = api_key

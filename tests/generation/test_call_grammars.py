@@ -9,13 +9,12 @@ import pytest
 from tests.api.test_completions import CALL, CLOCK, NO_THINKING, WEATHER
 from tests.engines.replay import events
 from tests.engines.serving import QUESTION, Front, replayed
+from tests.generation.custom_engines import NATIVE_CALL, WRONG_CALL
+from tests.internals import engine_named
 from tests.serving import serve
 from tests.support import folder, load
-from tokenlane import EngineError, Step
-from tokenlane.engines.table import make_engine
+from tokenlane import EngineError
 
-NATIVE_CALL = f"<tool_call>\n{CALL}\n</tool_call>"
-WRONG_CALL = NATIVE_CALL.replace("Oslo", "Rome")
 STRICT = {"type": "function", "function": WEATHER["function"] | {"strict": True}}
 REFUSAL = [400, b'{"error": {"message": "Unknown grammar."}}']
 
@@ -115,31 +114,6 @@ def test_gpt_oss_makes_a_forced_call_in_a_message_after_its_reasoning():
         assert tok.decode(front.engine.bodies[-1]["prompt"]).endswith(thought)
 
 
-class Obedient:
-    """It says the first of its replies that the grammar allows."""
-
-    async def start(self, tokenizer):
-        self.tokenizer = tokenizer
-
-    async def generate(self, prompt, sampling):
-        for text in (WRONG_CALL, NATIVE_CALL, f"[{CALL}]"):
-            ids = self.tokenizer.encode(f"{text}<|im_end|>")
-            if not sampling.grammar or all(map(sampling.grammar.copy().accept, ids)):
-                yield Step(ids, finish_reason="stop")
-                return
-
-    async def close(self):
-        pass
-
-
-class TakesSchemas(Obedient):
-    call_grammar = "json_schema"
-
-
-class Misspelled(Obedient):
-    call_grammar = "ebnf"
-
-
 def forced_text(front):
     options = {"tool_choice": "required", "return_token_ids": True, **NO_THINKING}
     reply = front.chat(tools=[WEATHER], **options)
@@ -148,13 +122,15 @@ def forced_text(front):
 
 
 def test_a_users_engine_gets_grammars_in_the_models_own_format():
-    with serve(folder("qwen3"), "--engine", f"{__name__}:Obedient") as server:
+    with serve(folder("qwen3"), "--engine", "tests.generation.custom_engines:Obedient") as server:
         assert forced_text(Front(server)) == NATIVE_CALL
         assert city_of(Front(server).chat(tools=[STRICT])) == "Oslo"
 
 
 def test_an_engine_that_takes_only_schemas_gets_the_json_list():
-    with serve(folder("qwen3"), "--engine", f"{__name__}:TakesSchemas") as server:
+    with serve(
+        folder("qwen3"), "--engine", "tests.generation.custom_engines:TakesSchemas"
+    ) as server:
         assert forced_text(Front(server)) == f"[{CALL}]"
         with pytest.raises(openai.BadRequestError, match="only if the reply must call"):
             Front(server).chat(tools=[STRICT])
@@ -162,4 +138,4 @@ def test_an_engine_that_takes_only_schemas_gets_the_json_list():
 
 def test_an_unknown_notation_is_refused_at_the_start():
     with pytest.raises(EngineError, match="call_grammar must be one of: lark"):
-        make_engine(f"{__name__}:Misspelled", None, None, "m", None)
+        engine_named("tests.generation.custom_engines:Misspelled")

@@ -1,7 +1,7 @@
 """Every request ends, once, and leaves nothing behind."""
 
-import asyncio
 import json
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,16 +9,11 @@ import openai
 import pytest
 
 from tests.engines.replay import event, events
-from tests.engines.serving import QUESTION, eventually, replayed
+from tests.engines.serving import QUESTION, Front, eventually, replayed
+from tests.internals import engine_named
+from tests.serving import serve
 from tests.support import folder, load
-from tokenlane import EngineError, Renderer, Step, TokenizerPool
-from tokenlane.api.completions.read import CompletionRequest
-from tokenlane.api.completions.routes import text_completion
-from tokenlane.api.route import Call
-from tokenlane.engines.table import make_engine
-from tokenlane.generation.model import ServedModel
-from tokenlane.generation.settings import EngineSettings, Settings
-from tokenlane.server.relay import Relay
+from tokenlane import EngineError
 
 THE, BLUE = 504, 4461
 FOR_EVER = 300.0
@@ -135,63 +130,39 @@ def test_a_timeout_ends_the_request_and_cancels_the_engine():
         front.settles()
 
 
-class Endless:
-    """An engine of a user's own."""
-
-    steps, is_generating = 0, False
-
-    async def start(self, tokenizer):
-        return 4096
-
-    async def generate(self, prompt, sampling):
-        self.is_generating = True
-        try:
-            while self.steps < 100_000:
-                self.steps += 1
-                yield Step([THE])
-        finally:
-            self.is_generating = False
-
-    async def close(self):
-        pass
+@pytest.fixture(scope="module")
+def endless():
+    flags = ("--engine", "tests.generation.custom_engines:Endless", "--request-timeout", 1.5)
+    with serve(folder("smollm2"), *flags, "--max-model-len", 10**9) as server:
+        yield server
 
 
-def test_a_reader_that_stalls_holds_the_engine_back_and_loses_nothing():
-    async def stall():
-        renderer = Renderer(load("smollm2"))
-        settings = Settings(
-            model_names=(str(folder("smollm2")),),
-            engine=EngineSettings(kind="tests.generation.test_endings:Endless"),
-            request_seconds=0.2,
-        )
-        async with ServedModel(renderer, TokenizerPool(renderer), settings) as model:
-            assert model.facts.context == 4096
-            sent = []
-
-            async def send(message):
-                while len(sent) == 3 and model.link.engine.is_generating:
-                    await asyncio.sleep(0.01)
-                sent.append(message.get("body", b""))
-
-            body = CompletionRequest(prompt=[1], max_tokens=None, stream=True)
-            call = Call(model, [])
-            await Relay(call, await text_completion(call, body)).run(asyncio.Event().wait, send)
-            return model.link.engine.steps, b"".join(sent).split(b"data: ")[1:]
-
-    steps, (*chunks, error, _done) = asyncio.run(stall())
+def test_a_reader_that_stalls_holds_the_engine_back_and_loses_nothing(endless):
+    assert endless.get("/v1/models").json()["data"][0]["max_model_len"] == 10**8
+    # Long steps soon fill the buffers of the connection.
+    text = (" " + "-" * 64) * 100
+    body = {"prompt": text, "max_tokens": None, "stream": True}
+    report = re.compile(r"gave (\d+) steps, and then stood for (\S+) s")
+    start = len(endless.log.read_text())
+    with endless.stream("POST", "/v1/completions", json=body) as response:
+        eventually(lambda: report.search(endless.log.read_text(), start))
+        *chunks, error, _done = response.read().split(b"data: ")[1:]
+    steps, idle_seconds = report.search(endless.log.read_text(), start).groups()
+    assert float(idle_seconds) > 0.3
     choices = [json.loads(chunk)["choices"][0] for chunk in chunks]
-    assert steps == 3
-    assert "".join(choice["text"] for choice in choices) == "The" * steps
-    assert [choice["finish_reason"] for choice in choices] == [None, None, None, "error"]
+    assert "".join(choice["text"] for choice in choices) == text * int(steps)
+    assert [choice["finish_reason"] for choice in choices] == [*[None] * len(choices[1:]), "error"]
     assert json.loads(error)["error"]["code"] == 504
 
 
-class Keyed(Endless):
-    def __init__(self, api_key=None):
-        self.api_key = api_key
+def test_an_impossible_token_has_openais_lowest_logprob(endless):
+    [choice] = Front(endless).chat(logprobs=True, top_logprobs=1, max_tokens=1).choices
+    [entry] = choice.logprobs.content
+    assert entry.logprob == entry.top_logprobs[0].logprob == -9999.0
 
 
 def test_a_users_engine_is_given_the_api_key_or_refuses_it():
-    assert make_engine(f"{__name__}:Keyed", None, "secret", "m", None).api_key == "secret"
+    keyed = engine_named("tests.generation.custom_engines:Keyed", api_key="secret")
+    assert keyed.api_key == "secret"
     with pytest.raises(EngineError, match="--engine-api-key as api_key"):
-        make_engine(f"{__name__}:Endless", None, "secret", "m", None)
+        engine_named("tests.generation.custom_engines:Endless", api_key="secret")

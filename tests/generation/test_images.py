@@ -106,3 +106,25 @@ def test_a_slow_host_meets_a_deadline(host, monkeypatch):
     monkeypatch.setattr(images, "DEADLINE_SECONDS", 0.3)
     with pytest.raises(InvalidInput, match="did not arrive"):
         asyncio.run(images.inline_remote_images(linked(host, "/slow"), ("127.0.0.1",)))
+
+
+def test_truncation_never_cuts_into_an_image(smolvlm):
+    chat = [asks(picture(), "What is this?")]
+    prompt = renderer("smolvlm").render(chat)
+    [image] = prompt.media
+
+    def keeping(count):
+        body = {"messages": chat, "truncate_prompt_tokens": count, "truncation_side": "left"}
+        return smolvlm.post(CHAT, json=body).json()
+
+    assert "cut into an image" in keeping(500)["error"]["message"]
+    places = keeping(len(prompt.ids) - 1)["features"]["mm_placeholders"]["image"]
+    assert places == [{"offset": image.offset - 1, "length": image.length}]
+    without_image = keeping(5)
+    assert (without_image["token_ids"], without_image["features"]) == (prompt.ids[-5:], None)
+
+
+def test_a_huge_image_is_no_run_of_text(smolvlm):
+    padded = picture() + bytes(2**22)
+    ids = smolvlm.post(CHAT, json={"messages": [asks(padded)]}).json()["token_ids"]
+    assert ids == renderer("smolvlm").render([asks(picture())]).ids

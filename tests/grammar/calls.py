@@ -7,12 +7,10 @@ import random
 import jsonschema
 import numpy as np
 
-from tests.reply.replies import encode, run, start
+from tests.internals import core_of
+from tests.reply.replies import FORMATS, encode, run, start
 from tokenlane import GrammarCompiler
 from tokenlane.grammar.calls.call_grammar import CallGrammar
-from tokenlane.reply.formats.table import FORMATS
-from tokenlane.tokenizer.tokenizer import core_of
-from tokenlane.tools import tool_name
 
 CALLING = [name for name, form in FORMATS.items() if form.calls]
 
@@ -139,7 +137,7 @@ def random_walk(tok, form, next_ids, accept, seed, opening=()):
 def valid_calls(tok, form, ids, tools=TOOLS):
     """The content and the calls of a reply, once each call is seen to fit its tool."""
     content, _, calls = run(start(tok, form, tools=tools), [ids])
-    schemas = {tool_name(tool): tool["function"].get("parameters", {}) for tool in tools}
+    schemas = {tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in tools}
     for name, arguments in calls:
         assert name in schemas, tok.decode(ids)
         try:

@@ -2,11 +2,14 @@
 
 import json
 import re
+from importlib import metadata
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from packaging.version import Version
 
+from tests import internals
 from tests.grammar.calls import (
     CALLING,
     INVALID,
@@ -24,15 +27,11 @@ from tests.grammar.calls import (
 from tests.reply import round_trip
 from tests.reply.formats.test_vectors import tiny
 from tests.reply.formats.vectors import FAMILIES
+from tests.reply.replies import FORMATS, encode, with_marker_tokens
 from tests.reply.replies import TOOLS as VECTOR_TOOLS
-from tests.reply.replies import encode, with_marker_tokens
 from tests.reply.test_round_trip import documented
 from tests.support import data_files
 from tokenlane import InvalidInput, ReplyFormat
-from tokenlane.grammar.calls import regexes
-from tokenlane.grammar.calls.to_lark import allows_unicode_escapes, as_lark
-from tokenlane.grammar.calls.tree import Lexeme
-from tokenlane.reply.formats.table import FORMATS
 
 each_format = pytest.mark.parametrize("name", CALLING)
 WRITING_CALLS = [t for t in data_files("templates/*.jinja") if "calls" in documented(*t.values)[1]]
@@ -96,7 +95,7 @@ def test_what_a_template_writes_is_allowed_if_it_is_valid(template):
         return prompt, text.partition("<|im_end|>")[0]
 
     prompt, text = reply(VALID[0])
-    if "\\u" in text and not allows_unicode_escapes():
+    if "\\u" in text and Version(metadata.version("llguidance")) < Version("1.9.1"):
         pytest.skip("this llguidance takes no escaped characters")
     form = prompt.reply_format
     grammar = written(tok, form)
@@ -108,7 +107,7 @@ def test_what_a_template_writes_is_allowed_if_it_is_valid(template):
         text = reply(call)[1]
         assert allows(lazy, tok, text), repr(text)
         assert allows(forced, tok, text.rpartition("</think>")[2]), repr(text)
-    if round_trip.chat_format_of(renderer, None, True).traits.parallel_calls:
+    if internals.chat_format(renderer).traits.parallel_calls:
         text = reply(*VALID)[1]
         assert allows(forced, tok, text.rpartition("</think>")[2]), repr(text)
     for call in INVALID:
@@ -142,36 +141,55 @@ def test_what_a_format_cannot_hold_is_named(name, tool, cause):
         written(tiny(), FORMATS[name], [tool])
 
 
+# No marker of this format is a token, which the GBNF that we compile could not name.
+PLAIN = ReplyFormat("plain", calls="({name}:{arguments})")
+STRING_FORMATS = [
+    *("date", "time", "date-time", "duration", "email"),
+    *("hostname", "ipv4", "ipv6", "uri", "uuid"),
+]
+
+
+def gbnf_matcher(schema):
+    """For one call with one argument. GBNF has no schemas, so we spell out each value's syntax."""
+    grammar = written(tiny(), PLAIN, [function("f", ["x"], x=schema)], single=True)
+    return compiler(tiny()).compile(gbnf=grammar.written("gbnf"))
+
+
+def allows_argument(matcher, value):
+    return allows(matcher, tiny(), f"(f:{json.dumps({'x': value})})")
+
+
 @given(*[st.integers(-1200, 1200) | st.integers(-(10**12), 10**12)] * 3)
 def test_a_range_of_integers_has_exactly_its_numbers(first, second, other):
     low, high = sorted((first, second))
-    pattern = re.compile(regexes.integers(low, high))
+    matcher = gbnf_matcher({"type": "integer", "minimum": low, "maximum": high})
     for number in (low - 1, low, low + 1, high - 1, high, high + 1, other):
-        assert bool(pattern.fullmatch(str(number))) == (low <= number <= high)
+        assert allows_argument(matcher, number) == (low <= number <= high)
 
 
 @pytest.mark.parametrize(
     "pattern", [r"^[a-c\d-]{2,3}$", r"^(?:ab|c)+?\.\x41$", r"a[^\s\]]b", r"^a$|^\W*$", r"^.?[.]$"]
 )
 def test_a_pattern_means_what_it_means_to_python(pattern):
-    matcher = compiler(tiny()).compile(lark=as_lark(Lexeme(regexes.pattern(pattern)), {}, ()))
+    matcher = gbnf_matcher({"type": "string", "pattern": pattern})
 
     @given(
         st.text("abc1-.A ]", max_size=5)
         | st.from_regex(re.compile(pattern, re.ASCII), alphabet="abc1-.A ]")
     )
     def check(text):
-        assert allows(matcher, tiny(), text) == bool(re.search(pattern, text))
+        assert allows_argument(matcher, text) == bool(re.search(pattern, text))
 
     check()
 
 
-@pytest.mark.parametrize("name", regexes.FORMATS)
+@pytest.mark.parametrize("name", STRING_FORMATS)
 def test_a_formats_strings_are_valid_to_llguidance(name):
     """Its own formats are checked against the specification's test suite."""
-    theirs = compiler(tiny()).compile(json_schema={"type": "string", "format": name})
-    lark = as_lark(Lexeme(regexes.regex(regexes.FORMATS[name])), {}, ())
-    ours = compiler(tiny()).compile(lark=lark)
+    schema = {"type": "string", "format": name}
+    theirs = compiler(tiny()).compile(json_schema=schema)
+    ours = gbnf_matcher(schema)
     for seed in range(10):
-        text = tiny().decode(walk(ours, FORMATS["hermes"], seed))
+        call = tiny().decode(walk(ours, PLAIN, seed))
+        text = json.loads(call[call.index("{") : call.rindex("}") + 1])["x"]
         assert allows(theirs, tiny(), json.dumps(text)), repr(text)

@@ -2,7 +2,6 @@ import pytest
 
 from tests.grammar.test_grammars import compiler, takes
 from tokenlane import InvalidInput
-from tokenlane.grammar.from_gbnf import is_gbnf
 
 NESTED = r"""
 # A list of strings and lists.
@@ -28,12 +27,7 @@ ws ::= | " "
     ],
 )
 def test_a_grammar_takes_its_own_language(grammar, good, bad):
-    assert is_gbnf(grammar)
     assert [text for text in good + bad if takes("smollm2", text, gbnf=grammar)] == good
-
-
-def test_lark_is_not_taken_for_gbnf():
-    assert not any(map(is_gbnf, ['start: "a ::= b"', "// root ::= a\nstart: /a/", "#" * 9999, 7]))
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,12 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
+import llguidance
 import numpy as np
 import pytest
 
 from tests.support import load
 from tokenlane import GrammarCompiler, InvalidInput, ReplyFormat
-from tokenlane.grammar import compiler as compiler_module
 
 SCHEMA = {
     "type": "object",
@@ -198,13 +198,21 @@ assert not {"llguidance", "tokenlane.reply.parser"} & set(sys.modules)
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
+def record_builders(monkeypatch, name):
+    """A list that gets the current thread whenever one of llguidance's classes is built."""
+    build = getattr(llguidance, name)
+    threads = []
+
+    def recording(*arguments, **options):
+        threads.append(threading.current_thread())
+        return build(*arguments, **options)
+
+    monkeypatch.setattr(llguidance, name, recording)
+    return threads
+
+
 def test_the_vocabulary_is_built_once_and_off_the_event_loop(monkeypatch):
-    build, builders = compiler_module._vocabulary, []
-    monkeypatch.setattr(
-        compiler_module,
-        "_vocabulary",
-        lambda core: builders.append(threading.current_thread()) or build(core),
-    )
+    builders = record_builders(monkeypatch, "LLTokenizer")
     fresh = GrammarCompiler(load("smollm2"))
 
     async def compile_all():
@@ -215,7 +223,7 @@ def test_the_vocabulary_is_built_once_and_off_the_event_loop(monkeypatch):
     assert builders[0] is not threading.main_thread()
 
 
-def test_threads_share_a_bounded_cache():
+def test_threads_share_a_bounded_cache(monkeypatch):
     tok, shared = load("smollm2"), compiler("smollm2")
 
     def reply(number):
@@ -223,4 +231,8 @@ def test_threads_share_a_bounded_cache():
 
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(reply, range(140))) == [f"n{n % 70}" for n in range(140)]
-    assert shared._cached_start.cache_info().currsize == compiler_module.CACHED_GRAMMARS
+    for number in range(70):
+        reply(number)
+    builders = record_builders(monkeypatch, "LLMatcher")
+    assert (reply(69), reply(10), len(builders)) == ("n69", "n10", 0)
+    assert (reply(0), len(builders)) == ("n0", 1)

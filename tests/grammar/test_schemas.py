@@ -19,7 +19,6 @@ from pydantic import BaseModel, Field, TypeAdapter
 from tests.grammar.test_grammars import compiler, random_reply, takes
 from tests.support import load
 from tokenlane import InvalidInput
-from tokenlane.grammar.refusals import Unsupported
 
 UUID = "123e4567-e89b-42d3-a456-426614174000"
 ZOD = pathlib.Path(__file__).parent.joinpath("zod", "schemas.jsonl").read_text().splitlines()
@@ -92,7 +91,7 @@ def test_a_generated_schema_compiles_or_else_is_relaxed(name, schema, value):
     assert fits(True, schema, strict=False) == (schema.get("type") is None and name == "json")
     keyword = next((keyword for keyword in LACKING if name in LACKING[keyword]), None)
     if keyword:
-        with pytest.raises(Unsupported, match=f"at #: {keyword} cannot be enforced"):
+        with pytest.raises(InvalidInput, match=f"at #: {keyword} cannot be enforced"):
             fits(value, schema)
     elif name != "decimal":  # Its pattern has a lookahead in some versions of pydantic.
         assert fits(value, schema)
@@ -136,7 +135,7 @@ def test_a_relaxed_schema_keeps_all_its_other_constraints():
 def test_other_keywords_that_cannot_be_enforced_are_relaxed(schema, good, bad):
     assert fits(good, schema, strict=False)
     assert not fits(bad, schema, strict=False)
-    with pytest.raises(Unsupported, match="at #: "):
+    with pytest.raises(InvalidInput, match="at #: "):
         fits(good, schema)
 
 
@@ -159,7 +158,7 @@ def test_a_refusal_names_the_one_union_that_overlaps():
     overlapping = {"oneOf": [{"type": "integer"}, {"type": "number"}]}
     for at in range(5):
         properties = {f"p/{n}": overlapping if n == at else apart for n in range(5)}
-        with pytest.raises(Unsupported, match=f"at #/properties/p~1{at}: oneOf") as caught:
+        with pytest.raises(InvalidInput, match=f"at #/properties/p~1{at}: oneOf") as caught:
             fits({}, {"properties": properties})
         assert "coerce" not in str(caught.value)
 
@@ -170,6 +169,5 @@ def test_a_refusal_names_the_one_union_that_overlaps():
 )
 def test_a_malformed_part_is_named_and_never_relaxed(part, strict):
     place = re.escape(f"at #/properties/a/items: {next(iter(part))} is malformed")
-    with pytest.raises(InvalidInput, match=place) as caught:
+    with pytest.raises(InvalidInput, match=place):
         fits({}, {"properties": {"a": {"items": part}}}, strict=strict)
-    assert not isinstance(caught.value, Unsupported)

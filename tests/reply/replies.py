@@ -4,9 +4,9 @@ import functools
 import json
 import random
 
+from tests.reply.formats.vectors import FAMILIES
 from tests.support import load
-from tokenlane import Prompt, ReplyStream
-from tokenlane.reply.formats.table import FORMATS
+from tokenlane import Prompt, Renderer, ReplyStream
 
 
 def tool(name, **types):
@@ -16,6 +16,26 @@ def tool(name, **types):
 
 
 TOOLS = [tool("f", s="string", n="integer", a="array"), tool("g")]
+
+
+def as_format(value):
+    """The `ReplyFormat` that a name or a description stands for."""
+    return Prompt.from_ids([], reply_format=value).reply_format
+
+
+FORMATS = {name: as_format(name) for name in FAMILIES}
+
+
+def template_holding(text):
+    """A chat template that writes the tools and the first message, with a text in a comment."""
+    return "{# " + text + " #}{{ tools | tojson }}{{ messages[0].content }}"
+
+
+def format_detected_in(text):
+    """The name of the format that a template gets if it holds this text, or None."""
+    renderer = Renderer(load("smollm2"), chat_template=template_holding(text))
+    found = renderer.render([{"role": "user", "content": "Hi"}]).reply_format
+    return found and found.name
 
 
 @functools.cache

@@ -5,10 +5,10 @@ import json
 import re
 from os.path import commonprefix
 
+from tests import internals
 from tests.reply.replies import encode, random_chunks, run
 from tests.support import conversations, load
 from tokenlane import InvalidInput, Prompt, Renderer, ReplyStream
-from tokenlane.chat.renderer import chat_format_of, source_of
 
 OWN_TOKENIZERS = {
     "GLM-4.6": "glm-4.6",
@@ -45,7 +45,7 @@ def turns():
 
 def round_trip(renderer, history, turn, tools):
     """Assert that all that the template wrote of a turn comes back, and name those parts."""
-    traits = chat_format_of(renderer, None, True).traits
+    traits = internals.chat_format(renderer).traits
     # What the template cannot write as one turn is rendered as several, which no reply spans.
     if turn.get("tool_calls") and not traits.parallel_calls:
         turn = turn | {"tool_calls": turn["tool_calls"][:1]}
@@ -54,7 +54,7 @@ def round_trip(renderer, history, turn, tools):
     if traits.text_after_results:  # Such text would be written inside this turn.
         history = [m | {"content": ""} if m.get("tool_calls") else m for m in history]
     if not turn["content"] or not turn.get("tool_calls"):
-        # The data has no reasoning, so real text from beside the turn stands in for it.
+        # The data has no reasoning, so real text from beside the turn takes its place.
         turn = turn | {"reasoning": f"Asked: {history[0]['content'].strip()}"}
     try:
         prompt, text = written(renderer, history, turn, tools)
@@ -93,7 +93,8 @@ def written(renderer, history, turn, tools):
     tok, offered = renderer.tokenizer, tools
     # Some templates need a BOS, which Qwen3 has not.
     render = functools.partial(renderer.render, template_kwargs={"bos_token": ""})
-    if "<TOOLCALL>" in source_of(renderer, None, False):
+    form = internals.chat_format(renderer).reply_format
+    if form and any("<TOOLCALL>" in marker for marker in form.markers):
         # Otherwise Nemotron 2 writes a last turn as reasoning that is still open.
         history = [{"role": "system", "content": "/no_think"}, *history]
     try:
@@ -104,7 +105,6 @@ def written(renderer, history, turn, tools):
         render([*history, last], tools=offered, add_generation_prompt=False).text
         for last in (turn, {"role": "assistant", "content": PROBE})
     )
-    form = prompt.reply_format
     start = turn_start(prompt.text, whole, probe, form)
     text, ids = whole[start:], prompt.ids
     opener, closer = (form and form.reasoning_markers) or ("", "")

@@ -1,12 +1,15 @@
 """Tool calls in every format: whole, cut, malformed and at random."""
 
 import json
+import re
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.internals import resume, save
 from tests.reply.replies import (
+    FORMATS,
     add_up,
     encode,
     run,
@@ -18,9 +21,6 @@ from tests.reply.replies import (
 )
 from tests.support import load, tricky_text
 from tokenlane import InvalidInput
-from tokenlane.reply.formats.patterns import words
-from tokenlane.reply.formats.table import FORMATS
-from tokenlane.stored import states as saved
 
 # One call of `f` whose argument `s` is @, as JSON, or %, as bare text. Then one call of `g`.
 SAMPLES = {
@@ -50,15 +50,6 @@ SAMPLES = {
 }
 each_sample = pytest.mark.parametrize("name", SAMPLES)
 few_then_many = pytest.mark.parametrize("examples", [6, pytest.param(15, marks=pytest.mark.slow)])
-
-
-def save(reply):
-    return saved.save(reply._reader)
-
-
-def resume(reply, state):
-    saved.resume(reply._reader, state)
-    reply.finish_reason = reply._reader.finish_reason
 
 
 @pytest.fixture(params=["ids", "text"])
@@ -248,7 +239,7 @@ def test_a_json_answer_is_not_held_back_for_being_like_a_call(tok):
 def noise(name):
     form = FORMATS[name]
     patterns = (*form.reasoning, *form.calls, *form.call_lists, *form.pairs, *form.ignore)
-    pieces = [word for pattern in patterns for word in words(pattern)]
+    pieces = re.sub(r"\{[a-z]+}|\^", " ", " ".join(patterns)).split()
     pieces += ['{"name": "f", "arguments": ', "f", "s", "n", "1", "🦉", "<|im_start|>"]
     pieces += [*"\n \"'\\{}[](),:=<"]
     whole = sample(name, "é") if name in SAMPLES else "".join(pieces)

@@ -4,7 +4,6 @@ from hypothesis import strategies as st
 
 from tests.support import MODELS, load
 from tokenlane import Detokenizer, InvalidInput
-from tokenlane.tokenizer.tokenizer import core_of
 
 
 def deltas(name, ids, **options):
@@ -37,7 +36,7 @@ def test_invalid_bytes_do_not_pile_up():
 
 
 def test_byte_fallback_follows_python():
-    ids = [core_of(load("phi-3")).id_of(piece) for piece in ("<0xC3>", "<0xA9>", "<0xE2>", "b")]
+    ids = [load("phi-3").token_id(piece) for piece in ("<0xC3>", "<0xA9>", "<0xE2>", "b")]
     assert deltas("phi-3", ids) == ["", "é", "", "\ufffdb", ""]
 
 

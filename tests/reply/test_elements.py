@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 from tests.reply.formats.vectors import minimax_m3
 from tests.reply.replies import encode, random_chunks, run, start, tool, with_marker_tokens
 from tests.support import load
-from tokenlane import InvalidInput
-from tokenlane.reply.formats.format import ReplyFormat
+from tokenlane import InvalidInput, ReplyFormat
 
 PREFIX = "]<]minimax[>["
 KEYS = st.sampled_from(["item", "a", "b c", "invoke", "é"])

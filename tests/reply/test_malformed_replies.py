@@ -6,13 +6,12 @@ import re
 
 import pytest
 
+from tests.internals import resume, save
 from tests.released.samples import MODEL
 from tests.reply.formats.vectors import FAMILIES, marker_tokens
-from tests.reply.replies import add_up, encode, run, start, summary, tool
-from tests.reply.test_calls import resume, save
+from tests.reply.replies import FORMATS, add_up, encode, run, start, summary, tool
 from tests.support import load
 from tokenlane import Tokenizer
-from tokenlane.reply.formats.table import FORMATS
 
 TOOLS = [tool("find", q="string", n="integer"), tool("get-time.v2")]
 OWL, BOTH = ("find", {"q": "owl"}), ("find", {"q": "owl", "n": 2})

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests import internals
 from tests.reply.replies import TOOLS, encode, run, spelled, start, with_marker_tokens
 from tests.support import load
 from tokenlane import Detokenizer, InvalidInput, Prompt, ReplyStream
@@ -124,8 +125,9 @@ def test_a_marker_that_is_no_token_is_matched_as_text():
 def test_no_text_is_encoded(tok, monkeypatch):
     ids = encode(tok, f"<think>a</think>{CALL}")
     prompt = Prompt.from_ids([], tools=TOOLS, reply_format={"calls": "<tool_call> {call}"})
-    monkeypatch.setattr(type(tok._core().backend), "encode", None)
+    encoded = internals.record_encoded_texts(monkeypatch, tok)
     assert run(ReplyStream(tok, prompt), ids)[2] == [PARSED]
+    assert encoded == []
 
 
 @pytest.mark.parametrize("by_id", [True, False])
@@ -266,7 +268,7 @@ def test_interleaved_streams_stay_apart_and_leave_nothing_behind(tok, streams):
 def test_compiled_formats_do_not_keep_a_tokenizer_alive():
     tok = load("bert").with_added_tokens(["<think>"])
     start(tok, "hermes")
-    core = weakref.ref(tok._core())
+    core = weakref.ref(internals.core_of(tok))
     del tok
     gc.collect()
     assert core() is None

@@ -5,11 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.reply.replies import with_marker_tokens
+from tests import internals
+from tests.reply.replies import FORMATS, with_marker_tokens
 from tests.reply.round_trip import renderer_for, round_trip, tokenizer_for, turns
 from tests.support import data_files
-from tokenlane.reply.formats.detect import detect_format
-from tokenlane.reply.formats.table import FORMATS
 
 DOCS = Path(__file__).parents[2].joinpath("docs", "replies.md").read_text()
 each_template = pytest.mark.parametrize("template", data_files("templates/*.jinja"))
@@ -23,7 +22,7 @@ def documented(template):
 def check(template, tok, sample):
     renderer = renderer_for(template, tok)
     parts = {part for turn in sample for part in round_trip(renderer, *turn)}
-    found = detect_format(template.read_text(), {})
+    found = internals.chat_format(renderer).reply_format
     assert (found.name if found else "none", parts) == documented(template)
 
 

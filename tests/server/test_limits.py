@@ -1,23 +1,21 @@
 import json
-import re
 import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.chat.helpers import says
+from tests.chat.test_images import asks, picture
 from tests.serving import serve
 from tests.support import folder, load
-from tokenlane import InvalidInput
-from tokenlane.api.completions.read import ChatRequest, CompletionRequest
-from tokenlane.api.tokenize.vllm import TokenizeRequest
-from tokenlane.generation import prompts as long_runs
 
 HUGE = "The lamp, 20480 ways. " * 190_000
+LONGEST_RUN = 4 * 2**20
 
 
 @pytest.mark.parametrize(
@@ -64,19 +62,25 @@ MESSAGES = st.lists(
 )
 
 
+def body_fields(server, path):
+    """The names of all the fields that the server's OpenAPI document gives a route's body."""
+    document = server.get("/openapi.json").json()
+    schema = document["paths"][path]["post"]["requestBody"]["content"]["application/json"]["schema"]
+    names = [choice["$ref"].rpartition("/")[2] for choice in schema.get("anyOf", [schema])]
+    schemas = document["components"]["schemas"]
+    return sorted({field for name in names for field in schemas[name]["properties"]})
+
+
 @pytest.mark.parametrize(
-    ("path", "kind"),
-    [
-        ("/tokenize", TokenizeRequest),
-        ("/v1/chat/completions/render", ChatRequest),
-        ("/v1/completions/render", CompletionRequest),
-    ],
+    "path", ["/tokenize", "/v1/chat/completions/render", "/v1/completions/render"]
 )
-def test_no_input_gives_a_500(qwen3, path, kind):
+def test_no_input_gives_a_500(qwen3, path):
+    names = st.sampled_from(body_fields(qwen3, path))
+
     @settings(max_examples=300)
-    @given(MESSAGES, st.dictionaries(st.sampled_from(kind.__struct_fields__), VALUES, max_size=2))
+    @given(MESSAGES, st.dictionaries(names, VALUES, max_size=2))
     def check(messages, fields):
-        base = {"prompt": "a b"} if kind is CompletionRequest else {"messages": messages}
+        base = {"prompt": "a b"} if path == "/v1/completions/render" else {"messages": messages}
         assert qwen3.post(path, json=base | fields).status_code in (200, 400, 404)
 
     check()
@@ -111,13 +115,19 @@ def test_many_unfinished_bodies_hold_up_only_large_requests():
 
 def test_short_requests_pass_a_huge_one_and_a_full_queue_says_so():
     # WordPiece is slow on every backend, so the huge prompt is still running when we look.
-    with serve(folder("bert"), "--max-queue", "1") as server, ThreadPoolExecutor(1) as threads:
+    flags = ("--max-queue", "1", "--chat-template", "{{ messages[0].content }}")
+    flags += ("--allowed-media-domains", "127.0.0.1")
+    with serve(folder("bert"), *flags) as server, ThreadPoolExecutor(1) as threads:
         huge = threads.submit(server.post, "/tokenize", json={"prompt": HUGE * 2})
         while not server.metric("tokenlane_pool_pending"):
             assert not huge.done()
         refused = server.post("/tokenize", json={"prompt": HUGE[:100_000]})
         short = server.post("/tokenize", json={"prompt": "a"})
+        short_chat = server.post("/tokenize", json={"messages": [says("user", "a")]})
+        # Tiny images count as the many ids that they expand to.
+        images = server.post("/tokenize", json={"messages": [asks(picture(), picture())]})
         assert not huge.done()
+        assert (short_chat.json()["tokens"], images.status_code) == ([1037], 503)
         assert (refused.status_code, short.json()["tokens"]) == (503, [101, 1037, 102])
         assert huge.result().json()["count"] == 2 + 380_000 * (
             len(load("bert").encode(HUGE[:22])) - 2
@@ -162,20 +172,22 @@ def test_a_huge_text_with_no_breaks_is_refused(smollm2, body):
     assert "4,194,304 characters in a row" in response.json()["error"]["message"]
 
 
-@given(st.text("ab ,", max_size=24))
-def test_only_a_run_past_the_limit_is_refused(text):
-    is_long = re.search("[ab]{5}", text)
-    with (
-        pytest.MonkeyPatch.context() as patch,
-        pytest.raises(InvalidInput) if is_long else nullcontext(),
-    ):
-        patch.setattr(long_runs, "MAX_RUN_CHARS", 4)
-        long_runs.check_runs(text, "prompt")
-
-
-def test_a_huge_image_is_no_run_of_text():
-    image = {"type": "image_url", "image_url": {"url": "data:;base64," + "A" * 2**23}}
-    message = {"role": "user", "content": [image]}
-    long_runs.check_runs_in_messages([json.dumps(message).encode()])
-    with pytest.raises(InvalidInput):
-        long_runs.check_runs_in_messages([json.dumps({"content": "A" * 2**23}).encode()])
+@pytest.mark.parametrize(
+    "runs",
+    [
+        [LONGEST_RUN],
+        [LONGEST_RUN + 1],
+        [3, LONGEST_RUN, 3],
+        [3, LONGEST_RUN + 1, 3],
+        [LONGEST_RUN, LONGEST_RUN],
+        [LONGEST_RUN - 1, 0, LONGEST_RUN + 1],
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("separator", " ,")
+def test_only_a_run_past_the_limit_is_refused_as_one(smollm2, runs, separator):
+    """A text that passes this check is then refused as too long, so none has to be encoded."""
+    text = separator.join("a" * length for length in runs)
+    error = smollm2.post("/v1/completions/render", json={"prompt": text}).json()["error"]
+    cause = "characters in a row" if max(runs) > LONGEST_RUN else "prompt is too long"
+    assert cause in error["message"]

@@ -4,20 +4,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.reply.replies import encode, run, start
+from tests.reply.replies import FORMATS, as_format, encode, format_detected_in, run, start
 from tests.support import load
-from tokenlane import InvalidInput
-from tokenlane.reply.formats.detect import detect_format, resolve_format
-from tokenlane.reply.formats.format import ReplyFormat
-from tokenlane.reply.formats.table import FORMATS
+from tokenlane import InvalidInput, ReplyFormat
 
 
 def test_a_format_is_a_value():
     own = ReplyFormat("own", reasoning=["<r>{text}</r>"])
     assert {own, pickle.loads(pickle.dumps(own))} == {ReplyFormat("own", reasoning="<r>{text}</r>")}
-    assert resolve_format(own) is own
-    assert resolve_format({"name": "own", "reasoning": "<r>{text}</r>"}) == own
-    assert resolve_format(None) is None
+    assert as_format(own) is own
+    assert as_format({"name": "own", "reasoning": "<r>{text}</r>"}) == own
+    assert as_format(None) is None
 
 
 def test_markers_leave_out_what_frames_a_turn():
@@ -28,8 +25,8 @@ def test_markers_leave_out_what_frames_a_turn():
 
 
 def test_an_unknown_template_is_not_guessed_at():
-    assert detect_format("{% for tool in tools %}Call {{ tool }} in JSON.{% endfor %}", {}) is None
-    assert detect_format("<tool_call>{{ call.name }}\n```json\n{{ call.arguments }}", {}) is None
+    assert format_detected_in("{% for tool in tools %}Call {{ tool }} in JSON.{% endfor %}") is None
+    assert format_detected_in("<tool_call>{{ call.name }}\n```json\n{{ call.arguments }}") is None
 
 
 def test_a_users_own_format_is_read():
@@ -66,7 +63,7 @@ def test_a_users_own_format_is_read():
 )
 def test_a_bad_format_is_refused_with_a_hint(value, hint):
     with pytest.raises(InvalidInput) as caught:
-        resolve_format(value)
+        as_format(value)
     assert hint in str(caught.value)
     assert caught.value.param == "reply_format"
 

@@ -3,10 +3,9 @@ import json
 import pytest
 
 from tests.model.writers import tiny_folder, write_folder
-from tests.reply.replies import TOOLS, encode, run, start
+from tests.reply.replies import TOOLS, as_format, encode, run, start
 from tests.support import load, needs_transformers
 from tokenlane import InvalidInput, Tokenizer, inspect_model
-from tokenlane.reply.formats.detect import detect, detect_format, resolve_format
 
 NAMED = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
 WHOLE = {"type": "function", "function": "{content}"}
@@ -100,9 +99,13 @@ def template(calls):
     return {"start_anchor": "<turn>\n", "fields": fields}
 
 
+def model_declaring(path, spec, chat_template=HERMES):
+    config = {"response_template": spec, "chat_template": chat_template}
+    return write_folder(tiny_folder(path), {"tokenizer_config.json": config})
+
+
 def declaring(path, spec):
-    config = {"response_template": spec, "chat_template": HERMES}
-    return Tokenizer.load(write_folder(tiny_folder(path), {"tokenizer_config.json": config}))
+    return Tokenizer.load(model_declaring(path, spec))
 
 
 def ours(tok, reply_format, prompt, output):
@@ -199,9 +202,9 @@ def test_reasoning_that_cannot_be_read_is_refused_until_a_format_is_named(tmp_pa
         ),
     ],
 )
-def test_the_chat_templates_format_is_the_fallback_only_if_it_agrees(calls, name):
+def test_the_chat_templates_format_is_the_fallback_only_if_it_agrees(calls, name, tmp_path):
     spec = {"fields": {"thinking": {"open": "<think>", "close": "</think>"}, "tool_calls": calls}}
-    assert detect_format(HERMES, {"response_template": spec}).name == name
+    assert inspect_model(model_declaring(tmp_path, spec)).reply_format == name
 
 
 @pytest.mark.parametrize(
@@ -223,8 +226,9 @@ def test_the_chat_templates_format_is_the_fallback_only_if_it_agrees(calls, name
         ),
     ],
 )
-def test_a_declaration_that_cannot_be_used_says_why(spec, hint):
+def test_a_declaration_that_cannot_be_used_says_why(spec, hint, tmp_path):
     with pytest.raises(InvalidInput) as caught:
-        resolve_format(spec)
+        as_format(spec)
     assert hint in str(caught.value)
-    assert hint in detect("<think>", {"response_template": spec}).fault
+    report = inspect_model(model_declaring(tmp_path, spec, "<think>"))
+    assert any(hint in problem for problem in report.problems)

@@ -6,9 +6,8 @@ import pytest
 
 from tests.released.samples import MODEL
 from tests.reply.formats.vectors import FAMILIES, marker_tokens
-from tests.reply.replies import TOOLS, encode, run, start
+from tests.reply.replies import TOOLS, encode, format_detected_in, run, start
 from tokenlane import Tokenizer
-from tokenlane.reply.formats.detect import detect_format
 from tokenlane.reply.formats.table import FORMATS, SIGNS
 
 REPLIES = [
@@ -31,8 +30,7 @@ def begin(name, prompt=""):
 
 
 def detected(signs):
-    reply_format = detect_format(" ".join(signs), {})
-    return reply_format and reply_format.name
+    return format_detected_in(" ".join(signs))
 
 
 def test_each_row_has_a_vector():

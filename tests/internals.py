@@ -1,0 +1,75 @@
+"""The inside names that several tests need, for what cannot be seen through a public one.
+
+Tests take them from here, so that a move in the source changes only this file.
+"""
+
+import json
+
+from tokenlane.chat.encoding import segments
+from tokenlane.chat.messages import conversation
+from tokenlane.chat.renderer import chat_format_of, control_ids, store_of
+from tokenlane.chat.templates import budget
+from tokenlane.engines.table import make_engine
+from tokenlane.stored import states
+from tokenlane.tokenizer.tokenizer import core_of
+
+__all__ = ["control_ids", "conversation", "core_of", "store_of"]
+
+
+def added_tokens(tokenizer):
+    return list(core_of(tokenizer).added_ids)
+
+
+def record_encoded_texts(monkeypatch, tokenizer):
+    """A list to which each text is added that reaches the tokenizer's backend from now on."""
+    backend = core_of(tokenizer).backend
+    encode = backend.encode
+    texts = []
+
+    def recording(text, *options):
+        texts.append(text)
+        return encode(text, *options)
+
+    monkeypatch.setattr(backend, "encode", recording)
+    return texts
+
+
+def chat_format(renderer):
+    """The compiled template, with its `traits` and its `control_tokens`."""
+    return chat_format_of(renderer, None, has_tools=True)
+
+
+def json_messages(messages, dumps=json.dumps):
+    """The messages in the form in which the server gives them to a renderer."""
+    return conversation.JsonMessages(dumps(message).encode() for message in messages)
+
+
+def json_tools(tools, dumps=json.dumps):
+    return conversation.JsonTools(dumps(tools).encode())
+
+
+def cache_short_segments(monkeypatch):
+    monkeypatch.setattr(segments, "_SHORT_CHARS", 0)
+
+
+def cache_messages_from(monkeypatch, size):
+    monkeypatch.setattr(conversation, "_WORTH_REMEMBERING", size)
+
+
+def limit_template_time(monkeypatch, seconds):
+    monkeypatch.setattr(budget, "BASE_SECONDS", seconds)
+
+
+def engine_named(name, url=None, api_key=None):
+    """The `Engine` that `--engine`, `--engine-url` and `--engine-api-key` give."""
+    return make_engine(name, url, api_key, "model", None)
+
+
+def save(stream):
+    """A `ReplyStream`'s state, as the derender routes give it to a client."""
+    return states.save(stream._reader)
+
+
+def resume(stream, state):
+    states.resume(stream._reader, state)
+    stream.finish_reason = stream._reader.finish_reason
