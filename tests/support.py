@@ -40,10 +40,12 @@ def data(*parts):
     return Path(root, *parts)
 
 
-def data_files(pattern):
-    """Parameters for a test over files. Without the data there are none, and it skips."""
+def data_files(pattern, where=lambda path: True):
+    """Parameters for a test over files. It skips without the data, and fails if no file fits."""
     root = os.environ.get("TOKENLANE_TEST_DATA")
-    paths = sorted(Path(root).glob(pattern)) if root else []
+    if not root:
+        return [pytest.param(None, marks=pytest.mark.skip("TOKENLANE_TEST_DATA is not set"))]
+    paths = filter(where, sorted(Path(root).glob(pattern)))
     return [pytest.param(path, id=path.stem) for path in paths]
 
 

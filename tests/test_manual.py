@@ -59,13 +59,13 @@ def runs():
     for page in filter(samples, PAGES):
         name = str(page.relative_to(ROOT))
         code = "".join(code for _, code in samples(page))
-        yield pytest.param(page, id=name)
+        yield pytest.param(page, "transformers", id=name)
         has_an_engine = ADDRESS in code and ("--engine" in code or "make chat" in code)
         if has_an_engine or "python examples/" in code:
-            yield pytest.param(page, id=f"{name}-torch", marks=pytest.mark.full)
+            yield pytest.param(page, "torch", id=f"{name}-torch", marks=pytest.mark.full)
         for package in ("mlx_lm", "trl"):
             if package in code:
-                yield pytest.param(page, id=f"{name}-{package}", marks=pytest.mark.peers)
+                yield pytest.param(page, package, id=f"{name}-{package}", marks=pytest.mark.peers)
 
 
 def commands(language, code):
@@ -174,12 +174,28 @@ def follow(page, also_runs=frozenset()):
 
 
 @needs_transformers
-@pytest.mark.parametrize("page", list(runs()))
-def test_samples_run_and_show_what_the_page_says(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("page", "package"), list(runs()))
+def test_samples_run_and_show_what_the_page_says(page, package, tmp_path, monkeypatch):
+    assert is_installed(package), "The samples that need it would be passed over."
     monkeypatch.chdir(tmp_path)
     for name in ("README.md", "examples"):
         (tmp_path / name).symlink_to(ROOT / name)
     follow(page)
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [
+        "```python\nprint(1 + 1)  # 3\n```",
+        "```console\n$ echo 2\n3\n```",
+        "```sh\ncat /no/such/file\n```",
+    ],
+)
+def test_a_wrong_sample_is_noticed(sample, tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(sample)
+    with pytest.raises(AssertionError, match=r"should show|No such file"):
+        follow(page)
 
 
 @pytest.mark.peers

@@ -77,7 +77,7 @@ def test_text_equals_apply_chat_template(path):
 
 @pytest.mark.parametrize("path", data_files("templates/*.jinja"))
 def test_real_conversations_render_as_in_transformers_or_would_lose_something_there(path):
-    ours = with_template(path.stem)
+    ours, compared = with_template(path.stem), 0
     for chat in (chat for name in CHATS for chat in conversations(name)[::5]):
         messages, tools = chat["messages"], chat.get("tools")
         try:
@@ -94,6 +94,8 @@ def test_real_conversations_render_as_in_transformers_or_would_lose_something_th
             expected = next(filter(None, texts), None)
         if expected is not None or path.stem not in REPAIRED:
             assert prompt.text == expected
+            compared += 1
+    assert compared
 
 
 def is_whole_in_transformers(path, messages, tools):

@@ -47,7 +47,9 @@ def assert_the_count_is_true(cache):
             cache.put(key, b"x")
         return sum(map(bool, cache.get_many(keys))), cache.bytes
 
-    assert kept_by(cache) == kept_by(Cache(cache.max_bytes))
+    count, size = kept_by(Cache(cache.max_bytes))
+    assert count > 0
+    assert kept_by(cache) == (count, size)
 
 
 class YieldingKey(str):

@@ -16,7 +16,9 @@ SYSTEM = says("system", "Be brief.")
 def control_ids(chosen, ids, but=()):
     chat_format = internals.chat_format(chosen)
     spellings = map(chosen.tokenizer.token, ids)
-    return [s for s in spellings if s in chat_format.control_tokens.all and s not in but]
+    found = [s for s in spellings if s in chat_format.control_tokens.all and s not in but]
+    assert found, "Every prompt has the control tokens of its template."
+    return found
 
 
 @pytest.mark.parametrize(

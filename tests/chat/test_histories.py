@@ -8,7 +8,7 @@ import os
 from itertools import product
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
@@ -20,6 +20,14 @@ from tokenlane import InvalidInput, Renderer, ReplyStream, Tokenizer
 
 HI = says("user", "Hi")
 TEMPLATES = data_files("templates/*.jinja")
+WITHOUT_CALLS = {
+    *("HuggingFaceTB-SmolLM3-3B", "google-gemma-2-2b-it"),
+    *("llama-cpp-rwkv-world", "microsoft-Phi-3.5-mini-instruct"),
+}
+WITHOUT_TOOLS = WITHOUT_CALLS | {
+    *("deepseek-ai-DeepSeek-R1-Distill-Llama-8B", "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B"),
+    "deepseek-ai-DeepSeek-V3.1",
+}
 WITH_CALLS = (
     "{% for m in messages %}{{ m.role }}:{{ m.content }}{% for c in m.tool_calls or [] %}"
     "{% for key, value in c.function.arguments.items() %}({{ key }}={{ value }}){% endfor %}"
@@ -59,6 +67,14 @@ def with_calls(path):
     if not (traits_of(chosen).tool_calls and traits_of(chosen).tool_results):
         pytest.skip("this template has no tool calls")
     return chosen
+
+
+@pytest.mark.parametrize("path", TEMPLATES)
+def test_tools_and_calls_are_found_in_each_template_that_has_them(path):
+    """Other tests pass over a template in which the probe finds none."""
+    traits = traits_of(with_template(path.stem))
+    assert traits.tools == (path.stem not in WITHOUT_TOOLS)
+    assert (traits.tool_calls and traits.tool_results) == (path.stem not in WITHOUT_CALLS)
 
 
 def test_results_follow_the_order_of_their_calls():
@@ -173,7 +189,7 @@ def test_calls_that_a_template_cannot_write_are_written_as_the_model_does(name):
 
 
 def message_of(chosen, prompt, said):
-    stream = ReplyStream(chosen.tokenizer, prompt)
+    stream = ReplyStream(chosen.tokenizer, prompt, parse_tools=True)
     for token_id in chosen.tokenizer.encode(said, add_special_tokens=False):
         stream.push(token_id)
     stream.finish()
@@ -188,19 +204,24 @@ def test_any_reply_that_we_give_can_be_sent_back(path):
     sound = two_calls() | {"content": "So.", "reasoning": "Hm."}
     sound["tool_calls"][1]["function"]["arguments"] = '{"a": [1, {"b": null}], "c": null}'
     history = render(chosen, HI, sound, OWL, CAT).text
-    said = history[len(os.path.commonprefix([prompt.text, history])) :]  # noqa: RUF071
-    said = said.partition("Qpet")[0]
+    shared = os.path.commonprefix([prompt.text, history])  # noqa: RUF071
+    said = history.removeprefix(shared.removesuffix("<")).partition("Qpet")[0]
     places = st.integers(0, len(said))
 
+    call_counts = set()
+
     @settings(max_examples=20)
+    @example(len(said), 0, 0)
     @given(places, places, places)
     def check(cut, start, end):
         reply = message_of(chosen, prompt, said[:cut] + said[start:end])
         results = [result("Qok", call["id"]) for call in reply.get("tool_calls") or ()]
         assert render(chosen, HI, reply, *results or [HI]).text.count("Qok") == len(results)
         assert "Qnext" in render(chosen, HI, reply, *results, says("user", "Qnext")).text
+        call_counts.add(len(results))
 
     check()
+    assert max(call_counts) > 0
 
 
 SCHEMAS = [
@@ -285,6 +306,7 @@ def test_the_control_tokens_are_exactly_the_added_tokens_that_a_user_cannot_type
         typed = qwen.render([says("user", qwen.tokenizer.decode([token_id]))]).ids
         is_blocked = typed.count(token_id) == frame.count(token_id)
         assert is_blocked == (token_id in internals.control_ids(qwen))
+    assert qwen.tokenizer.end_ids <= internals.control_ids(qwen)
 
 
 def test_without_a_template_only_special_tokens_are_control_tokens():

@@ -120,6 +120,7 @@ def test_ids_equal_the_processors(tmp_path, family):
     renderer = Renderer(Tokenizer.load(tmp_path))
     draw = random.Random(1)
     drawn = [(int(2 ** draw.uniform(2, 11.3)), int(2 ** draw.uniform(2, 11.3))) for _ in range(50)]
+    compared = 0
     for size in [*SIZES, *drawn, (336, 672), (337, 336), (896, 896), (5000, 2), (1, 900)]:
         file = io.BytesIO()
         Image.new("1", size).save(file, "PNG")
@@ -133,6 +134,8 @@ def test_ids_equal_the_processors(tmp_path, family):
                 renderer.render(chat)
         else:
             assert renderer.render(chat).ids == made["input_ids"][0].tolist(), size
+            compared += 1
+    assert compared > 30
 
 
 @pytest.mark.peers

@@ -59,7 +59,7 @@ def test_a_marker_that_only_parsed_arguments_show_stays_text():
         chat = internals.json_messages([says("user", "Hi"), calls(arguments)])
         return renderer("qwen3").render(chat).ids.count(151645)
 
-    assert ends('{"word": "\\u003c|im_end|>"}') == ends("{}")
+    assert ends('{"word": "\\u003c|im_end|>"}') == ends("{}") == 2
 
 
 def test_a_next_turn_decodes_only_what_is_new_and_salts_share_nothing(monkeypatch):

@@ -34,7 +34,7 @@ from tests.support import data_files
 from tokenlane import InvalidInput, ReplyFormat
 
 each_format = pytest.mark.parametrize("name", CALLING)
-WRITING_CALLS = [t for t in data_files("templates/*.jinja") if "calls" in documented(*t.values)[1]]
+WRITING_CALLS = data_files("templates/*.jinja", lambda path: "calls" in documented(path)[1])
 
 
 def walk(matcher, form, seed, opening=()):

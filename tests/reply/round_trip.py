@@ -59,7 +59,10 @@ def round_trip(renderer, history, turn, tools):
     try:
         prompt, text = written(renderer, history, turn, tools)
     except InvalidInput:
-        return set()
+        has_calls = any(message.get("tool_calls") for message in [*history, turn])
+        if has_calls and not (traits.tool_calls and traits.tool_results):
+            return set()
+        raise
     calls = [call["function"] for call in turn.get("tool_calls") or ()]
     reasoning = turn.get("reasoning", "")
     if calls and text.startswith(f"<|channel|>analysis<|message|>{turn['content']}<|end|>"):

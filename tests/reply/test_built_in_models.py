@@ -84,4 +84,4 @@ def test_no_text_can_write_kimi_k3s_markers():
         chat = [says("system", text), says("user", text), says("assistant", text), says("user", "")]
         return renderer("kimi_k3").render(chat).ids.count(opener)
 
-    assert count("<|open|>tools<|sep|>") == count("Hi")
+    assert count("<|open|>tools<|sep|>") == count("Hi") > 0

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 
 import pytest
 from hypothesis import given, settings
@@ -101,6 +102,7 @@ def test_a_reply_cut_by_length_anywhere_loses_no_argument(tok, name):
         kept = content + "".join(arguments for _, arguments in calls)
         assert ("lamp" in kept) == ("lamp" in text)
         assert calls or content == text or name == "gpt_oss"
+    assert calls[0] == ("f", '{"s": "lamp oil"}')
 
 
 @each_sample
@@ -273,33 +275,43 @@ def test_any_output_reads_the_same_when_saved_and_resumed_at_each_id(name, examp
     check()
 
 
+ODD_VALUES = [None, True, -1, 9, "", "\ud800", "body", "value", "pairs", [], ["a"], {}]
+
+
+def with_one_field_changed(state):
+    """Copies of a state in which one field, at any depth, has each odd value."""
+    for key in sorted({*state, "held", "mode"}):
+        inner = state.get(key)
+        for value in with_one_field_changed(inner) if isinstance(inner, dict) else ODD_VALUES:
+            yield state | {key: value}
+
+
 @pytest.mark.parametrize("name", ["hermes", "qwen_xml", "python_list"])
-def test_a_changed_state_is_refused_or_harmless(name):
+def test_an_edited_state_is_refused_or_gives_a_reply_that_can_be_sent(name):
     tok = with_marker_tokens()
     ids = encode(tok, sample(name, "🦉"))
-    odd = st.sampled_from(
-        [None, True, -1, 9, "", "\ud800", "body", "value", "pairs", [], ["a"], {}]
-    )
 
-    @given(st.integers(0, len(ids)), st.data())
-    def check(at, data):
+    def rest_of_reply(state, at):
+        reply = start(tok, name, stop="x")
+        resume(reply, json.dumps(state))
+        deltas = reply.push(ids[at:]) + reply.finish("stop")
+        json.dumps(deltas, ensure_ascii=False).encode()
+        return reply.finish_reason
+
+    outcomes = Counter()
+    for at in range(0, len(ids), 3):
         reply = start(tok, name, stop="x")
         reply.push(ids[:at])
-        state = place = json.loads(save(reply))
-        while isinstance(
-            inner := place.get(key := data.draw(st.sampled_from([*place, "held", "mode"]))), dict
-        ):
-            place = inner
-        place[key] = data.draw(odd)
-        reply = start(tok, name, stop="x")
-        try:
-            resume(reply, json.dumps(state))
-        except InvalidInput:
-            return
-        json.dumps(reply.push(ids[at:]) + reply.finish("stop"), ensure_ascii=False).encode()
-        assert reply.finish_reason
-
-    check()
+        state = json.loads(save(reply))
+        assert rest_of_reply(state, at) == "tool_calls"
+        for edited in with_one_field_changed(state):
+            try:
+                assert rest_of_reply(edited, at)
+                outcomes["accepted"] += 1
+            except InvalidInput as error:
+                outcomes[error.param] += 1
+    assert outcomes.keys() == {"accepted", "stream_state"}
+    assert min(outcomes.values()) > 100
 
 
 def test_a_state_inside_a_call_is_refused_where_calls_are_not_parsed():

@@ -335,7 +335,10 @@ def test_one_marker_deleted_or_doubled_never_gives_other_valid_arguments(tok, na
     tried = 0
     for reply in FAMILIES[name].replies:
         meant = parsed(reply.calls)
-        for text in with_one_marker_deleted_or_doubled(reply.text) if meant else ():
+        if not meant:
+            continue
+        assert parsed(run(start(tok, name), [encode(tok, reply.text)])[2]) == meant
+        for text in with_one_marker_deleted_or_doubled(reply.text):
             tried += 1
             content, reasoning, calls = run(start(tok, name), [encode(tok, text)])
             calls = parsed(calls)

@@ -1,5 +1,6 @@
 """The table in docs/replies.md is what these tests expect."""
 
+import functools
 import re
 from pathlib import Path
 
@@ -14,6 +15,7 @@ DOCS = Path(__file__).parents[2].joinpath("docs", "replies.md").read_text()
 each_template = pytest.mark.parametrize("template", data_files("templates/*.jinja"))
 
 
+@functools.cache
 def documented(template):
     row = re.search(rf"^\| {re.escape(template.stem)} \| (.*) \| (.*) \|$", DOCS, re.MULTILINE)
     return row[1].strip("`"), set(row[2].split(", ")) - {"nothing"}
@@ -35,13 +37,14 @@ def one_of_each_shape():
     return [turns()[at] for at in shapes.values()]
 
 
-def one_for_each_format():
-    """`test_many_turns_come_back` takes these turns through the other templates."""
-    templates = data_files("templates/*.jinja")
-    return list({documented(template.values[0])[0]: template for template in templates}.values())
+def is_last_of_its_format(template):
+    """`test_many_turns_come_back` takes the same turns through the other templates."""
+    templates = sorted(template.parent.glob("*.jinja"), reverse=True)
+    name, _ = documented(template)
+    return template == next(each for each in templates if documented(each)[0] == name)
 
 
-@pytest.mark.parametrize("template", one_for_each_format())
+@pytest.mark.parametrize("template", data_files("templates/*.jinja", is_last_of_its_format))
 def test_each_shape_of_turn_comes_back(template):
     check(template, tokenizer_for(template), one_of_each_shape())
 

@@ -2,6 +2,7 @@ import json
 import socket
 import subprocess
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -19,22 +20,24 @@ LONGEST_RUN = 4 * 2**20
 
 
 @pytest.mark.parametrize(
-    "body",
+    ("body", "cause"),
     [
-        b"",
-        b'{"prompt":',
-        b'{"prompt": "\xff"}',
-        b"[]",
-        b'{"prompt": "a", "x": ' + b"[" * 100_000,
-        b'{"messages": [{"role": "user", "x": ' + b"[" * 70 + b"]" * 70 + b"}]}",
-        b'{"prompt": "a", "messages": []}',
-        b'{"messages": [{"role": "user", "x": 1e999}]}',
+        (b"", "truncated"),
+        (b'{"prompt":', "truncated"),
+        (b'{"prompt": "\xff"}', "UTF-8"),
+        (b"[]", "object"),
+        (b'{"prompt": "a", "x": ' + b"[" * 100_000, "nested"),
+        (b'{"messages": [{"role": "user", "x": ' + b"[" * 70 + b"]" * 70 + b"}]}", "nested"),
+        (b'{"prompt": "a", "messages": []}', "exactly one"),
+        (b'{"messages": [{"role": "user", "x": 1e999}]}', "range"),
     ],
     ids=range(8),
 )
-def test_a_bad_body_is_a_400(smollm2, body):
+def test_a_bad_body_is_a_400_with_its_cause(smollm2, body, cause):
     response = smollm2.post("/tokenize", content=body)
-    assert response.status_code == response.json()["error"]["code"] == 400
+    error = response.json()["error"]
+    assert response.status_code == error["code"] == 400
+    assert cause in error["message"]
 
 
 def test_a_wrong_method_names_the_right_one(smollm2):
@@ -76,14 +79,18 @@ def body_fields(server, path):
 )
 def test_no_input_gives_a_500(qwen3, path):
     names = st.sampled_from(body_fields(qwen3, path))
+    statuses = Counter()
 
     @settings(max_examples=300)
     @given(MESSAGES, st.dictionaries(names, VALUES, max_size=2))
     def check(messages, fields):
         base = {"prompt": "a b"} if path == "/v1/completions/render" else {"messages": messages}
-        assert qwen3.post(path, json=base | fields).status_code in (200, 400, 404)
+        status = qwen3.post(path, json=base | fields).status_code
+        assert status in (200, 400, 404)
+        statuses[status] += 1
 
     check()
+    assert min(statuses[200], statuses[400]) >= 10
 
 
 def test_a_body_over_the_limit_is_refused_announced_or_not():

@@ -50,7 +50,9 @@ def test_tokens_counts_all_but_lists_a_bounded_number(smollm2):
 def test_the_page_serves_its_own_files_and_no_others(smollm2):
     page = smollm2.get("/")
     assert "script-src 'self'" in page.headers["content-security-policy"]
-    for path in re.findall(r'"(static/.*?)"', page.text):
+    paths = re.findall(r'"(static/.*?)"', page.text)
+    assert {"static/app.js", "static/page.css"} <= set(paths)
+    for path in paths:
         assert smollm2.get(f"/{path}").headers["content-type"].startswith(("text/css", "text/java"))
     assert smollm2.get("/static/..%2Froutes.py").status_code == 404
 

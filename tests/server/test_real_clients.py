@@ -3,6 +3,7 @@
 import gzip
 import json
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import openai
@@ -41,15 +42,21 @@ def test_a_wish_for_http_2_is_declined_and_the_body_kept(smollm2, is_split):
             assert connection.tokens() == [THE]
 
 
-@pytest.mark.parametrize("start", [b"", b"\r\n", b"POST /tokenize HTTP/1.1\r\nHost:"])
-@pytest.mark.parametrize("is_reused", [False, True])
-def test_a_head_that_never_ends_has_a_deadline(front, start, is_reused):
-    with connected(front.server) as connection:
-        if is_reused:
-            connection.send(b"GET /health HTTP/1.1\r\n\r\n")
-            connection.answer()
-        connection.send(start)
-        assert connection.file.read() == b""
+def test_a_head_that_never_ends_has_a_deadline(front):
+    def seconds_until_closed(start, is_reused):
+        began = time.monotonic()
+        with connected(front.server) as connection:
+            if is_reused:
+                connection.send(b"GET /health HTTP/1.1\r\n\r\n")
+                assert connection.answer()[0] == 200
+            connection.send(start)
+            assert connection.file.read() == b""
+        return time.monotonic() - began
+
+    starts = [b"", b"\r\n", b"POST /tokenize HTTP/1.1\r\nHost:"]
+    with ThreadPoolExecutor(6) as threads:
+        waits = threads.map(seconds_until_closed, starts * 2, [False] * 3 + [True] * 3)
+        assert min(waits) > 0.9
 
 
 @pytest.mark.parametrize("size", [70_000, 40 * 2**20])

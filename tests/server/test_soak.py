@@ -67,4 +67,5 @@ def test_schemathesis_finds_no_500_and_no_answer_outside_the_document(qwen3, tmp
     ]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=280)
     assert done.returncode == 0, done.stdout[-6000:]
-    assert qwen3.metric('tokenlane_requests_total.path="/tokenize",status="400".') > 0
+    for status in (200, 400):
+        assert qwen3.metric(f'tokenlane_requests_total.path="/tokenize",status="{status}".') > 0

@@ -1,4 +1,6 @@
 import pickle
+import re
+from collections import Counter
 
 import pytest
 from hypothesis import given
@@ -68,34 +70,60 @@ def test_a_bad_format_is_refused_with_a_hint(value, hint):
     assert caught.value.param == "reply_format"
 
 
+# What a model writes in each slot of a pattern.
+SLOTS = {
+    "name": "f",
+    "key": "s",
+    "skip": "",
+    "value": "1",
+    "call": '{"name": "f", "arguments": {}}',
+    "arguments": "{}",
+    "object": "{}",
+}
+
+
+def one_call_in(description):
+    text = description.get("call_lists", "{calls}").replace("{calls}", description["calls"])
+    text = text.replace("{pairs}", description["pairs"]).removeprefix("^")
+    return re.sub(r"\{(\w+)}", lambda slot: SLOTS[slot[1]], text)
+
+
 def test_any_format_that_is_accepted_can_be_run():
-    edge = st.lists(
-        st.sampled_from([*"^ \n(\\a", "<b>", "{name}", "{skip}", "{key}"]), max_size=3
-    ).map("".join)
+    marks = st.sampled_from([*"(\\a", "<b>"])
+    odd_pieces = st.sampled_from([*"^ \n", "{name}", "{skip}", "{key}"])
+    edge = st.lists(marks | odd_pieces, max_size=3).map("".join)
+    # Most patterns need a marker at their start, so that is what they often get.
+    opener = st.tuples(marks, edge).map("".join) | marks | edge
 
     def around(*bodies):
-        return st.tuples(edge, st.sampled_from(bodies), edge).map("".join)
+        return st.tuples(opener, st.sampled_from(bodies), edge).map("".join)
 
     fields = {
         "reasoning": around("a{text}<b>"),
         "call_lists": around("{calls}"),
-        "ignore": edge,
+        "ignore": opener,
         "separator": edge,
         "quote": edge,
     }
     calls = around("{call}", "{name}{arguments}", "{name}{pairs}", "{name}{object}")
-    required = {"calls": calls, "pairs": around("{key}a{value}<b>").map("<b>".__add__)}
+    required = {"calls": calls, "pairs": around("{key}a{value}<b>")}
     tok = load("smollm2")
+    outcomes = Counter()
 
     @given(
         st.fixed_dictionaries(required, optional=fields), st.lists(edge | st.sampled_from("f{}"))
     )
-    def check(description, output):
+    def check(description, noise):
         try:
             reply = start(tok, description)
         except InvalidInput:
+            outcomes["refused"] += 1
             return
-        run(reply, encode(tok, "".join(output)))
+        run(reply, encode(tok, "".join(noise)))
         assert reply.finish_reason
+        _, _, calls = run(start(tok, description), encode(tok, one_call_in(description)))
+        outcomes["accepted"] += 1
+        outcomes["gave a call"] += bool(calls)
 
     check()
+    assert min(outcomes["accepted"], outcomes["gave a call"], outcomes["refused"]) >= 15

@@ -84,6 +84,5 @@ def test_a_reply_ends_at_its_own_formats_end_tokens_and_at_no_others(name):
 def test_mistral_gets_the_call_ids_that_its_templates_accept(name):
     stream = begin(name)
     run(stream, encode(tiny(), FAMILIES[name].replies[0].text))
-    for call in stream.message["tool_calls"]:
-        assert call["id"].isalnum()
-        assert len(call["id"]) == 9
+    call_ids = [call["id"] for call in stream.message["tool_calls"]]
+    assert {(call_id.isalnum(), len(call_id)) for call_id in call_ids} == {(True, 9)}
