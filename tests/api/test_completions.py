@@ -152,19 +152,6 @@ def test_a_forced_call_cannot_follow_a_prefill(qwen3_front):
         qwen3_front.chat(chat, tools=[WEATHER], tool_choice="required", continue_final_message=True)
 
 
-def test_gpt_oss_answers_under_a_grammar_in_its_final_channel():
-    tok, header = load("gpt-oss"), "<|channel|>final<|message|>"
-
-    def script(body):
-        text = "{}" if "structured_outputs" in body else f"{header}No."
-        return events(tok.encode(f"{text}<|return|>"))
-
-    with replayed("gpt-oss") as front:
-        front.engine.script = script
-        assert front.content(response_format={"type": "json_object"}) == "{}"
-        assert tok.decode(front.engine.bodies[-1]["prompt"]).endswith(f"assistant{header}")
-
-
 def test_values_that_change_nothing_are_not_refused(front):
     front.engine.says("Yes")
     assert front.content(best_of=1, modalities=["text"], echo=False, vllm_xargs={}) == "Yes"

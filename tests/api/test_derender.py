@@ -4,8 +4,7 @@ import pytest
 
 from tests.api.test_vllm_captures import replay
 from tests.reply.replies import TOOLS, add_up, encode, summary
-from tests.serving import serve
-from tests.support import HUB, data, load
+from tests.support import data, load
 
 CHAT, TEXT = "/v1/chat/completions/derender", "/v1/completions/derender"
 ASK = {"messages": [{"role": "user", "content": "Hi"}]}
@@ -121,13 +120,11 @@ def test_the_prompt_says_whether_reasoning_is_open(qwen3):
     }
 
 
-def test_another_process_resumes_a_stream_whose_state_does_not_grow(smollm2):
+def test_another_process_resumes_a_stream_whose_state_does_not_grow(smollm2, smollm2_front):
     ids = encode(load("smollm2"), "a 🦉 EN " * 8 + "END more")
     request = {"prompt": "x", "stop": ["END"]}
-    with serve(HUB["smollm2"]) as other:
-        choices, states = stream(
-            [smollm2, other], TEXT, one_by_one(ids), completion_request=request
-        )
+    servers = [smollm2, smollm2_front.server]
+    choices, states = stream(servers, TEXT, one_by_one(ids), completion_request=request)
     assert "".join(choice["text"] for choice in choices) == "a 🦉 EN " * 8
     ends = [(c["finish_reason"], c["stop_reason"]) for c in choices if c["finish_reason"]]
     assert ends == [("stop", "END")]

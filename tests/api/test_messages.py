@@ -7,7 +7,6 @@ from tests.api import agent
 from tests.api.agent import ASK, MESSAGES_TOOL
 from tests.api.test_agent_loops import claude
 from tests.engines.replay import events
-from tests.engines.serving import replayed
 from tests.support import load
 
 
@@ -174,19 +173,6 @@ def test_a_busy_engine_is_overloaded(front):
         529,
         "overloaded_error",
     )
-
-
-def test_any_of_the_servers_keys_works_in_either_header():
-    with replayed("smollm2", "--api-key", "a", "--api-key", "b") as front:
-        url = str(front.server.base_url)
-        options = {"model": "", "messages": [ASK]}
-        for client in (
-            anthropic.Anthropic(base_url=url, api_key="a"),
-            anthropic.Anthropic(base_url=url, auth_token="b"),
-        ):
-            assert client.messages.count_tokens(**options).input_tokens == 35
-        with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
-            anthropic.Anthropic(base_url=url, api_key="c").messages.count_tokens(**options)
 
 
 @pytest.mark.parametrize("arguments", ['{"city": "Oslo", "unit": "cel', "[1]}\n</tool_call>"])

@@ -2,8 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.serving import serve
-from tests.support import conversations, folder, load
+from tests.support import conversations, load
 from tokenlane import Renderer
 
 CHAT = "/v1/chat/completions/render"
@@ -93,9 +92,3 @@ def test_a_hopeless_completion_is_refused_by_its_length(smollm2):
 
 def test_control_tokens_are_text_by_default(smollm2):
     assert smollm2.post("/tokenize", json={"messages": FORGED}).json()["tokens"].count(2) == 2
-
-
-def test_add_special_tokens_on_a_chat_gives_one_bos():
-    with serve(folder("mistral-nemo")) as server:
-        body = {"messages": HI, "add_special_tokens": True}
-        assert server.post("/tokenize", json=body).json()["tokens"].count(1) == 1

@@ -5,6 +5,7 @@ import json
 import pytest
 from hypothesis import given, settings
 
+from tests.model.writers import tiny_gguf
 from tests.serving import serve
 from tests.support import data, folder, load, reference, tricky_text
 
@@ -40,12 +41,16 @@ def test_llama_cpps_body_can_keep_a_marker_as_text(smollm2):
     assert load("smollm2").decode(ids) == "<|im_end|>"
 
 
-def test_an_applied_template_encodes_to_the_prompt_with_one_bos():
-    with serve(folder("llama-3.1")) as server:
+def test_a_bos_that_the_template_writes_is_not_added_again(tmp_path):
+    model = tiny_gguf(tmp_path / "model.gguf", add_bos_token=True)
+    with serve(model, "--chat-template", "{{ bos_token }}{{ messages[0].content }}") as server:
         text = server.post("/apply-template", json={"messages": CHAT}).json()["prompt"]
-        again = server.post("/tokenize", json={"content": text, "add_special": True})
-        direct = server.post("/tokenize", json={"messages": CHAT})
-    assert again.json()["tokens"] == direct.json()["tokens"]
+        for body in (
+            {"content": text, "add_special": True},
+            {"messages": CHAT},
+            {"messages": CHAT, "add_special_tokens": True},
+        ):
+            assert server.post("/tokenize", json=body).json()["tokens"] == [257, *b"Hi"]
 
 
 def test_teis_answer_is_nested_and_counts_bytes(bert):

@@ -1,11 +1,10 @@
 """A server with an engine, as the openai client sees it."""
 
+import functools
 import socket
 import time
 import warnings
 from contextlib import contextmanager
-
-import openai
 
 from tests.engines.replay import ReplayEngine
 from tests.serving import serve
@@ -19,8 +18,13 @@ class Front:
 
     def __init__(self, server, engine=None):
         self.server, self.engine = server, engine
-        url = server.base_url.join("/v1")
-        self.client = openai.OpenAI(base_url=str(url), api_key="none", max_retries=0)
+
+    @functools.cached_property
+    def client(self):
+        import openai
+
+        url = self.server.base_url.join("/v1")
+        return openai.OpenAI(base_url=str(url), api_key="none", max_retries=0)
 
     def chat(self, messages=QUESTION, stream=False, **options):
         create = self.client.chat.completions.create

@@ -34,11 +34,10 @@ def sglang_events(chunks, *, is_cumulative=True, finish=STOP, **meta):
 
 @pytest.fixture(scope="module")
 def front():
-    with (
-        ReplayEngine(load("smollm2")) as engine,
-        serve(folder("smollm2"), "--engine", "sglang", "--engine-url", engine.url) as server,
-    ):
-        yield Front(server, engine)
+    with ReplayEngine(load("smollm2")) as engine:
+        engine.pages["/server_info"] = {"max_req_input_len": 8186}
+        with serve(folder("smollm2"), "--engine", "sglang", "--engine-url", engine.url) as server:
+            yield Front(server, engine)
 
 
 @pytest.mark.parametrize("is_cumulative", [True, False])
@@ -102,8 +101,5 @@ def test_what_it_cannot_honour_is_named(front, options, named):
         front.chat(**options)
 
 
-def test_the_context_is_the_longest_prompt_that_it_takes(replay):
-    replay.pages["/server_info"] = {"max_req_input_len": 8186}
-    flags = ("--engine", "sglang", "--engine-url", replay.url)
-    with serve(folder("smollm2"), *flags) as server:
-        assert server.get("/v1/models").json()["data"][0]["max_model_len"] == 8186
+def test_the_context_is_the_longest_prompt_that_it_takes(front):
+    assert front.server.get("/v1/models").json()["data"][0]["max_model_len"] == 8186

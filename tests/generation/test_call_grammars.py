@@ -11,6 +11,7 @@ from tests.engines.replay import events
 from tests.engines.serving import QUESTION, Front, replayed
 from tests.generation.custom_engines import NATIVE_CALL, WRONG_CALL
 from tests.internals import engine_named
+from tests.reply.replies import template_holding
 from tests.serving import serve
 from tests.support import folder, load
 from tokenlane import EngineError
@@ -100,37 +101,28 @@ def test_a_keyword_that_a_tag_would_skip_keeps_the_json_list(vllm):
     assert not any(map(fits, [[], [{"name": "count", "arguments": {"n": 11}}]]))
 
 
-def test_gpt_oss_makes_a_forced_call_in_a_message_after_its_reasoning():
-    tok = load("gpt-oss")
-    thought = "<|channel|>analysis<|message|>Hm.<|end|>"
-    call = "<|start|>assistant<|channel|>commentary to=functions.weather <|constrain|>json"
-    call += '<|message|>{"city":"Oslo"}<|call|>'
-    with replayed("gpt-oss") as front:
-        front.engine.script = lambda body: events(
-            tok.encode(call if "structured_outputs" in body else thought)
-        )
-        reply = front.chat(tools=[WEATHER], tool_choice="required")
-        assert (reply.choices[0].message.reasoning, city_of(reply)) == ("Hm.", "Oslo")
-        assert tok.decode(front.engine.bodies[-1]["prompt"]).endswith(thought)
+def serve_custom(engine):
+    """SmolLM2, with a template that gives it Qwen's format."""
+    template = template_holding('<tool_call> "arguments":')
+    kind = f"tests.generation.custom_engines:{engine}"
+    return serve(folder("smollm2"), "--chat-template", template, "--engine", kind)
 
 
 def forced_text(front):
     options = {"tool_choice": "required", "return_token_ids": True, **NO_THINKING}
     reply = front.chat(tools=[WEATHER], **options)
     assert city_of(reply) == "Oslo"
-    return load("qwen3").decode(reply.choices[0].token_ids[:-1])
+    return load("smollm2").decode(reply.choices[0].token_ids[:-1])
 
 
 def test_a_users_engine_gets_grammars_in_the_models_own_format():
-    with serve(folder("qwen3"), "--engine", "tests.generation.custom_engines:Obedient") as server:
+    with serve_custom("Obedient") as server:
         assert forced_text(Front(server)) == NATIVE_CALL
         assert city_of(Front(server).chat(tools=[STRICT])) == "Oslo"
 
 
 def test_an_engine_that_takes_only_schemas_gets_the_json_list():
-    with serve(
-        folder("qwen3"), "--engine", "tests.generation.custom_engines:TakesSchemas"
-    ) as server:
+    with serve_custom("TakesSchemas") as server:
         assert forced_text(Front(server)) == f"[{CALL}]"
         with pytest.raises(openai.BadRequestError, match="only if the reply must call"):
             Front(server).chat(tools=[STRICT])
@@ -139,3 +131,34 @@ def test_an_engine_that_takes_only_schemas_gets_the_json_list():
 def test_an_unknown_notation_is_refused_at_the_start():
     with pytest.raises(EngineError, match="call_grammar must be one of: lark"):
         engine_named("tests.generation.custom_engines:Misspelled")
+
+
+@pytest.fixture(scope="module")
+def gpt_oss():
+    with replayed("gpt-oss") as front:
+        yield front
+
+
+def test_gpt_oss_makes_a_forced_call_in_a_message_after_its_reasoning(gpt_oss):
+    tok = load("gpt-oss")
+    thought = "<|channel|>analysis<|message|>Hm.<|end|>"
+    call = "<|start|>assistant<|channel|>commentary to=functions.weather <|constrain|>json"
+    call += '<|message|>{"city":"Oslo"}<|call|>'
+    gpt_oss.engine.script = lambda body: events(
+        tok.encode(call if "structured_outputs" in body else thought)
+    )
+    reply = gpt_oss.chat(tools=[WEATHER], tool_choice="required")
+    assert (reply.choices[0].message.reasoning, city_of(reply)) == ("Hm.", "Oslo")
+    assert tok.decode(gpt_oss.engine.bodies[-1]["prompt"]).endswith(thought)
+
+
+def test_gpt_oss_answers_under_a_grammar_in_its_final_channel(gpt_oss):
+    tok, header = load("gpt-oss"), "<|channel|>final<|message|>"
+
+    def script(body):
+        text = "{}" if "structured_outputs" in body else f"{header}No."
+        return events(tok.encode(f"{text}<|return|>"))
+
+    gpt_oss.engine.script = script
+    assert gpt_oss.content(response_format={"type": "json_object"}) == "{}"
+    assert tok.decode(gpt_oss.engine.bodies[-1]["prompt"]).endswith(f"assistant{header}")

@@ -121,12 +121,13 @@ def test_a_dead_engine_fails_only_its_requests_and_serving_resumes(front):
 def test_a_timeout_ends_the_request_and_cancels_the_engine():
     with replayed("smollm2", "--request-timeout", 1.5) as front:
         front.engine.script = lambda body: [*events([THE], None), FOR_EVER]
-        *_, last = until_it_raises(front.chat(stream=True), "--request-timeout")
-        assert last.finish_reason == "error"
-        assert "--request-timeout" in last.stop_reason
+        stream = front.chat(stream=True)
         with pytest.raises(openai.APIStatusError) as raised:
             front.chat()
         assert raised.value.status_code == 504
+        *_, last = until_it_raises(stream, "--request-timeout")
+        assert last.finish_reason == "error"
+        assert "--request-timeout" in last.stop_reason
         front.settles()
 
 

@@ -9,8 +9,7 @@ from contextlib import contextmanager
 import httpx
 import pytest
 
-from tests.serving import serve
-from tests.support import HUB, load
+from tests.support import load
 
 
 def post(text, *headers):
@@ -96,20 +95,3 @@ def test_an_idle_connection_outlasts_a_clients_own_limit(smollm2):
             quick.send(post("Hello"))
             slow.send(post(["Hello"] * 1000))
             assert (quick.tokens(), slow.tokens()) == ([19556], [[19556]] * 1000)
-
-
-def test_an_idle_connection_is_closed_but_not_one_with_a_request_under_way():
-    with (
-        serve(HUB["smollm2"], "--keep-alive-timeout", 1) as server,
-        connected(server) as waiting,
-        connected(server) as quick,
-        connected(server) as slow,
-    ):
-        waiting.send(post("Hello") + post("Hello")[:-3])
-        assert waiting.tokens() == [19556]
-        quick.send(post("Hello"))
-        slow.send(post(["Hello"] * 1000))
-        assert (quick.tokens(), quick.file.read()) == ([19556], b"")
-        assert (slow.tokens(), slow.file.read()) == ([[19556]] * 1000, b"")
-        waiting.send(post("Hello")[-3:])
-        assert waiting.tokens() == [19556]

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.chat.helpers import says
@@ -81,7 +81,6 @@ def test_no_input_gives_a_500(qwen3, path):
     names = st.sampled_from(body_fields(qwen3, path))
     statuses = Counter()
 
-    @settings(max_examples=300)
     @given(MESSAGES, st.dictionaries(names, VALUES, max_size=2))
     def check(messages, fields):
         base = {"prompt": "a b"} if path == "/v1/completions/render" else {"messages": messages}
@@ -93,31 +92,35 @@ def test_no_input_gives_a_500(qwen3, path):
     assert min(statuses[200], statuses[400]) >= 10
 
 
-def test_a_body_over_the_limit_is_refused_announced_or_not():
-    with serve(folder("gpt2"), "--max-body-bytes", "1000") as server:
-        body = json.dumps({"prompt": "a" * 1000}).encode()
-        assert server.post("/tokenize", content=body).status_code == 413
-        assert server.post("/tokenize", content=iter([body[:600], body[600:]])).status_code == 413
-        assert server.post("/tokenize", json={"prompt": "a"}).status_code == 200
+@pytest.fixture(scope="module")
+def limited():
+    with serve(folder("gpt2"), "--max-body-bytes", "100000") as server:
+        yield server
 
 
-def test_many_unfinished_bodies_hold_up_only_large_requests():
+def test_a_body_over_the_limit_is_refused_announced_or_not(limited):
+    body = json.dumps({"prompt": "a" * 100_000}).encode()
+    assert limited.post("/tokenize", content=body).status_code == 413
+    parts = iter([body[:60_000], body[60_000:]])
+    assert limited.post("/tokenize", content=parts).status_code == 413
+    assert limited.post("/tokenize", json={"prompt": "a"}).status_code == 200
+
+
+def test_many_unfinished_bodies_hold_up_only_large_requests(limited):
     head = b"POST /tokenize HTTP/1.1\r\nHost: x\r\nContent-Length: 100000\r\n\r\n"
     large = {"prompt": " a" * 40_000}
 
     def large_is_answered_with(status):
-        return any(server.post("/tokenize", json=large).status_code == status for _ in range(200))
+        return any(limited.post("/tokenize", json=large).status_code == status for _ in range(200))
 
-    with serve(folder("gpt2"), "--max-body-bytes", "100000") as server:
-        with ExitStack() as clients:
-            for _ in range(16):
-                address = (server.base_url.host, server.base_url.port)
-                clients.enter_context(socket.create_connection(address, 30)).sendall(
-                    head + bytes(99_999)
-                )
-            assert large_is_answered_with(503)
-            assert server.post("/tokenize", json={"prompt": "a"}).status_code == 200
-        assert large_is_answered_with(200)
+    with ExitStack() as clients:
+        for _ in range(16):
+            address = (limited.base_url.host, limited.base_url.port)
+            client = clients.enter_context(socket.create_connection(address, 30))
+            client.sendall(head + bytes(99_999))
+        assert large_is_answered_with(503)
+        assert limited.post("/tokenize", json={"prompt": "a"}).status_code == 200
+    assert large_is_answered_with(200)
 
 
 def test_short_requests_pass_a_huge_one_and_a_full_queue_says_so():

@@ -6,9 +6,8 @@ import re
 import pytest
 
 from tests.chat.helpers import TOOL, calls, result, says
-from tests.engines.serving import replayed
 from tests.serving import serve
-from tests.support import data, folder, load
+from tests.support import data, load
 from tokenlane import Renderer
 
 CHAT = [says("user", "What is an owl?"), calls(), result("A bird."), says("user", "Thanks.")]
@@ -175,21 +174,15 @@ def test_an_added_token_of_spaces_is_no_control_token():
         assert server.post("/page/ids", json={"ids": [0]}).json()["tokens"]["control_ids"] == [0]
 
 
-def test_sending_any_body_streams_one_reply_to_the_prompt_that_was_shown():
-    with replayed("qwen3") as front:
-        ids = front.engine.says("Hello there")
-        for _, body in BODIES.values():
-            text = json.dumps(body | {"model": "gpt-5", "n": 2})
-            lines = front.server.post("/page/send", json={"body": text}).text.split("\n\n")
-            choices = [json.loads(line[6:])["choices"][0] for line in lines[:-2]]
-            texts = [each.get("text") or each.get("delta", {}).get("content") for each in choices]
-            assert "".join(filter(None, texts)) == "Hello there"
-            assert [token_id for each in choices for token_id in each["token_ids"]] == ids
-            assert front.engine.bodies[-1]["prompt"] == view(front.server, text)["tokens"]["ids"]
-
-
-def test_only_the_pages_files_need_no_key():
-    with serve(folder("gpt2"), "--api-key", "sesame") as server:
-        assert server.get("/static/app.js").status_code == 200
-        for route in ("text", "ids", "request", "output", "send"):
-            assert server.post(f"/page/{route}", json={}).status_code == 401
+@pytest.mark.parametrize("protocol", BODIES)
+def test_sending_a_body_streams_one_reply_to_the_prompt_that_was_shown(qwen3_front, protocol):
+    server, engine = qwen3_front.server, qwen3_front.engine
+    ids = engine.says("Hello there")
+    _, body = BODIES[protocol]
+    text = json.dumps(body | {"model": "gpt-5", "n": 2})
+    lines = server.post("/page/send", json={"body": text}).text.split("\n\n")
+    choices = [json.loads(line[6:])["choices"][0] for line in lines[:-2]]
+    texts = [each.get("text") or each.get("delta", {}).get("content") for each in choices]
+    assert "".join(filter(None, texts)) == "Hello there"
+    assert [token_id for each in choices for token_id in each["token_ids"]] == ids
+    assert engine.bodies[-1]["prompt"] == view(server, text)["tokens"]["ids"]

@@ -59,6 +59,22 @@ def test_a_head_that_never_ends_has_a_deadline(front):
         assert min(waits) > 0.9
 
 
+def test_an_idle_connection_is_closed_but_not_one_with_a_request_under_way(front):
+    with (
+        connected(front.server) as waiting,
+        connected(front.server) as quick,
+        connected(front.server) as slow,
+    ):
+        waiting.send(post("Hello") + post("Hello")[:-3])
+        assert waiting.tokens() == [19556]
+        quick.send(post("Hello"))
+        slow.send(post(["Hello"] * 1000))
+        assert (quick.tokens(), quick.file.read()) == ([19556], b"")
+        assert (slow.tokens(), slow.file.read()) == ([[19556]] * 1000, b"")
+        waiting.send(post("Hello")[-3:])
+        assert waiting.tokens() == [19556]
+
+
 @pytest.mark.parametrize("size", [70_000, 40 * 2**20])
 def test_a_huge_header_gets_a_431(smollm2, size):
     with connected(smollm2) as connection:
