@@ -1,5 +1,6 @@
 """A hub on loopback, and a cache of its own."""
 
+import hashlib
 import json
 import re
 import threading
@@ -19,16 +20,19 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files, self.commit = {}, "a" * 40
         self.gated = self.ignores_ranges = self.is_mirror = False
-        # Replies for the next requests: a status, a status with headers, "hang", "drip", "drop" or
-        # "garbage". None is a true one.
+        # Replies for the next requests, of which the list of files takes one, and each file two (a
+        # HEAD and a GET): a status, a status with headers, "hang", "drip", "drop" or "garbage".
+        # None is a true one.
         self.faults = []
         self.fetched, self.bytes_sent = [], 0
+        self.authorizations = []
         self.closing = threading.Event()
 
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
+        hub.authorizations.append(self.headers["Authorization"])
         fault = hub.faults.pop(0) if hub.faults else None
         if fault is not None:
             self._fail(fault)
@@ -48,13 +52,16 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             self._file(self.path.partition(f"/resolve/{hub.commit}/")[2])
 
+    do_HEAD = do_GET
+
     def _file(self, name):
         hub = self.server
-        hub.fetched.append(name)
+        if self.command == "GET":
+            hub.fetched.append(name)
         body = as_bytes(hub.files[name])
         span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
         if not span or hub.ignores_ranges:
-            self._send(200, body)
+            self._send(200, body, headers={"ETag": hashlib.sha1(body).hexdigest()})
         else:
             part = body[int(span[1]) : int(span[2]) + 1]
             self._send(206 if part else 416, part)
@@ -79,15 +86,17 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(fault)
 
     def _send(self, status, body=b"", code="", length=None, headers=()):
-        self.server.bytes_sent += len(body)
         self.send_response(status)
         self.send_header("Content-Length", str(length or len(body)))
         usual = {"X-Error-Code": code, "X-Repo-Commit": self.server.commit}
         for name, value in (usual | dict(headers)).items():
-            self.send_header(name, value)
+            if value:
+                self.send_header(name, value)
         self.end_headers()
-        with suppress(OSError):
-            self.wfile.write(body)
+        if self.command == "GET":
+            self.server.bytes_sent += len(body)
+            with suppress(OSError):
+                self.wfile.write(body)
 
     def log_message(self, *args):
         pass
@@ -97,6 +106,8 @@ class _Handler(BaseHTTPRequestHandler):
 def serving(monkeypatch, cache):
     with Hub() as hub:
         monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setenv("HF_TOKEN", "not-accepted")
@@ -105,6 +116,11 @@ def serving(monkeypatch, cache):
         try:
             yield hub
         finally:
+            # A download that outlived its deadline fails at its next request.
+            monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
             hub.closing.set()
             hub.shutdown()
             thread.join()
+            for late in threading.enumerate():
+                if late.name == "tokenlane-hub":
+                    late.join()

@@ -3,19 +3,24 @@ import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
+from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
+from huggingface_hub.errors import HfHubHTTPError
 
 from tests import makers
 from tests.model.mock_hub import serving
 from tests.model.writers import safetensors, tiny_gguf, tiny_tokenizer, write_folder
 from tests.support import HUB
 from tokenlane import LoadError, Renderer, Tokenizer, inspect_model
-from tokenlane.model import hub_client
-from tokenlane.model.load import load_model
+from tokenlane.model import downloads
 
 NAME = "owner/name"
+# True replies to the request for the list of files, and to the HEAD request for the first file.
+UNTIL_A_BODY = [None, None]
+CHAT = [{"role": "user", "content": "Who hoots?"}]
 
 
 @pytest.fixture
@@ -23,6 +28,17 @@ def hub(monkeypatch, tmp_path):
     with serving(monkeypatch, tmp_path / "cache") as hub:
         hub.files = {"tokenizer.json": tiny_tokenizer(), "config.json": {"eos_token_id": 258}}
         yield hub
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The pauses between tries, which are noted here and not waited out."""
+    noted = []
+    clock = SimpleNamespace(sleep=noted.append, time=time.time, monotonic=time.monotonic)
+    for module in ("utils._http", "file_download"):
+        monkeypatch.setattr(f"huggingface_hub.{module}.time", clock)
+    monkeypatch.setattr(downloads, "time", clock)
+    return noted
 
 
 @pytest.fixture
@@ -40,7 +56,7 @@ def test_only_needed_files_are_fetched_and_only_once(hub):
     hub.files |= dict.fromkeys(("vocab.json", "merges.txt", "spiece.model", "a.gguf"), "")
     hub.files |= {"model.safetensors": "", "additional_chat_templates/rag.jinja": "R"}
     for _ in range(2):
-        assert load_model(NAME).info.chat_templates == {"rag": "R"}
+        assert Renderer(Tokenizer.load(NAME)).render(CHAT, chat_template="rag").text == "R"
     assert hub.fetched == ["config.json", "additional_chat_templates/rag.jinja", "tokenizer.json"]
 
 
@@ -55,13 +71,12 @@ def test_a_makers_own_files_chat_by_name_and_then_offline(hub, monkeypatch, tmp_
         files = makers.kimi_files(3000)
     else:
         files = {"tekken.json": makers.small_tekken("v13"), "params.json": {"dim": 8}}
-    chat = [{"role": "user", "content": "Who hoots?"}]
-    expected = Renderer(Tokenizer.load(write_folder(tmp_path / "local", files))).render(chat).ids
+    expected = Renderer(Tokenizer.load(write_folder(tmp_path / "local", files))).render(CHAT).ids
     hub.files = files | {"tokenization_kimi.py": "", "consolidated.safetensors": ""}
-    assert Renderer(Tokenizer.load(NAME)).render(chat).ids == expected
+    assert Renderer(Tokenizer.load(NAME)).render(CHAT).ids == expected
     assert sorted(hub.fetched) == sorted(files)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert Renderer(Tokenizer.load(NAME)).render(chat).ids == expected
+    assert Renderer(Tokenizer.load(NAME)).render(CHAT).ids == expected
     assert inspect_model(NAME).built_in_template == family
 
 
@@ -69,43 +84,102 @@ def test_a_makers_own_files_chat_by_name_and_then_offline(hub, monkeypatch, tmp_
 def test_tekken_beside_a_tokenizer_json_is_fetched_only_to_choose_a_template(hub, template):
     hub.files["tekken.json"] = makers.small_tekken("v13")
     hub.files["tokenizer_config.json"] = {"chat_template": template}
-    assert load_model(NAME).info.built_in_template == (None if template else "mistral_v13")
+    assert inspect_model(NAME).built_in_template == (None if template else "mistral_v13")
     assert ("tekken.json" in hub.fetched) == (template is None)
 
 
 def test_new_commit_replaces_the_cached_one(hub):
-    load_model(NAME)
+    Tokenizer.load(NAME)
     hub.commit, hub.files["config.json"] = "b" * 40, {"eos_token_id": 257}
-    assert load_model(NAME).info.end_ids == [257]
-    assert load_model(NAME, "a" * 40).info.end_ids == [258]
+    assert Tokenizer.load(NAME).end_ids == {257}
+    assert Tokenizer.load(NAME, revision="a" * 40).end_ids == {258}
 
 
-@pytest.mark.parametrize("faults", [[500, 503], [429, 429], ["hang"], ["drip"], ["garbage"]])
+@pytest.mark.usefixtures("pauses")
+@pytest.mark.parametrize("faults", [[503] * 5, [429] * 5, ["hang"], ["drip"], ["garbage"]])
 def test_failing_hub_gives_an_error_or_else_the_cache(hub, monkeypatch, faults):
     with monkeypatch.context() as patch:
-        patch.setattr(hub_client, "DOWNLOAD_DEADLINE", 0.2)
+        patch.setattr(downloads, "DOWNLOAD_DEADLINE", 0.5)
         hub.faults = list(faults)
         with pytest.raises(LoadError, match="cannot be fetched from the hub"):
-            load_model(NAME)
-    load_model(NAME)
-    monkeypatch.setattr(hub_client, "LISTING_DEADLINE", 0.2)
+            Tokenizer.load(NAME)
+    Tokenizer.load(NAME)
+    monkeypatch.setattr(downloads, "LISTING_DEADLINE", 0.2)
     hub.faults = list(faults)
-    assert load_model(NAME).info.end_ids == [258]
+    assert Tokenizer.load(NAME).end_ids == {258}
 
 
-def test_one_server_error_is_retried(hub):
+@pytest.mark.timeout(20)
+@pytest.mark.parametrize(
+    "faults", [[None, "hang"], [*UNTIL_A_BODY, "hang"], [*UNTIL_A_BODY, "drip"]]
+)
+def test_download_of_a_file_ends_at_the_deadline(hub, monkeypatch, pauses, faults):
+    monkeypatch.setattr(downloads, "DOWNLOAD_DEADLINE", 0.5)
+    hub.faults = list(faults)
+    with pytest.raises(LoadError, match=r"no whole answer came in 0\.5 seconds"):
+        Tokenizer.load(NAME)
+
+
+def test_library_alone_waits_for_as_long_as_a_reply_drips(hub, monkeypatch, pauses):
+    """This is why downloads have a deadline of ours."""
+    monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0.2)
+    hub.faults = [None, "drip"]
+    with ThreadPoolExecutor() as threads:
+        download = threads.submit(hf_hub_download, NAME, "config.json", revision=hub.commit)
+        finished, _ = wait([download], timeout=1)
+        hub.closing.set()
+    assert not finished
+
+
+def test_library_alone_gives_up_on_one_server_error(hub):
+    """This is why we try again."""
     hub.faults = [None, 502]
-    assert load_model(NAME).info.end_ids == [258]
+    with pytest.raises(HfHubHTTPError, match="502"):
+        hf_hub_download(NAME, "config.json", revision=hub.commit)
 
 
+@pytest.mark.timeout(20)
+@pytest.mark.parametrize("until", ["3600", "Fri, 01 Jan 2100 00:00:00 GMT"])
+def test_rate_limit_that_outlasts_the_deadline_is_reported_at_once(hub, until):
+    hub.faults = [(429, {"Retry-After": until})]
+    with pytest.raises(LoadError, match=r"rate limit.*Try again in \d+ seconds"):
+        Tokenizer.load(NAME)
+
+
+def test_file_that_is_too_large_is_not_fetched(hub, monkeypatch, tmp_path):
+    monkeypatch.setattr(downloads, "MAX_FILE_BYTES", 1000)
+    with pytest.raises(LoadError, match="a file is over"):
+        Tokenizer.load(NAME)
+    assert all(file.stat().st_size < 1000 for file in tmp_path.rglob("blobs/*"))
+
+
+@pytest.mark.parametrize(
+    "faults", [[503], ["drop"], [None, 502], [*UNTIL_A_BODY, 502], [*UNTIL_A_BODY, "drop"]]
+)
+def test_failure_that_passes_is_tried_again(hub, pauses, faults):
+    hub.faults = list(faults)
+    assert Tokenizer.load(NAME).end_ids == {258}
+    assert not hub.faults
+
+
+@pytest.mark.usefixtures("pauses")
 def test_download_that_broke_off_is_not_taken_for_the_model(hub, monkeypatch):
-    monkeypatch.setattr(hub_client, "_FIRST_PAUSE", 0.001)
-    hub.faults = [None, None, *[500] * 5]
+    hub.faults = [*UNTIL_A_BODY, None, *[500] * 40]
     with pytest.raises(LoadError, match="HTTP 500"):
-        load_model(NAME, hub.commit)
+        Tokenizer.load(NAME, revision=hub.commit)
+    assert hub.fetched == ["config.json"]
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(LoadError, match="HF_HUB_OFFLINE"):
-        load_model(NAME, hub.commit)
+        Tokenizer.load(NAME, revision=hub.commit)
+
+
+@pytest.mark.usefixtures("pauses")
+def test_cached_commit_still_loads_after_the_next_one_broke_off(hub):
+    Tokenizer.load(NAME)
+    hub.commit, hub.files["config.json"] = "b" * 40, {"eos_token_id": 257}
+    hub.faults = [*UNTIL_A_BODY, None, *[500] * 40]
+    for _ in range(2):
+        assert Tokenizer.load(NAME).end_ids == {258}
 
 
 def fill_cache(tmp_path, present=(), absent=()):
@@ -122,9 +196,8 @@ NEEDED = ["tokenizer_config.json", "config.json", "generation_config.json", "cha
 
 
 @pytest.fixture
-def failing_hub(hub, monkeypatch):
-    monkeypatch.setattr(hub_client, "_FIRST_PAUSE", 0.001)
-    hub.faults = [503] * 20
+def failing_hub(hub, pauses):
+    hub.faults = [503] * 40
     return hub
 
 
@@ -133,7 +206,7 @@ def failing_hub(hub, monkeypatch):
 def test_cache_stands_in_only_when_each_config_is_there_or_known_absent(tmp_path, unknown):
     fill_cache(tmp_path, absent=set(NEEDED) - {unknown})
     with pytest.raises(LoadError, match=f"lacks {unknown}.*HTTP 503"):
-        load_model(NAME)
+        Tokenizer.load(NAME)
     fill_cache(tmp_path, absent=NEEDED)
     assert Tokenizer.load(NAME).encode("ab") == [256]
 
@@ -145,7 +218,7 @@ def test_offline_a_cache_with_gaps_needs_the_tokenizer_config_and_warns(
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     fill_cache(tmp_path)
     with pytest.raises(LoadError, match=r"lacks tokenizer_config\.json"):
-        load_model(NAME)
+        Tokenizer.load(NAME)
     fill_cache(tmp_path, present=NEEDED[:2], absent=["chat_template.jinja"])
     with caplog.at_level(logging.WARNING):
         assert Tokenizer.load(NAME).encode("ab") == [256]
@@ -156,28 +229,14 @@ def test_offline_a_cache_with_gaps_needs_the_tokenizer_config_and_warns(
 def test_cache_that_records_no_absent_files_still_stands_in(tmp_path):
     files = {"tokenizer.json": tiny_tokenizer(), "tokenizer_config.json": {"eos_token": "</s>"}}
     write_folder(tmp_path / "cache/models--owner--name/snapshots" / ("c" * 40), files)
-    assert load_model(NAME, "c" * 40).info.end_ids == [258]
+    assert Tokenizer.load(NAME, revision="c" * 40).end_ids == {258}
 
 
-@pytest.mark.parametrize("headers", [{"Retry-After": "1"}, {"RateLimit": '"api";r=0;t=1'}])
-def test_rate_limit_is_waited_out(hub, headers):
+@pytest.mark.parametrize("headers", [{"Retry-After": "7"}, {"RateLimit": '"api";r=0;t=7'}])
+def test_rate_limit_is_waited_out(hub, pauses, headers):
     hub.faults = [(429, headers)]
-    start = time.monotonic()
-    assert load_model(NAME).info.end_ids == [258]
-    assert time.monotonic() - start >= 1
-
-
-@pytest.mark.timeout(20)
-@pytest.mark.parametrize("wait", ["3600", "Fri, 01 Jan 2100 00:00:00 GMT"])
-def test_rate_limit_that_outlasts_the_deadline_is_reported_at_once(hub, wait):
-    hub.faults = [(429, {"Retry-After": wait})]
-    with pytest.raises(LoadError, match=r"rate limit.*Try again in \d+ seconds"):
-        load_model(NAME)
-
-
-def test_dropped_downloads_are_tried_again(hub):
-    hub.faults = ["drop", None, "drop", 503, None, "drop"]
-    assert load_model(NAME).info.end_ids == [258]
+    assert Tokenizer.load(NAME).end_ids == {258}
+    assert sum(pauses) >= 7
 
 
 @pytest.mark.parametrize(
@@ -191,17 +250,17 @@ def test_dropped_downloads_are_tried_again(hub):
 @pytest.mark.parametrize("sound_replies", [0, 1])
 def test_refusal_gives_the_hubs_own_reason(hub, status, code, reason, sound_replies):
     refusal = (status, {"X-Error-Code": code, "X-Error-Message": reason})
-    hub.faults = [*[None] * sound_replies, refusal]
+    hub.faults = [*[None] * sound_replies, refusal, refusal]
     with pytest.raises(LoadError, match=reason) as caught:
-        load_model(NAME)
+        Tokenizer.load(NAME)
     assert "not found" not in str(caught.value)
 
 
 def test_mirror_that_lists_no_files_loads(hub, gguf):
     hub.is_mirror = True
     hub.files |= {"chat_template.jinja": "T", "tiny.gguf": gguf}
-    info = load_model(NAME).info
-    assert (info.end_ids, info.chat_templates) == ([258], {"default": "T"})
+    tokenizer = Tokenizer.load(NAME)
+    assert (tokenizer.end_ids, Renderer(tokenizer).render(CHAT).text) == ({258}, "T")
     assert Tokenizer.load(f"{NAME}/tiny.gguf").encode("ab") == [256]
 
 
@@ -209,13 +268,13 @@ def test_file_that_a_mirror_refuses_is_not_taken_for_absent(hub):
     hub.is_mirror = True
     hub.faults = [None, 403]
     with pytest.raises(LoadError, match="HTTP 403"):
-        load_model(NAME)
+        Tokenizer.load(NAME)
 
 
 def test_hub_library_can_read_the_cache_that_we_fill(hub, tmp_path):
     from huggingface_hub import scan_cache_dir, try_to_load_from_cache
 
-    load_model(NAME, "v1")
+    Tokenizer.load(NAME, revision="v1")
     assert os.path.isfile(try_to_load_from_cache(NAME, "config.json", revision="v1"))
     assert not scan_cache_dir(tmp_path / "cache").warnings
 
@@ -223,9 +282,9 @@ def test_hub_library_can_read_the_cache_that_we_fill(hub, tmp_path):
 def test_gated_repository_says_so_and_opens_with_a_token(hub, monkeypatch):
     hub.gated = True
     with pytest.raises(LoadError, match=r"is gated.*HF_TOKEN"):
-        load_model(NAME)
+        Tokenizer.load(NAME)
     monkeypatch.setenv("HF_TOKEN", "made-up")
-    assert load_model(NAME).info.end_ids == [258]
+    assert Tokenizer.load(NAME).end_ids == {258}
 
 
 @pytest.mark.parametrize(
@@ -240,13 +299,29 @@ def test_gated_repository_says_so_and_opens_with_a_token(hub, monkeypatch):
 )
 def test_what_is_missing_is_named(hub, source, revision, message):
     with pytest.raises(LoadError, match=message):
-        load_model(source, revision)
+        Tokenizer.load(source, revision=revision)
 
 
-def test_cache_that_cannot_be_written_is_named(hub, tmp_path):
+def test_token_goes_to_the_hub_alone_and_into_no_error(hub, monkeypatch, tmp_path):
+    with serving(monkeypatch, tmp_path / "cache") as first:
+        first.files = hub.files
+        elsewhere = f"{hub.url}/{NAME}/resolve/{hub.commit}/config.json"
+        moved = (302, {"Location": elsewhere, "X-Linked-Etag": "e", "X-Linked-Size": "20"})
+        first.faults = [None, moved]
+        hub.faults = [403]
+        with pytest.raises(LoadError, match="HTTP 403") as caught:
+            Tokenizer.load(NAME)
+    assert (set(first.authorizations), hub.authorizations) == ({"Bearer not-accepted"}, [None])
+    assert "not-accepted" not in str(caught.value)
+
+
+@pytest.mark.parametrize("is_gguf", [False, True])
+def test_cache_that_cannot_be_written_is_named(hub, tmp_path, gguf, is_gguf):
+    if is_gguf:
+        hub.files = {"tiny.gguf": gguf}
     (tmp_path / "cache").write_text("A file is in the way.")
     with pytest.raises(LoadError, match="Set HF_HOME"):
-        load_model(NAME)
+        Tokenizer.load(NAME)
 
 
 @pytest.mark.parametrize("source", [NAME, f"{NAME}/Q8_0/tiny-Q8_0-00001-of-00002.gguf"])
@@ -268,7 +343,7 @@ def test_gguf_loads_from_a_server_that_ignores_ranges(hub, gguf):
 def test_cut_gguf_on_the_hub_is_refused(hub, gguf):
     hub.files = {"tiny.gguf": gguf[:1_200_000]}
     with pytest.raises(LoadError, match="cut off"):
-        load_model(NAME)
+        Tokenizer.load(NAME)
 
 
 def test_inspection_fetches_only_the_header_of_the_weights(hub):
@@ -287,23 +362,23 @@ def test_inspection_finds_the_projector_of_a_gguf(hub, gguf, tmp_path):
 
 def test_cache_does_not_choose_among_several_models(hub, gguf):
     hub.files = {"small.gguf": gguf, "large.gguf": gguf}
-    load_model(f"{NAME}/small.gguf")
+    Tokenizer.load(f"{NAME}/small.gguf")
     with pytest.raises(LoadError, match="several models"):
-        load_model(NAME)
+        Tokenizer.load(NAME)
 
 
 def test_repository_that_is_no_language_model_says_so(hub):
     hub.files = {"README.md": ""}
     with pytest.raises(LoadError, match="no tokenizer and no configs"):
-        load_model(NAME)
+        Tokenizer.load(NAME)
 
 
 def test_download_prints_nothing_and_leaves_nothing_behind(hub, tmp_path):
     program = f"""
 import sys, threading, psutil
-from tokenlane.model.load import load_model
+from tokenlane import Tokenizer
 before = psutil.Process().num_fds()
-assert load_model({NAME!r}).info.end_ids == [258]
+assert Tokenizer.load({NAME!r}).end_ids == {{258}}
 assert psutil.Process().num_fds() == before
 assert threading.active_count() == 1
 assert "multiprocessing.synchronize" not in sys.modules

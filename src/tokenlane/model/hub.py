@@ -1,25 +1,23 @@
-"""Fetching a hub repository's small files into the Hugging Face cache."""
+"""Which files of a hub repository are fetched, and when the Hugging Face cache is enough."""
 
-import contextlib
+import logging
 import re
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from tokenlane import forks
+from huggingface_hub import constants
+
 from tokenlane.errors import LoadError
 from tokenlane.model import layout
-from tokenlane.model.files import Folder
+from tokenlane.model.downloads import DownloadError, Repository, store
+from tokenlane.model.files import Config, Folder
 from tokenlane.model.gguf.header import header_bytes
-from tokenlane.model.hub_cache import Snapshot, Unwritable, store
 from tokenlane.model.info import read_templates
 from tokenlane.model.kinds import refuse_unread_vocabulary
 from tokenlane.model.loaders import LOADERS, vocabulary_files
 from tokenlane.model.mistral_files import TEKKEN
 from tokenlane.model.weights import safetensors_header
-
-if TYPE_CHECKING:
-    from tokenlane.model.hub_client import Repository
 
 _ADDED_TOKENS = "added_tokens.json"
 _VIDEO_CONFIG = "video_preprocessor_config.json"
@@ -43,38 +41,85 @@ def fetch(repository: str, revision: str | None, *, inspecting: bool = False) ->
     revision = "main" if revision is None else revision
     if not isinstance(revision, str) or not _SAFE_PATH.fullmatch(revision):
         raise LoadError(f"The revision {revision!r} is no branch, tag or commit. Check it.")
-    with forks.held_off():
-        from huggingface_hub import constants
-
-        from tokenlane.model.hub_client import HubFailure, Repository
-
     name, file = match.groups()
     cache = Path(constants.HF_HUB_CACHE).expanduser() / f"models--{name.replace('/', '--')}"
-    old = Snapshot.of_revision(cache, revision)
+    old = _CachedCommit(cache, revision)
     cached = old.source(file, inspecting)
     unknown = old.unknown_configs() if cached and not file else []
     try:
         is_whole = cached is not None and not unknown
         remote = Repository(name, revision, cached=is_whole, usual=_usual_files(file))
-        new = Snapshot(cache, remote.commit)
-        wanted = _wanted(name, remote.names, file, inspecting)
-        new.record_absent(config for config in layout.CONFIGS if config not in remote.names)
-        for wanted_file in wanted:
-            if wanted_file == "tokenizer.json" and TEKKEN in remote.names:
+        new = _CachedCommit(cache, remote.commit)
+        for wanted in _wanted(name, remote.names, file, inspecting):
+            if wanted == "tokenizer.json" and TEKKEN in remote.names:
                 _download_tekken_if_needed(remote, new.folder)
-            _download(remote, wanted_file, new.folder.path)
-    except (HubFailure, Unwritable) as failure:
+            _download(remote, wanted, new.folder)
+    except DownloadError as failure:
         if cached is None:
             raise
         if unknown:
             accepted = constants.HF_HUB_OFFLINE or old.lacks_records()
             _report_unknown(name, unknown, failure, accepted)
         return cached
-    if revision != remote.commit:
-        with contextlib.suppress(Unwritable):
+    with suppress(DownloadError):  # A read-only cache that has the files is good enough.
+        new.record_absent(set(layout.CONFIGS) - remote.names)
+        if revision != remote.commit:
             store(cache / "refs" / revision, remote.commit.encode())
     header = new.folder.header_of(file) if file else None
     return header or new.folder.path
+
+
+class _CachedCommit:
+    """The files of a branch, a tag or a commit in the cache. Any of them may be missing."""
+
+    def __init__(self, repository: Path, revision: str) -> None:
+        commit = revision
+        with suppress(OSError, ValueError):
+            commit = (repository / "refs" / revision).read_text().strip()
+        self.folder = Folder(repository / "snapshots" / commit)
+        # An empty file in here says that the commit has no file of that name.
+        self._absent = Folder(repository / ".no_exist" / commit)
+
+    def source(self, file: str | None, inspecting: bool) -> Path | None:
+        """The file or folder to load, if its vocabulary is here."""
+        if file:
+            return self.folder.header_of(file)
+        names = self.folder.names()
+        has_vocabulary = layout.gguf_models(names) or vocabulary_files(names)
+        if has_vocabulary or (inspecting and "config.json" in names):
+            return self.folder.path
+        return None
+
+    def unknown_configs(self) -> list[str]:
+        """Files that matter to the model, and are neither here nor known to be absent."""
+        names = self.folder.names()
+        if not vocabulary_files([name for name in names if not layout.is_gguf(name)]):
+            return []  # A GGUF file needs no configs, and an inspection no tokenizer.
+        needed = ["tokenizer_config.json", "config.json", "generation_config.json"]
+        has_template = "chat_template" in self._config("tokenizer_config.json")
+        if not (has_template or "chat_template.json" in names):
+            needed.append("chat_template.jinja")
+        if "vision_config" in self._config("config.json") and "processor_config.json" not in names:
+            needed.append("preprocessor_config.json")
+        return [name for name in needed if name not in names and not self._absent.has(name)]
+
+    def lacks_records(self) -> bool:
+        """Whether it was filled by a program that records no absent files, such as 0.1.0.
+
+        The hub library does record them, and keeps its files as links into `blobs`.
+        """
+        blobs = self.folder.path.parents[1] / "blobs"
+        return not (self._absent.path.exists() or blobs.exists())
+
+    def record_absent(self, names: set[str]) -> None:
+        for name in names - self._absent.names():
+            store(self._absent.path / name, b"")
+
+    def _config(self, name: str) -> Config:
+        """Empty if the file is damaged, which the loader reports if it comes to use it."""
+        with suppress(LoadError):
+            return self.folder.json(name)
+        return {}
 
 
 def _report_unknown(name: str, unknown: list[str], failure: LoadError, accepted: bool) -> None:
@@ -82,8 +127,6 @@ def _report_unknown(name: str, unknown: list[str], failure: LoadError, accepted:
     gaps = f"The cached copy of {name} lacks {', '.join(unknown)}"
     if not accepted or "tokenizer_config.json" in unknown:
         raise LoadError(f"{gaps}, so its template or end ids could be wrong. {failure}") from None
-    import logging  # Only a hub load needs it, and the hub's own library has imported it.
-
     advice = "If the model has such files, load it once with the hub in reach."
     logging.getLogger("tokenlane").warning("%s. %s", gaps, advice)
 
@@ -120,19 +163,20 @@ def _wanted(repository: str, names: set[str], file: str | None, inspecting: bool
     return [name for name in wanted if name in names] + vocabulary
 
 
-def _download_tekken_if_needed(remote: "Repository", folder: Folder) -> None:
+def _download_tekken_if_needed(remote: Repository, folder: Folder) -> None:
     """Beside a tokenizer.json, it is read only to choose a template for a model that has none."""
     if not read_templates(folder, folder.json("tokenizer_config.json")):
-        _download(remote, TEKKEN, folder.path)
+        _download(remote, TEKKEN, folder)
 
 
-def _download(remote: "Repository", name: str, snapshot: Path) -> None:
-    if Folder(snapshot).header_of(name):
+def _download(remote: Repository, name: str, folder: Folder) -> None:
+    """Of a file with weights, only the metadata at its start is fetched."""
+    if folder.header_of(name):
         return
     read = partial(remote.read, name)
     if layout.is_gguf(name):
-        store(snapshot / (name + layout.HEADER), header_bytes(read, name))
+        store(folder.path / (name + layout.HEADER), header_bytes(read, name))
     elif name == layout.WEIGHTS:
-        store(snapshot / (name + layout.HEADER), safetensors_header(read, name))
+        store(folder.path / (name + layout.HEADER), safetensors_header(read, name))
     else:
-        store(snapshot / name, read())
+        remote.download(name)

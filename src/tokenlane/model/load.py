@@ -4,8 +4,9 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from tokenlane import forks
 from tokenlane.errors import LoadError
-from tokenlane.model import hub, layout, mistral_files
+from tokenlane.model import layout, mistral_files
 from tokenlane.model.added_tokens import apply_config
 from tokenlane.model.files import Config, Folder, open_ranges
 from tokenlane.model.gguf.header import MAGIC, read_metadata
@@ -51,6 +52,9 @@ def locate(
     if "\0" not in source and os.path.exists(os.path.expanduser(source)):
         path = Path(os.path.expanduser(source))
     else:
+        with forks.held_off():
+            from tokenlane.model import hub  # huggingface-hub is slow to import.
+
         path = hub.fetch(source, revision, inspecting=inspecting)
     if not path.is_dir():
         if layout.is_gguf(path.name) and layout.is_quantization(path.parent.name):

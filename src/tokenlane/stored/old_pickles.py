@@ -29,6 +29,8 @@ _GONE = (
     "constraints.refusals",
     "formats",
     "formats.format",
+    "model.hub_cache",
+    "model.hub_client",
     "service",
     "service.inspection",
     "tools.inspection",
