@@ -1,18 +1,15 @@
 import json
 import os
 import pty
-import subprocess
-import sys
 
 import pytest
 
+from tests.cli import command
 from tests.support import folder
 
 
-def run(command, model, *arguments, stdin=b"", **options):
-    line = [sys.executable, "-m", "tokenlane", command, folder(model), *arguments]
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
-    return subprocess.run(line, input=stdin, timeout=120, **options)
+def run(name, model, *arguments, stdin=b""):
+    return command.call(name, folder(model), *arguments, stdin=stdin)
 
 
 def test_encode_reads_an_argument_a_file_or_standard_input(tmp_path):
@@ -25,9 +22,8 @@ def test_encode_reads_an_argument_a_file_or_standard_input(tmp_path):
 @pytest.mark.parametrize("flags", [[], ["--json"]])
 def test_decode_undoes_encode(flags):
     text = "owl 🦉\r\n".encode()
-    assert (
-        run("decode", "gpt2", stdin=run("encode", "gpt2", *flags, stdin=text).stdout).stdout == text
-    )
+    ids = run("encode", "gpt2", *flags, stdin=text).stdout
+    assert command.run("decode", "gpt2", stdin=ids).stdout == text
 
 
 def test_render_takes_a_request_or_plain_text():
@@ -61,12 +57,13 @@ def test_a_json_file_gives_the_template_in_it(tmp_path):
     assert run("render", "gpt2", "Hi", "--chat-template", file).stdout == b"> Hi"
 
 
-def test_a_files_name_is_counted_as_text_with_a_hint(tmp_path):
+def test_a_files_name_is_counted_as_text_with_a_hint(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "a.jsonl").write_text("Hello world", encoding="utf-16")
-    done = run("count", "gpt2", "a.jsonl", cwd=tmp_path)
+    done = run("count", "gpt2", "a.jsonl")
     assert done.stdout == b"4\n"
     assert b"--file" in done.stderr
-    done = run("count", "gpt2", "--file", "a.jsonl", cwd=tmp_path)
+    done = run("count", "gpt2", "--file", "a.jsonl")
     assert done.stdout == b"2\n"
     assert b"--input" in done.stderr
 
@@ -74,7 +71,7 @@ def test_a_files_name_is_counted_as_text_with_a_hint(tmp_path):
 def test_a_terminal_gets_colours_and_no_escape_of_the_callers():
     ours, theirs = pty.openpty()
     environment = {k: v for k, v in os.environ.items() if k != "NO_COLOR"} | {"TERM": "xterm"}
-    run("encode", "gpt2", "Hello [red]\x1b[2J", stdout=theirs, env=environment)
+    command.run("encode", "gpt2", "Hello [red]\x1b[2J", stdout=theirs, env=environment)
     os.close(theirs)
     shown = os.read(ours, 4096)
     os.close(ours)

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.cli.test_tokens import run
+from tests.cli.command import run
 from tests.datasets.data_sets import encode, row
 from tests.support import folder, load
 from tokenlane import InvalidInput, Renderer

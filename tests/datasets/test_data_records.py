@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from tests.cli.test_tokens import run
+from tests.cli.command import run
 from tests.datasets.data_sets import as_lines, encode, row, run_job
 from tests.support import load
 from tokenlane import InvalidInput, Renderer

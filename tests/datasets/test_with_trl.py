@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from tests.cli.test_tokens import run
+from tests.cli.command import run
 from tests.datasets.data_sets import as_lines, read_lines
 from tests.support import HUB
 

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from tests.cli.test_tokens import run
+from tests.cli.command import run
 from tests.model.writers import tiny_folder
 from tests.pool.test_failures import BROKEN, break_workers
 from tests.support import folder, load, needs_transformers

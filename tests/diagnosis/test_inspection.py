@@ -8,7 +8,7 @@ from tests.makers import small_tekken
 from tests.model.writers import safetensors, tiny_folder, tiny_gguf, write_folder, write_gguf
 from tests.support import HUB, data, data_files, load
 from tokenlane import InvalidInput, LoadError, inspect_model
-from tokenlane.cli.inspect import inspect
+from tokenlane.cli.diagnose import inspect
 
 VLM = {"vision_config": {"depth": 2}, "video_token_id": 5, "image_token_id": 4}
 INDEX = "model.safetensors.index.json"

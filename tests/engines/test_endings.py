@@ -17,7 +17,7 @@ from tokenlane.api.completions.routes import text_completion
 from tokenlane.api.route import Call
 from tokenlane.engines.table import make_engine
 from tokenlane.generation.model import ServedModel
-from tokenlane.generation.settings import EngineSettings, Settings
+from tokenlane.generation.settings import Settings
 from tokenlane.server.relay import Relay
 
 THE, BLUE = 504, 4461
@@ -156,7 +156,7 @@ def test_a_reader_that_stalls_holds_the_engine_back_and_loses_nothing():
         renderer = Renderer(load("smollm2"))
         settings = Settings(
             model_names=(str(folder("smollm2")),),
-            engine=EngineSettings(kind="tests.engines.test_endings:Endless"),
+            engine_kind="tests.engines.test_endings:Endless",
             request_seconds=0.2,
         )
         async with ServedModel(renderer, TokenizerPool(renderer), settings) as model:

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tokenlane import Renderer, Tokenizer, TokenizerPool
-from tokenlane.pool import options
+from tokenlane.pool import keywords
 
 PROGRAM = """
 from openai.types.chat import (
@@ -58,10 +58,10 @@ def test_mypy_flags_the_wrong_calls_and_no_others(tmp_path):
 @pytest.mark.parametrize(
     ("declared", "function"),
     [
-        (options.PoolOptions, TokenizerPool),
-        (options.EncodeOptions, Tokenizer.encode),
-        (options.DecodeOptions, Tokenizer.decode),
-        (options.RenderOptions, Renderer.render),
+        (keywords.PoolOptions, TokenizerPool),
+        (keywords.EncodeOptions, Tokenizer.encode),
+        (keywords.DecodeOptions, Tokenizer.decode),
+        (keywords.RenderOptions, Renderer.render),
     ],
 )
 def test_the_declared_options_are_those_of_the_function(declared, function):

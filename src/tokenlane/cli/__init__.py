@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from tokenlane.cli import doctor, inspect, serve, serve_flags, tokens
+from tokenlane.cli import diagnose, serve, tokens
+from tokenlane.cli.flags import with_dataclass_flags
 from tokenlane.errors import TokenlaneError
 
 app = typer.Typer(
@@ -15,16 +16,16 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command(cls=serve_flags.CommandWithVariables)(serve.serve)
+app.command(cls=serve.CommandWithVariables)(with_dataclass_flags(serve.serve))
 for command in (
     tokens.encode,
     tokens.decode,
     tokens.count,
     tokens.render,
-    inspect.inspect,
-    doctor.doctor,
+    diagnose.inspect,
+    diagnose.doctor,
 ):
-    app.command()(command)
+    app.command()(with_dataclass_flags(command))
 
 
 def _print_version(wanted: bool) -> None:

@@ -14,15 +14,14 @@ from rich.table import Column, Table
 from typer import Option
 
 from tokenlane.chat.renderer import Renderer
-from tokenlane.cli.display import print_json, warn
-from tokenlane.cli.options import template_source
+from tokenlane.cli.terminal import print_json, template_source, warn
 from tokenlane.datasets import formats
 from tokenlane.datasets.inputs import find_files
 from tokenlane.datasets.job import BulkJob, Files
 from tokenlane.datasets.lengths import Totals
 from tokenlane.datasets.rows import Recipe
 from tokenlane.errors import InvalidInput
-from tokenlane.pool.options import PoolOptions
+from tokenlane.pool.keywords import PoolOptions
 from tokenlane.pool.pool import TokenizerPool
 from tokenlane.tokenizer.tokenizer import Tokenizer
 
@@ -38,11 +37,11 @@ Inputs = Annotated[
         "It can be repeated, and - is standard input.",
     ),
 ]
-Output = Annotated[
+OutputFlag = Annotated[
     Path | None,
     _flag("--output", help="Write here, not to standard output: JSON Lines, or a .parquet file."),
 ]
-Format = Annotated[
+FormatFlag = Annotated[
     formats.Format | None,
     _flag("--format", help="By default the input's suffix, or else its first line, decides."),
 ]

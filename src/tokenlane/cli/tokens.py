@@ -8,16 +8,15 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from tokenlane.chat.renderer import Renderer
-from tokenlane.cli import bulk, pool_flags
-from tokenlane.cli.display import print_coloured, print_exactly, print_json, warn
-from tokenlane.cli.options import (
-    AsJson,
-    ChatTemplate,
-    File,
-    Model,
-    Revision,
+from tokenlane.cli import bulk
+from tokenlane.cli.flags import AsJson, ChatTemplate, File, ModelArgument, PoolFlags, Revision
+from tokenlane.cli.terminal import (
+    print_coloured,
+    print_exactly,
+    print_json,
     read_input,
     template_source,
+    warn,
 )
 from tokenlane.datasets.chat_requests import render_request
 from tokenlane.datasets.formats import format_of
@@ -25,33 +24,30 @@ from tokenlane.datasets.rows import Recipe
 from tokenlane.errors import InvalidInput
 from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
 
-Text = Annotated[str | None, Argument(help="The text. Without it, standard input is read.")]
+TextArgument = Annotated[str | None, Argument(help="The text. Without it, standard input is read.")]
 Special = Annotated[bool, Option(help="Add the model's BOS and EOS.")]
 
 
 def encode(
-    model: Model,
-    text: Text = None,
+    model: ModelArgument,
+    text: TextArgument = None,
     file: File = None,
     add_special_tokens: Special = True,
     as_json: AsJson = False,
     revision: Revision = None,
     inputs: bulk.Inputs = None,
-    output: bulk.Output = None,
-    form: bulk.Format = None,
+    output: bulk.OutputFlag = None,
+    form: bulk.FormatFlag = None,
     field: bulk.Field = None,
     labels: bulk.Labels = False,
     last_turn_only: bulk.LastTurnOnly = False,
     bad_records: bulk.BadRecords = None,
     chat_template: ChatTemplate = None,
     add_generation_prompt: bulk.GenerationPrompt = True,
-    pool_type: pool_flags.PoolType = None,
-    pool_size: pool_flags.PoolSize = None,
-    extra_config: pool_flags.ExtraConfig = None,
-    ray_address: pool_flags.RayAddress = None,
+    pool_flags: PoolFlags = PoolFlags(),
 ) -> None:
     """Print the token ids of a text, or with --input those of each record of a data set."""
-    pool = pool_type, pool_size, extra_config, ray_address
+    pool = vars(pool_flags).values()
     if not inputs:
         switches = (labels or None, last_turn_only or None)
         _refuse_data_set_flags(output, form, field, bad_records, chat_template, *switches, *pool)
@@ -68,7 +64,7 @@ def encode(
     )
     bulk.check_flags(recipe, has_one_text=text is not None or file is not None)
     files = bulk.name_files(inputs, output, bad_records)
-    options = pool_flags.pool_options(*pool)
+    options = pool_flags.keywords()
     tokenizer = Tokenizer.load(model, revision=revision)
     totals = bulk.run_job(bulk.new_pool(tokenizer, chat_template, options), files, recipe)
     bulk.print_encoded(totals, core_of(tokenizer).info.context_length)
@@ -91,7 +87,7 @@ def _encode_one(tokenizer: Tokenizer, text: str, add_special_tokens: bool, as_js
 
 
 def decode(
-    model: Model,
+    model: ModelArgument,
     ids: Annotated[list[str] | None, Argument(help="Ids, or what `encode` printed.")] = None,
     file: File = None,
     skip_special_tokens: Annotated[bool, Option(help="Leave special tokens out.")] = False,
@@ -112,26 +108,23 @@ def decode(
 
 
 def count(
-    model: Model,
-    text: Text = None,
+    model: ModelArgument,
+    text: TextArgument = None,
     file: File = None,
     add_special_tokens: Special = True,
     as_json: AsJson = False,
     revision: Revision = None,
     inputs: bulk.Inputs = None,
-    form: bulk.Format = None,
+    form: bulk.FormatFlag = None,
     field: bulk.Field = None,
     bad_records: bulk.BadRecords = None,
     max_model_len: bulk.MaxModelLen = None,
     chat_template: ChatTemplate = None,
     add_generation_prompt: bulk.GenerationPrompt = True,
-    pool_type: pool_flags.PoolType = None,
-    pool_size: pool_flags.PoolSize = None,
-    extra_config: pool_flags.ExtraConfig = None,
-    ray_address: pool_flags.RayAddress = None,
+    pool_flags: PoolFlags = PoolFlags(),
 ) -> None:
     """Print how many tokens a text has, or with --input how long a data set's records are."""
-    pool = pool_type, pool_size, extra_config, ray_address
+    pool = vars(pool_flags).values()
     if not inputs:
         _refuse_data_set_flags(form, field, bad_records, max_model_len, chat_template, *pool)
         tokenizer = Tokenizer.load(model, revision=revision)
@@ -142,7 +135,7 @@ def count(
     recipe = Recipe(form, field, add_special_tokens, add_generation_prompt, makes="counts")
     bulk.check_flags(recipe, has_one_text=text is not None or file is not None)
     files = bulk.name_files(inputs, None, bad_records)
-    options = pool_flags.pool_options(*pool)
+    options = pool_flags.keywords()
     tokenizer = Tokenizer.load(model, revision=revision)
     totals = bulk.run_job(bulk.new_pool(tokenizer, chat_template, options), files, recipe)
     bulk.print_counts(totals, max_model_len or core_of(tokenizer).info.context_length, as_json)
@@ -157,7 +150,7 @@ def _count_one(tokenizer: Tokenizer, text: str, add_special_tokens: bool, as_jso
 
 
 def render(
-    model: Model,
+    model: ModelArgument,
     chat: Annotated[
         str | None,
         Argument(help="JSON messages, a JSON chat request, or the text of one user message."),

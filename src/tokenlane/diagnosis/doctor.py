@@ -13,9 +13,9 @@ from tokenlane.diagnosis.inspection import inspect_model
 from tokenlane.errors import TokenlaneError
 from tokenlane.model.load import locate
 from tokenlane.pool.jobs import encode
-from tokenlane.pool.options import PoolOptions
+from tokenlane.pool.keywords import PoolOptions
 from tokenlane.pool.pool import HEAVY, TokenizerPool, run
-from tokenlane.pool.remote import version_of
+from tokenlane.pool.remote_worker import version_of
 from tokenlane.pool.worker import describe
 from tokenlane.tokenizer.backends import choose_backend
 from tokenlane.tokenizer.tokenizer import Tokenizer, core_of

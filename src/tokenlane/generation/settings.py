@@ -1,16 +1,81 @@
 """What an operator decides for a server, and what a model's files set where they do not."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Annotated, Any, Literal, TypeVar
 
+import msgspec
+from msgspec import Meta, Struct
+
+from tokenlane.chat.messages.conversation import template_variables
+from tokenlane.errors import InvalidInput
 from tokenlane.model.added_tokens import listed_tokens
 from tokenlane.model.gguf.header import read_metadata
 from tokenlane.model.gguf.load import gguf_info
 from tokenlane.model.info import ModelInfo, read_info
 from tokenlane.model.load import holds_gguf, locate, tokenizer_config
 
-DEFAULT_REQUEST_SECONDS = 600.0
+T = TypeVar("T")
+
+# Other commands take these two flags as well.
+REVISION_HELP = "A branch, tag or commit of a hub repository."
+CHAT_TEMPLATE_HELP = "A Jinja or JSON file, Jinja source, or one of the model's by name."
+
+
+def flag(
+    default: Any,
+    *names: str,
+    panel: str | None = None,
+    read: Callable[[Any], Any] | None = None,
+    secret: bool = False,
+    **details: Any,
+) -> Any:
+    """A dataclass's field that is also a flag of the command line, which `cli/flags.py` makes.
+
+    The flag has the field's name, unless `names` gives others. `panel` is its heading in the help,
+    and `read` turns what was typed into the field's value. `details` go to Typer's `Option`. A
+    tuple's flag can be repeated, and a mapping's is typed as JSON.
+    """
+    details["rich_help_panel"] = panel
+    metadata = {"names": names, "read": read, "details": details}
+    return field(default=default, repr=not secret, metadata=metadata)
+
+
+_model = partial(flag, panel="Model")
+_trust = partial(flag, panel="Trust")
+_engine = partial(flag, panel="Engine")
+
+
+class _GenerationConfig(Struct, omit_defaults=True, forbid_unknown_fields=True):
+    temperature: Annotated[float, Meta(ge=0)] | None = None
+    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    top_k: Annotated[int, Meta(ge=-1)] | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Meta(gt=0)] | None = None
+    presence_penalty: Annotated[float, Meta(ge=-2, le=2)] | None = None
+    frequency_penalty: Annotated[float, Meta(ge=-2, le=2)] | None = None
+    max_new_tokens: Annotated[int, Meta(ge=1)] | None = None
+
+
+def _read_template_kwargs(text: str) -> dict[str, Any]:
+    given = read_json_flag(text, dict[str, Any], '{"enable_thinking": false}')
+    return template_variables(given, None, None)
+
+
+def _read_generation_config(text: str) -> Any:
+    return msgspec.to_builtins(read_json_flag(text, _GenerationConfig, '{"temperature": 0.6}'))
+
+
+def read_json_flag(text: str, kind: type[T], example: str) -> T:
+    try:
+        return msgspec.json.decode(text, type=kind)
+    except (ValueError, RecursionError) as error:
+        raise InvalidInput(f"It must be a JSON object such as '{example}' ({error}).") from None
+
+
+def _in_lower_case(hosts: Iterable[str]) -> tuple[str, ...]:
+    return tuple(host.lower() for host in hosts)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,25 +96,83 @@ class MediaHashes:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    # The first is the one that replies carry.
-    model_names: tuple[str, ...]
     # Where the model's files are, if that is not its first name.
     source: str | None = None
-    revision: str | None = None
-    max_model_len: int | None = None
-    trust_control_tokens: bool = False
-    trust_request_chat_template: bool = False
-    allowed_media_domains: tuple[str, ...] = ()
-    engine: EngineSettings | None = None
-    request_seconds: float = DEFAULT_REQUEST_SECONDS
-    # Template variables for every chat, which a request's own override.
-    template_kwargs: Mapping[str, Any] | None = None
-    # Sampling defaults that override the model's own.
-    generation_config: Mapping[str, Any] | None = None
-    # Whether to serve while the engine is not there yet, and not to exit.
-    waits_for_engine: bool = False
-    # With these, render reports an image by vLLM's hash, and not by its SHA-256.
-    media_hashes: MediaHashes | None = None
+    revision: str | None = flag(None, help=REVISION_HELP)
+    chat_template: str | None = flag(None, help=CHAT_TEMPLATE_HELP)
+
+    # The first is the one that replies carry.
+    model_names: tuple[str, ...] = _model(
+        (), "--served-model-name", help="The model's name in the API. Repeat it for aliases."
+    )
+    max_model_len: int | None = _model(
+        None, min=2, help="The context length, in place of the model's own."
+    )
+    reply_format: str | None = _model(
+        None, help="The format of reasoning and tool calls, if it is not detected."
+    )
+    template_kwargs: Mapping[str, Any] | None = _model(
+        None,
+        "--default-chat-template-kwargs",
+        read=_read_template_kwargs,
+        help="Template variables for every chat, as a JSON object.",
+    )
+    generation_config: Mapping[str, Any] | None = _model(
+        None,
+        "--override-generation-config",
+        read=_read_generation_config,
+        help="Sampling defaults in place of the model's own, as a JSON object.",
+    )
+    mm_hasher_algorithm: Literal["blake3", "sha256", "sha512"] | None = _model(
+        None, help="Render gives vLLM's hashes of images, made this way. vLLM's default is blake3."
+    )
+    mm_hasher_model: str | None = _model(
+        None, help="The model as vLLM was given it, if that is not as it is given here."
+    )
+    # The default holds about 70 chats of 150,000 tokens.
+    segment_cache_mib: int = _model(
+        256, min=0, help="The size of the segment cache; 0 turns it off."
+    )
+
+    trust_control_tokens: bool = _trust(False, help="Let messages spell control tokens.")
+    trust_request_chat_template: bool = _trust(False, help="Run templates that requests bring.")
+    allowed_media_domains: tuple[str, ...] = _trust(
+        (), read=_in_lower_case, help="A host to fetch images from. Repeat it for more."
+    )
+
+    engine_kind: str | None = _engine(
+        None,
+        "--engine",
+        help="What generates: local, vllm, sglang, llama.cpp, or your module:Class.",
+    )
+    engine_url: str | None = _engine(None, help="The address of a remote engine.")
+    engine_api_key: str | None = _engine(None, secret=True, help="The engine's bearer token.")
+    waits_for_engine: bool = _engine(
+        False, "--wait-for-engine", help="Serve while the engine is not there. See /ready."
+    )
+    request_seconds: float = _engine(
+        600.0,
+        "--request-timeout",
+        min=0.001,
+        help="The seconds after which a completion is cancelled.",
+    )
+    skip_tokenizer_init: bool = _engine(False, help="Load no tokenizer: take and give only ids.")
+
+    @property
+    def engine(self) -> EngineSettings | None:
+        if not self.engine_kind:
+            return None
+        return EngineSettings(
+            kind=self.engine_kind, url=self.engine_url, api_key=self.engine_api_key
+        )
+
+    @property
+    def media_hashes(self) -> MediaHashes | None:
+        """With these, render reports an image by vLLM's hash, and not by its SHA-256."""
+        if self.mm_hasher_algorithm is None and self.mm_hasher_model is None:
+            return None
+        model = self.mm_hasher_model or self.source or self.model_names[0]
+        return MediaHashes(algorithm=self.mm_hasher_algorithm or "blake3", model=model)
 
 
 # The sampling options that a model can set for itself.

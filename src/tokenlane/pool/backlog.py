@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Literal
 
-# A suspect was on a worker when that was lost. It runs alone, to show whether it was the cause.
-Lane = Literal["small", "large", "suspect"]
+# A job whose worker was lost is retried alone, to show whether it was the cause.
+Lane = Literal["small", "large", "retry"]
 LARGE_CHARS = 2**17
 _BATCH_JOBS = 64
 
@@ -27,14 +27,14 @@ class Job:
     @property
     def lane(self) -> Lane:
         if self.losses:
-            return "suspect"
+            return "retry"
         return "large" if self.is_large else "small"
 
 
 class Backlog:
     def __init__(self) -> None:
         # Dicts keep the order of arrival, and a cancelled job leaves one at no cost.
-        self._lanes: dict[Lane, dict[Job, None]] = {"small": {}, "large": {}, "suspect": {}}
+        self._lanes: dict[Lane, dict[Job, None]] = {"small": {}, "large": {}, "retry": {}}
 
     def add(self, job: Job) -> None:
         self._lanes[job.lane][job] = None

@@ -1,7 +1,7 @@
 """Child processes that end with their parent, and a channel to talk to each.
 
 They are spawned as plain subprocesses. `multiprocessing` would run the program's main module
-again in each, and leave a resource tracker behind.
+again in each, and leave a resource tracker behind. `tests/pool/test_children.py` has more.
 """
 
 import asyncio
@@ -25,7 +25,8 @@ _BUFFER_BYTES = 2**20
 _EXIT_SECONDS = 5
 _PR_SET_PDEATHSIG = 1
 
-Answer = Callable[[Any], Awaitable[Any]]
+# It gives the reply to a question.
+_Responder = Callable[[Any], Awaitable[Any]]
 
 
 class Hangup(Exception):
@@ -62,7 +63,7 @@ class Channel:
             del self._waiting[number]
         return pickle.loads(data)
 
-    async def listen(self, answer: Answer | None = None) -> None:
+    async def listen(self, answer: _Responder | None = None) -> None:
         """Returns when the other end is gone. Replies arrive only while this runs."""
         try:
             with suppress(asyncio.IncompleteReadError, OSError):
@@ -78,7 +79,7 @@ class Channel:
             if not reply.done():
                 reply.set_result(None)
 
-    def _take(self, number: int, data: bytes, answer: Answer | None) -> None:
+    def _take(self, number: int, data: bytes, answer: _Responder | None) -> None:
         if number > 0 and answer:
             task = asyncio.create_task(self._reply(number, data, answer))
             self._answering.add(task)
@@ -86,7 +87,7 @@ class Channel:
         elif (reply := self._waiting.get(-number)) and not reply.done():
             reply.set_result(data)
 
-    async def _reply(self, number: int, data: bytes, answer: Answer) -> None:
+    async def _reply(self, number: int, data: bytes, answer: _Responder) -> None:
         self._send(-number, await answer(pickle.loads(data)))
 
     def _send(self, number: int, value: object) -> None:

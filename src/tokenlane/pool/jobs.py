@@ -6,7 +6,7 @@ from contextlib import suppress
 from tokenlane.chat.masks.example import Example
 from tokenlane.chat.renderer import Renderer, chat_format_of, store_of
 from tokenlane.errors import InvalidInput, LoadError
-from tokenlane.pool.options import DecodeOptions, EncodeOptions, ExampleOptions, RenderOptions
+from tokenlane.pool.keywords import DecodeOptions, EncodeOptions, ExampleOptions, RenderOptions
 from tokenlane.prompt import Prompt
 from tokenlane.tokenizer.backends.fastokens import FIRST_NEED_CHARS
 from tokenlane.tokenizer.tokenizer import core_of

@@ -18,11 +18,17 @@ from tokenlane.errors import InvalidInput, PoolError
 from tokenlane.plain import plain_copy
 from tokenlane.pool import jobs
 from tokenlane.pool.backlog import LARGE_CHARS
-from tokenlane.pool.options import DecodeOptions, EncodeOptions, ExampleOptions, Kind, RenderOptions
+from tokenlane.pool.keywords import (
+    DecodeOptions,
+    EncodeOptions,
+    ExampleOptions,
+    PoolKind,
+    RenderOptions,
+)
 from tokenlane.pool.processes import ProcessWorker
 from tokenlane.pool.ray_actors import RayWorker, actor_class, check_actor_options
 from tokenlane.pool.ray_session import ray_session
-from tokenlane.pool.remote import Setup, pack, unpack
+from tokenlane.pool.remote_worker import Setup, pack, unpack
 from tokenlane.pool.scheduler import CLOSED, Limits, Scheduler
 from tokenlane.pool.threads import ThreadWorker
 from tokenlane.pool.worker import Worker
@@ -49,7 +55,7 @@ class TokenizerPool:
         self,
         source: Tokenizer | Renderer,
         *,
-        kind: Kind = "thread",
+        kind: PoolKind = "thread",
         size: int | None = None,
         max_queue: int = DEFAULT_MAX_QUEUE,
         start_timeout: float = DEFAULT_START_TIMEOUT,
@@ -267,7 +273,7 @@ def cores() -> int:
 
 
 def _check_kind(kind: str, ray_address: str | None, actor_options: object) -> None:
-    if kind not in get_args(Kind):
+    if kind not in get_args(PoolKind):
         raise InvalidInput(
             f'kind must be "thread", "process" or "ray", not {kind!r:.40}.', param="kind"
         )

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from tokenlane.pool.children import Channel, Hangup, how_it_ended, join_parent, kill, spawn
-from tokenlane.pool.remote import Host, RemoteWorker, check_versions, versions
+from tokenlane.pool.remote_worker import JobRunner, RemoteWorker, check_versions, versions
 from tokenlane.pool.threads import Threads
 from tokenlane.pool.worker import LANES, WorkerLost
 
@@ -52,7 +52,7 @@ class ProcessWorker(RemoteWorker):
 def main() -> None:
     """What the child process runs."""
     end = join_parent()
-    host = Host()
+    runner = JobRunner()
     threads = Threads(LANES)
     ours = versions()
 
@@ -60,7 +60,7 @@ def main() -> None:
         method, args = question
         if method == "versions":
             return ours
-        return await threads.submit(lambda: getattr(host, method)(*args))
+        return await threads.submit(lambda: getattr(runner, method)(*args))
 
     async def serve() -> None:
         await (await Channel.over(end)).listen(answer)

@@ -8,7 +8,7 @@ from typing import Any
 
 from tokenlane.errors import InvalidInput
 from tokenlane.pool.ray_session import Session
-from tokenlane.pool.remote import RemoteWorker, Reply, check_versions, versions
+from tokenlane.pool.remote_worker import BatchResult, RemoteWorker, check_versions, versions
 from tokenlane.pool.worker import LANES, WorkerLost, describe
 
 # The pool names, restarts and ends its own actors.
@@ -41,18 +41,18 @@ def actor_class() -> type:
             try:
                 import ray
 
-                from tokenlane.pool import remote
+                from tokenlane.pool import remote_worker
 
-                self.host = remote.Host()
-                return remote.versions() | {"Ray": ray.__version__}
+                self.runner = remote_worker.JobRunner()
+                return remote_worker.versions() | {"Ray": ray.__version__}
             except Exception as error:
                 return f"{type(error).__name__}: {error}"
 
         def load(self, setup: bytes) -> str | None:
-            return self.host.load(setup)
+            return self.runner.load(setup)
 
-        def run(self, batch: list[bytes]) -> "Reply":
-            return self.host.run(batch)
+        def run(self, batch: list[bytes]) -> "BatchResult":
+            return self.runner.run(batch)
 
     return TokenlaneWorker
 

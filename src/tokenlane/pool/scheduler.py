@@ -2,8 +2,8 @@
 
 - A worker runs one batch of small jobs and one large job at once, so neither waits for the other.
 - A batch is whatever is already queued. Nothing waits for a timer.
-- A worker that dies, or passes a deadline, is replaced. Its jobs become suspects, and each is
-  tried again alone on a worker, up to `ATTEMPTS` runs in all.
+- A worker that dies, or passes a deadline, is replaced. Each of its jobs is tried again, alone on
+  a worker, up to `ATTEMPTS` runs in all.
 - While there is no worker and none will start, calls fail at once with the cause.
 """
 
@@ -103,7 +103,7 @@ class Scheduler:
     def _dispatch(self) -> None:
         self._dispatch_is_due = False
         lane: Lane
-        for lane in ("suspect", "large", "small"):
+        for lane in ("retry", "large", "small"):
             free = self._free_for(lane) if self._backlog.has(lane) else []
             while free and (batch := self._backlog.take(lane, len(free))):
                 worker = free.pop(0)
@@ -114,14 +114,14 @@ class Scheduler:
         """The workers that can take a batch in this lane, the least busy first."""
         free = []
         for worker, busy in self.workers.items():
-            # A suspect shares its worker with no other job.
-            has_room = lane != "suspect" and "suspect" not in busy and lane not in busy
+            # A retry shares its worker with no other job.
+            has_room = lane != "retry" and "retry" not in busy and lane not in busy
             if (has_room or not busy) and not worker.lost.done():
                 free.append(worker)
         return sorted(free, key=lambda worker: len(self.workers[worker]))
 
     async def _run_batch(self, worker: Worker, lane: Lane, batch: list[Job]) -> None:
-        if lane == "suspect":
+        if lane == "retry":
             # Workers often die together. One that is dead already must not count against the job.
             if await self._call(worker, []) is None:
                 return

@@ -1,16 +1,10 @@
-"""The server's log, on standard error."""
+"""The log of requests, on standard error."""
 
-import logging
 import sys
 from datetime import UTC, datetime
 
 from tokenlane.api.json_parts import encode
 from tokenlane.api.route import Call
-
-
-def configure_logging(level: str) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("tokenlane").setLevel(level.upper())
 
 
 def log_request(call: Call, path: str, status: int, seconds: float) -> None:

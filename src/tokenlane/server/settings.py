@@ -1,26 +1,56 @@
 """What an operator decides about HTTP."""
 
-from dataclasses import dataclass, field
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
 
-DEFAULT_MAX_BODY_BYTES = 32 * 2**20
-DEFAULT_SHUTDOWN_SECONDS = 30.0
-# A request is lost if the server closes a connection as the client reuses it. So the client must
-# give it up first: httpx and openai do after 5 seconds, load balancers often after 60, Go after 90.
-DEFAULT_KEEP_ALIVE_SECONDS = 120
+from tokenlane.generation.settings import flag
+
+_http = partial(flag, panel="HTTP")
+_trust = partial(flag, panel="Trust")
+
+
+def _read_root_path(path: str) -> str:
+    return f"/{path.strip('/')}".rstrip("/")
+
+
+def _read_api_keys(keys: Iterable[str]) -> tuple[str, ...]:
+    """The variable holds one key, which may have spaces in it."""
+    return tuple(filter(None, keys or [os.environ.get("TOKENLANE_API_KEY", "")]))
 
 
 @dataclass(frozen=True, kw_only=True)
 class HttpSettings:
-    host: str = "127.0.0.1"
-    port: int = 8000
-    # A request needs one of these, if there are any.
-    api_keys: tuple[str, ...] = field(default=(), repr=False)
-    max_body_bytes: int = DEFAULT_MAX_BODY_BYTES
-    keep_alive_seconds: int = DEFAULT_KEEP_ALIVE_SECONDS
-    shutdown_seconds: float = DEFAULT_SHUTDOWN_SECONDS
-    # The origins whose pages may call the server from a browser.
-    allowed_origins: tuple[str, ...] = ()
-    # The path under which a proxy offers the server, such as "/llm".
-    root_path: str = ""
-    log_level: str = "warning"
-    logs_requests: bool = False
+    host: str = _http("127.0.0.1", help="The address to listen on.")
+    port: int = _http(8000, min=0, max=65535, help="0 picks a free one.")
+    api_server_count: int = _http(1, min=1, help="Server processes that share the port.")
+    max_body_bytes: int = _http(32 * 2**20, min=1, help="Larger requests get a 413.")
+    # A request is lost if the server closes a connection as the client reuses it. So the client
+    # must give it up first: httpx does after 5 seconds, load balancers often after 60, Go after 90.
+    keep_alive_timeout: int = _http(
+        120, min=1, help="The seconds that an idle connection stays open. Outlast your clients."
+    )
+    shutdown_timeout: float = _http(
+        30.0, min=0, help="The seconds that replies may go on after SIGTERM or SIGINT."
+    )
+    root_path: str = _http(
+        "", read=_read_root_path, help="The path under which a proxy offers the server."
+    )
+    log_level: Literal["debug", "info", "warning", "error", "critical"] = _http(
+        "warning", case_sensitive=False, help="The least that is logged."
+    )
+    logs_requests: bool = _http(
+        False, "--log-requests", help="Log a line of JSON for each request, with no user text."
+    )
+    api_keys: tuple[str, ...] = _trust(
+        (),
+        "--api-key",
+        read=_read_api_keys,
+        secret=True,
+        help="Require this key, or else TOKENLANE_API_KEY. Repeat it to allow several.",
+    )
+    allowed_origins: tuple[str, ...] = _trust(
+        (), help="An origin whose pages may call the server, or * for any. Repeat it for more."
+    )

@@ -1,4 +1,8 @@
-"""Several server processes on one port, whose parent replaces them and sums their metrics."""
+"""Several server processes on one port, whose parent replaces them and sums their metrics.
+
+uvicorn's own supervisor lacks what `tests/pool/test_children.py` shows, and has no channel by which
+to sum metrics or to report why a process cannot start.
+"""
 
 import asyncio
 import logging
@@ -18,7 +22,7 @@ from tokenlane.generation.model import ServedModel
 from tokenlane.generation.settings import Settings
 from tokenlane.pool.children import Channel, Hangup, how_it_ended, join_parent, kill, spawn
 from tokenlane.pool.pool import TokenizerPool, one_cluster_for_copies
-from tokenlane.server import run
+from tokenlane.server import uvicorn_server
 from tokenlane.server.metrics import gauge, summed
 from tokenlane.server.settings import HttpSettings
 
@@ -31,7 +35,7 @@ _CLOSE_SECONDS = 30
 _log = logging.getLogger("tokenlane")
 
 
-class Setup(NamedTuple):
+class ServerParts(NamedTuple):
     """All that a server needs. It pickles whole, so no process reads the model's files again."""
 
     renderer: Renderer | None
@@ -43,28 +47,29 @@ class Setup(NamedTuple):
         return ServedModel(self.renderer, self.pool, self.settings)
 
 
-def serve(setup: Setup, count: int, announce: Callable[[str], None]) -> None:
-    """As `run.serve`, in `count` processes."""
+def serve(parts: ServerParts, announce: Callable[[str], None]) -> None:
+    """As `uvicorn_server.serve`, in as many processes as the settings ask for."""
+    count = parts.http.api_server_count
     if count == 1:
-        run.serve(setup.model(), setup.http, announce)
+        uvicorn_server.serve(parts.model(), parts.http, announce)
         return
 
     async def supervise(listener: socket.socket) -> None:
-        async with one_cluster_for_copies(setup.pool) if setup.pool else nullcontext():
-            await _Supervisor(setup, listener).run(count, announce)
+        async with one_cluster_for_copies(parts.pool) if parts.pool else nullcontext():
+            await _Supervisor(parts, listener).run(count, announce)
 
-    with run.bind(setup.http) as listener:
+    with uvicorn_server.bind(parts.http) as listener:
         asyncio.run(supervise(listener))
 
 
 class _Supervisor:
-    def __init__(self, setup: Setup, listener: socket.socket) -> None:
+    def __init__(self, parts: ServerParts, listener: socket.socket) -> None:
         self._listener = listener
-        self._url = run.url_of(setup.http, listener)
-        self._shutdown_seconds = setup.http.shutdown_seconds
-        self._orders = pickle.dumps((setup, listener.fileno()))
+        self._url = uvicorn_server.url_of(parts.http, listener)
+        self._shutdown_seconds = parts.http.shutdown_timeout
+        self._first_message = pickle.dumps((parts, listener.fileno()))
         # Those that serve, with the metrics that each last gave.
-        self._members: dict[Channel, list[Metric]] = {}
+        self._children: dict[Channel, list[Metric]] = {}
         # The counters of those that are gone, so that no sum goes down.
         self._past: list[Metric] = []
         self._started = 0
@@ -78,7 +83,7 @@ class _Supervisor:
         stopped = asyncio.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stopped.set)
-        tasks = [asyncio.create_task(self._keep(on_ready, count)) for _ in range(count)]
+        tasks = [asyncio.create_task(self._keep_running(on_ready, count)) for _ in range(count)]
         waiting = asyncio.create_task(stopped.wait())
         done, _ = await asyncio.wait([waiting, *tasks], return_when=asyncio.FIRST_COMPLETED)
         self._listener.close()
@@ -88,18 +93,19 @@ class _Supervisor:
         if waiting not in done:
             done.pop().result()
 
-    async def _keep(self, on_ready: Callable[[], None], count: int) -> None:
+    async def _keep_running(self, on_ready: Callable[[], None], count: int) -> None:
         """Keeps one process running. A failure to start is fatal, unless others are serving."""
         while True:
             try:
-                _log.warning("A server process %s, and is replaced.", await self._one(on_ready))
+                ending = await self._run_child(on_ready)
+                _log.warning("A server process %s, and is replaced.", ending)
             except TokenlaneError as error:
-                if self._started < count or not self._members:
+                if self._started < count or not self._children:
                     raise
                 _log.warning("%s", error)
                 await asyncio.sleep(_PAUSE_SECONDS)
 
-    async def _one(self, on_ready: Callable[[], None]) -> str:
+    async def _run_child(self, on_ready: Callable[[], None]) -> str:
         """The life of one process. The result says how it ended."""
         try:
             process, end = spawn(main, share=(self._listener.fileno(),))
@@ -113,17 +119,17 @@ class _Supervisor:
         listening = asyncio.create_task(channel.listen(scrape))
         try:
             try:
-                failure = await asyncio.wait_for(channel.ask(self._orders), _START_SECONDS)
+                failure = await asyncio.wait_for(channel.ask(self._first_message), _START_SECONDS)
             except (Hangup, TimeoutError):
                 failure = f"A server process {await how_it_ended(process)} while it started."
             if failure:
                 raise TokenlaneError(failure)
-            self._members[channel] = []
+            self._children[channel] = []
             on_ready()
             await asyncio.shield(listening)
             return await how_it_ended(process)
         finally:
-            last = self._members.pop(channel, [])
+            last = self._children.pop(channel, [])
             self._past = summed([self._past, [m for m in last if m.type != "gauge"]])
             process.terminate()
             try:
@@ -133,39 +139,39 @@ class _Supervisor:
                 channel.close()
 
     async def _scrape(self, asker: Channel) -> list[Metric]:
-        async def refresh(member: Channel) -> None:
-            with suppress(Hangup, TimeoutError):  # Its last metrics stand in.
-                fresh = await asyncio.wait_for(member.ask(member is asker), _SCRAPE_SECONDS)
-                if member in self._members:
-                    self._members[member] = fresh
+        async def refresh(child: Channel) -> None:
+            with suppress(Hangup, TimeoutError):  # Its last metrics are used.
+                fresh = await asyncio.wait_for(child.ask(child is asker), _SCRAPE_SECONDS)
+                if child in self._children:
+                    self._children[child] = fresh
 
-        await asyncio.gather(*map(refresh, self._members))
-        servers = gauge("api_servers", "Server processes that are serving.", len(self._members))
-        return summed([*self._members.values(), self._past, [servers]])
+        await asyncio.gather(*map(refresh, self._children))
+        servers = gauge("api_servers", "Server processes that are serving.", len(self._children))
+        return summed([*self._children.values(), self._past, [servers]])
 
 
 def main() -> None:
-    """A member. Its parent's first question is the orders, and all later ones ask for metrics."""
+    """What a child runs. The parent first sends what to serve, and then only asks for metrics."""
     end = join_parent()
-    with asyncio.Runner(loop_factory=run.loop_factory()) as runner:
-        sys.exit(runner.run(_member(end)))
+    with asyncio.Runner(loop_factory=uvicorn_server.loop_factory()) as runner:
+        sys.exit(runner.run(_serve_as_child(end)))
 
 
-async def _member(end: socket.socket) -> int:
+async def _serve_as_child(end: socket.socket) -> int:
     channel, loop = await Channel.over(end), asyncio.get_running_loop()
-    orders: asyncio.Future[bytes] = loop.create_future()
+    first_message: asyncio.Future[bytes] = loop.create_future()
     failure: asyncio.Future[str | None] = loop.create_future()
 
     async def answer(question: bytes | bool) -> object:
         if isinstance(question, bool):
             return server.metrics.own(is_scraped=question)
-        orders.set_result(question)
+        first_message.set_result(question)
         return await failure
 
     listening = asyncio.create_task(channel.listen(answer))
     try:
-        setup, descriptor = pickle.loads(await orders)
-        server = run.Server(setup.model(), setup.http)
+        parts, descriptor = pickle.loads(await first_message)
+        server = uvicorn_server.Server(parts.model(), parts.http)
         server.metrics.of_all = lambda: channel.ask(None)
         with socket.socket(fileno=descriptor) as listener:
             listener.set_inheritable(False)

@@ -1,24 +1,29 @@
-"""Arguments and options that several commands take, and reading what they name."""
+"""Text in and out: reading what a command names, and printing for a pipe or a terminal."""
 
+import json
 import os
+import sys
+from collections.abc import Sequence
+from itertools import cycle
 from pathlib import Path
-from typing import Annotated
 
-from typer import Argument, Option
+from rich.console import Console
+from rich.text import Text
 
-from tokenlane.cli.display import warn
+from tokenlane.chat.renderer import Renderer, control_ids
 from tokenlane.datasets.inputs import encoding_of, standard_input
 from tokenlane.errors import InvalidInput
 from tokenlane.model.files import Folder, read_text
 from tokenlane.model.info import templates_by_name
+from tokenlane.reply.detokenizer import TextDecoder
+from tokenlane.tokenizer.tokenizer import core_of
 
-Model = Annotated[str, Argument(help="A hub id, a folder, a tokenizer's file or a GGUF file.")]
-Revision = Annotated[str | None, Option(help="A branch, tag or commit of a hub repository.")]
-File = Annotated[Path | None, Option("--file", "-f", help="Read this file, not standard input.")]
-AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
-ChatTemplate = Annotated[
-    str | None, Option(help="A Jinja or JSON file, Jinja source, or one of the model's by name.")
-]
+_COLOURS = [f"black on {colour}" for colour in ("#b5d8f7", "#c4ebb4", "#fbe3a1", "#f6c1d4")]
+_CONTROL = "bold white on #6b3fa0"
+# A caller's text must not drive the terminal, so control characters show as their escapes.
+_ESCAPES = {
+    code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if code not in (9, 10)
+}
 
 
 def template_source(chat_template: str | None) -> str | None:
@@ -52,3 +57,26 @@ def read_input(given: str | None, file: Path | None) -> str:
             f"{file or 'Standard input'} is not UTF-8 (byte {error.start}). Convert it to UTF-8.",
             param="file",
         ) from error
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value))
+
+
+def warn(message: str) -> None:
+    print(f"tokenlane: warning: {message}", file=sys.stderr)
+
+
+def print_exactly(text: str) -> None:
+    sys.stdout.buffer.write(text.encode())
+
+
+def print_coloured(renderer: Renderer, ids: Sequence[int]) -> None:
+    core = core_of(renderer.tokenizer)
+    control = control_ids(renderer)
+    coloured = Text()
+    decoder = TextDecoder(core, (), False)
+    for token_id, colour in zip(ids, cycle(_COLOURS), strict=False):
+        text = decoder.push(token_id).translate(_ESCAPES).replace("\n", "↵\n")
+        coloured.append(text, _CONTROL if token_id in control else colour)
+    Console(soft_wrap=True).print(coloured.append(decoder.flush()))

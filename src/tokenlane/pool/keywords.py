@@ -5,13 +5,13 @@ from typing import Literal, TypedDict
 
 from tokenlane.tokenizer.tokenizer import Side
 
-Kind = Literal["thread", "process", "ray"]
+PoolKind = Literal["thread", "process", "ray"]
 
 
 class PoolOptions(TypedDict, total=False):
     """The keywords of `TokenizerPool`."""
 
-    kind: Kind
+    kind: PoolKind
     size: int | None
     max_queue: int
     start_timeout: float

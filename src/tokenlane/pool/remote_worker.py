@@ -12,7 +12,7 @@ from tokenlane.pool.worker import Outcome, Worker, WorkerLost, attempt, describe
 from tokenlane.tokenizer.backends import has_tokenizers_1
 
 # A worker's reply to a batch: its serial number, the worker's cache counts, and pickled outcomes.
-Reply = tuple[int, dict[str, int], list[bytes]]
+BatchResult = tuple[int, dict[str, int], list[bytes]]
 
 
 class Setup(NamedTuple):
@@ -66,7 +66,7 @@ def unpack(sent: bytes) -> Outcome:
         return Outcome(None, PoolError(f"A worker's answer cannot be read ({describe(error)})."))
 
 
-class Host:
+class JobRunner:
     """The end that lives in the worker. Several threads call it at once."""
 
     def __init__(self) -> None:
@@ -77,7 +77,7 @@ class Host:
         error = attempt(self._load, setup).error
         return None if error is None else describe(error)
 
-    def run(self, batch: list[bytes]) -> Reply:
+    def run(self, batch: list[bytes]) -> BatchResult:
         outcomes = list(map(self._run_one, batch))
         return next(self._replies), self._setup.report(self._setup.state), outcomes
 
@@ -109,14 +109,14 @@ class RemoteWorker(Worker):
 
     @abstractmethod
     async def ask(self, method: str, *args: object) -> Any:
-        """Call a method of the worker's `Host`."""
+        """Call a method of the worker's `JobRunner`."""
 
     async def load(self) -> None:
         if cause := await self.ask("load", self._setup):
             raise WorkerLost(f"cannot load the tokenizer ({cause}).")
 
     async def call(self, batch: list[bytes]) -> list[bytes]:
-        reply: Reply = await self.ask("run", batch)
+        reply: BatchResult = await self.ask("run", batch)
         number, counts, outcomes = reply
         if number > self._newest:  # A late reply must not replace newer counts.
             self._newest = number

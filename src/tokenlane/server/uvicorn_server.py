@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import gc
+import logging
 import signal
 import socket
 from collections.abc import Callable, Iterator
@@ -17,11 +18,10 @@ from tokenlane.errors import TokenlaneError
 from tokenlane.generation.model import ServedModel
 from tokenlane.server.app import App
 from tokenlane.server.connection import Connection
-from tokenlane.server.logs import configure_logging
 from tokenlane.server.settings import HttpSettings
 
 # After the shutdown timeout, clients have this long to read their errors.
-LAST_WORDS_SECONDS = 5
+_READ_ERRORS_SECONDS = 5
 
 
 def serve(model: ServedModel, http: HttpSettings, announce: Callable[[str], None]) -> None:
@@ -33,7 +33,8 @@ def serve(model: ServedModel, http: HttpSettings, announce: Callable[[str], None
 
 class Server(uvicorn.Server):
     def __init__(self, model: ServedModel, http: HttpSettings) -> None:
-        configure_logging(http.log_level)
+        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+        logging.getLogger("tokenlane").setLevel(http.log_level.upper())
         app = App(model, http)
         self._model = model
         self._http = http
@@ -47,8 +48,8 @@ class Server(uvicorn.Server):
             access_log=False,
             proxy_headers=False,
             server_header=False,
-            timeout_keep_alive=http.keep_alive_seconds,
-            timeout_graceful_shutdown=int(http.shutdown_seconds) + LAST_WORDS_SECONDS,
+            timeout_keep_alive=http.keep_alive_timeout,
+            timeout_graceful_shutdown=int(http.shutdown_timeout) + _READ_ERRORS_SECONDS,
         )
         super().__init__(config)
 
@@ -62,7 +63,7 @@ class Server(uvicorn.Server):
                 await self.serve([listener])
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._model.deadlines.shut_down_in(self._http.shutdown_seconds)
+        self._model.deadlines.shut_down_in(self._http.shutdown_timeout)
         await super().shutdown(sockets)
 
     @contextmanager
