@@ -111,9 +111,9 @@ def test_only_a_line_feed_ends_a_line(tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-def test_utf_16_without_a_byte_order_mark_is_refused(encoding, tmp_path):
-    with pytest.raises(InvalidInput, match="Convert the file to UTF-8"):
-        encode(tmp_path / "in.txt", "Hello\n".encode(encoding))
+def test_utf_16_needs_no_byte_order_mark_if_it_starts_with_ascii(encoding, tmp_path):
+    rows = encode(tmp_path / "in.txt", "Hello 🦉\n".encode(encoding))
+    assert rows == [row(load("smollm2").encode("Hello 🦉"))]
 
 
 def test_a_file_behind_dev_stdout_is_appended_to(tmp_path):

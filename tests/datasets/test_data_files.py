@@ -7,6 +7,7 @@ import io
 import json
 import lzma
 import sys
+import tarfile
 import tracemalloc
 
 import pyarrow as pa
@@ -195,6 +196,9 @@ def test_the_one_text_column_is_used_and_two_need_a_choice(tmp_path, name):
         ("in.json", "[" * 2000, "nested over 256 deep"),
         ("in.parquet", "text\na\n", "not a valid Parquet file"),
         ("in.jsonl", as_parquet(RECORDS), "It is a Parquet file"),
+        # These two are valid UTF-8, so only their first bytes show that they are not the data.
+        ("in.txt", "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        ("in.tar", tarfile.TarInfo("a").tobuf(), "tar archive"),
         ("in.xlsx", b"PK\3\4\x14\0", "workbook"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.text import Text
 
 from tokenlane.chat.renderer import Renderer, control_ids
-from tokenlane.datasets.inputs import encoding_of, standard_input
+from tokenlane.datasets.inputs import standard_input
 from tokenlane.errors import InvalidInput
 from tokenlane.model.files import Folder, read_text
 from tokenlane.model.info import templates_by_name
@@ -49,12 +49,13 @@ def read_input(given: str | None, file: Path | None) -> str:
         return given
     try:
         data = file.read_bytes() if file else standard_input().read()
-        return data.decode(encoding_of(data))
+        return data.decode(json.detect_encoding(data))
     except OSError as error:
         raise InvalidInput(f"Cannot read {file}: {error.strerror}.", param="file") from error
     except UnicodeDecodeError as error:
         raise InvalidInput(
-            f"{file or 'Standard input'} is not UTF-8 (byte {error.start}). Convert it to UTF-8.",
+            f"{file or 'Standard input'} is not {error.encoding.upper()} (byte {error.start}). "
+            "Convert it to UTF-8.",
             param="file",
         ) from error
 

@@ -4,6 +4,7 @@ import bz2
 import gzip
 import importlib
 import lzma
+import re
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, cast
 
@@ -21,6 +22,18 @@ _FORMATS: dict[str, Format] = {
     ".pq": "parquet",
 }
 _COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+# How files begin that are no text, and what to say of each.
+_SIGNATURES = {
+    rb"\x1f\x8b": "It is compressed with gzip. Unpack it, or end its name in .gz.",
+    rb"BZh\d1AY&SY": "It is compressed with bzip2. Unpack it, or end its name in .bz2.",
+    rb"\xfd7zXZ": "It is compressed with xz. Unpack it, or end its name in .xz.",
+    rb"\x28\xb5\x2f\xfd": "It is compressed with Zstandard. Unpack it, or end its name in .zst.",
+    rb"PAR1\x15": "It is a Parquet file. Pass --format parquet.",
+    rb"PK\x03\x04|\xd0\xcf\x11\xe0": "It is an archive or a workbook. Unpack it, or export CSV.",
+    rb"(?s).{257}ustar[\0 ][0 ][0\0]": "It is a tar archive. Unpack it.",
+    rb"ARROW1\0|\xff\xff\xff\xff": "It is an Arrow file. Save it as Parquet.",
+    rb"version https://git-lfs": "It is a Git LFS pointer. Fetch the data with git lfs pull.",
+}
 
 
 def format_of(path: Path | None) -> Format | None:
@@ -34,6 +47,13 @@ def format_of(path: Path | None) -> Format | None:
 
 def is_compressed(path: Path) -> bool:
     return path.suffix.lower() in _COMPRESSIONS
+
+
+def refuse_binary(start: bytes) -> None:
+    """Some of these files are valid text too, and would be encoded as if they were the data."""
+    for signature, cause in _SIGNATURES.items():
+        if re.match(signature, start):
+            raise InvalidInput(cause, param="input")
 
 
 def through_compression(file: BinaryIO, path: Path | None, mode: Literal["rb", "wb"]) -> BinaryIO:

@@ -2,7 +2,6 @@
 
 import glob
 import io
-import json
 import os
 import select
 import sys
@@ -91,9 +90,3 @@ def standard_input() -> BinaryIO:
     if sys.stdin is None:
         raise InvalidInput("Standard input is closed. Name a file.", param="input")
     return sys.stdin.buffer
-
-
-def encoding_of(start: bytes) -> str:
-    """UTF-8, unless a byte order mark says otherwise, as in the files that PowerShell writes."""
-    encoding = json.detect_encoding(start)
-    return encoding if encoding in ("utf-16", "utf-32") else "utf-8-sig"

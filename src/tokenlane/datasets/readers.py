@@ -11,8 +11,14 @@ from typing import Any, BinaryIO, TextIO, cast
 
 from tokenlane.datasets import blocks, tables
 from tokenlane.datasets.blocks import MAX_RECORD_CHARS, Block, in_blocks
-from tokenlane.datasets.formats import Format, data_library, format_of, through_compression
-from tokenlane.datasets.inputs import InputFile, encoding_of
+from tokenlane.datasets.formats import (
+    Format,
+    data_library,
+    format_of,
+    refuse_binary,
+    through_compression,
+)
+from tokenlane.datasets.inputs import InputFile
 from tokenlane.errors import InvalidInput
 
 # So much of the first line is read to tell the format.
@@ -20,19 +26,6 @@ _HEAD_CHARS = 2**20
 _MAX_JSON_DEPTH = 256
 _JSON_START = re.compile(r'\s*(\[\s*\{|\{\s*"|\[\s*$)')
 _LIST_OF_OBJECTS = re.compile(r"\s*\[\s*(?=\{)")
-# How files begin that are no text, and what to say of each.
-_SIGNATURES = {
-    rb"\x1f\x8b": "It is compressed with gzip. Unpack it, or end its name in .gz.",
-    rb"BZh\d1AY&SY": "It is compressed with bzip2. Unpack it, or end its name in .bz2.",
-    rb"\xfd7zXZ": "It is compressed with xz. Unpack it, or end its name in .xz.",
-    rb"\x28\xb5\x2f\xfd": "It is compressed with Zstandard. Unpack it, or end its name in .zst.",
-    rb"PAR1\x15": "It is a Parquet file. Pass --format parquet.",
-    rb"PK\x03\x04|\xd0\xcf\x11\xe0": "It is an archive or a workbook. Unpack it, or export CSV.",
-    rb"(?s).{257}ustar[\0 ][0 ][0\0]": "It is a tar archive. Unpack it.",
-    rb"ARROW1\0|\xff\xff\xff\xff": "It is an Arrow file. Save it as Parquet.",
-    rb"version https://git-lfs": "It is a Git LFS pointer. Fetch the data with git lfs pull.",
-    rb"\0?[^\0]\0[^\0]\0": "It looks like UTF-16. Convert the file to UTF-8.",
-}
 
 
 def read_blocks(
@@ -61,12 +54,8 @@ def _as_text(stream: BinaryIO, newline: str) -> TextIO:
     """Bytes that are not UTF-8 come through as surrogates, so that their record can be named."""
     buffered = stream if isinstance(stream, io.BufferedReader) else io.BufferedReader(stream)  # type: ignore[type-var]
     start = buffered.peek(512)
-    encoding = encoding_of(start)
-    if encoding == "utf-8-sig":
-        for signature, cause in _SIGNATURES.items():
-            if re.match(signature, start):
-                raise InvalidInput(cause, param="input")
-    return io.TextIOWrapper(buffered, encoding, "surrogateescape", newline)
+    refuse_binary(start)
+    return io.TextIOWrapper(buffered, json.detect_encoding(start), "surrogateescape", newline)
 
 
 def _text_blocks(

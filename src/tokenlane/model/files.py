@@ -1,5 +1,6 @@
 """Reading the small files in a model's folder."""
 
+import io
 import json
 import os
 from collections.abc import Callable, Iterator
@@ -17,7 +18,6 @@ Config = dict[str, Any]
 ReadAt = Callable[[int, int], bytes]
 
 MAX_FILE_BYTES = 256 * 2**20
-_BOM = b"\xef\xbb\xbf"
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
@@ -50,7 +50,6 @@ def refuse_lfs_pointer(data: bytes, origin: str) -> None:
 
 
 def read_bytes(path: Path) -> bytes:
-    """A whole file, without its byte order mark."""
     with open_ranges(path) as read:
         if read(MAX_FILE_BYTES, 1):
             raise LoadError(
@@ -59,29 +58,18 @@ def read_bytes(path: Path) -> bytes:
             )
         data = read(0, MAX_FILE_BYTES)
     refuse_lfs_pointer(data, str(path))
-    return data.removeprefix(_BOM)
-
-
-def read_json(path: Path) -> bytes:
-    """A whole JSON file as UTF-8. PowerShell saves UTF-16, which JSON allows."""
-    data = read_bytes(path)
-    encoding = json.detect_encoding(data)
-    try:
-        return data if encoding == "utf-8" else data.decode(encoding).encode()
-    except UnicodeDecodeError as error:
-        raise LoadError(f"{path} is neither UTF-8 nor {encoding}. Save it as UTF-8.") from error
+    return data
 
 
 def read_text(path: Path) -> str:
-    """A whole UTF-8 file, with Unix line ends."""
+    """A whole text file, with Unix line ends. PowerShell saves such files as UTF-16."""
+    data = read_bytes(path)
     try:
-        return read_bytes(path).decode().replace("\r\n", "\n").replace("\r", "\n")
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
-        raise _not_utf_8(path, error) from error
-
-
-def _not_utf_8(path: Path, error: UnicodeDecodeError) -> LoadError:
-    return LoadError(f"{path} is not UTF-8 (byte {error.start}). Save it as UTF-8.")
+        raise LoadError(
+            f"{path} is not {error.encoding.upper()} (byte {error.start}). Save it as UTF-8."
+        ) from error
 
 
 @dataclass(frozen=True)
@@ -120,9 +108,7 @@ class Folder:
         path = self.path / name
         try:
             # Configs that Python wrote can hold Infinity and NaN, which msgspec would refuse.
-            value = json.loads(read_json(path))
-        except UnicodeDecodeError as error:
-            raise _not_utf_8(path, error) from error
+            value = json.loads(read_text(path))
         except (ValueError, RecursionError) as error:
             raise LoadError(f"{path} is not valid JSON ({error}). Download it again.") from error
         if not isinstance(value, dict):

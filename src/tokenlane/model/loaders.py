@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tokenlane.errors import LoadError
 from tokenlane.model import layout, mistral_files, older_files, tiktoken_files
-from tokenlane.model.files import Config, open_ranges, read_json
+from tokenlane.model.files import Config, open_ranges, read_text
 from tokenlane.model.kinds import refuse_by_kind
 from tokenlane.model.pipeline import Pipeline, parse_pipeline
 
@@ -28,7 +28,7 @@ class Loader(NamedTuple):
 
 def _read_tokenizer_json(file: Path, config: Config) -> tuple[Pipeline, Config]:
     try:
-        return parse_pipeline(read_json(file), str(file)), config
+        return parse_pipeline(read_text(file), str(file)), config
     except LoadError:
         refuse_by_kind(str(file), file.name)
         _refuse_renamed(file)

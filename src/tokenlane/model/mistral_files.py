@@ -11,7 +11,7 @@ import msgspec
 
 from tokenlane.errors import LoadError
 from tokenlane.model import built_in
-from tokenlane.model.files import Config, read_json
+from tokenlane.model.files import Config, read_text
 from tokenlane.model.pieces import corrupt
 from tokenlane.model.pipeline import Pipeline
 from tokenlane.model.ranks import ranked_pipeline
@@ -106,7 +106,7 @@ def read_versioned_sentencepiece(file: Path, config: Config) -> tuple[Pipeline, 
 
 def _parse(file: Path) -> _Tekken:
     try:
-        return msgspec.json.decode(read_json(file), type=_Tekken)
+        return msgspec.json.decode(read_text(file), type=_Tekken)
     except (ValueError, RecursionError) as error:
         raise LoadError(
             f"{file} is not a valid tekken file ({error}). Download it again."

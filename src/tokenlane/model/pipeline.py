@@ -94,7 +94,7 @@ def steps(component: Component | None) -> Iterator[Component]:
             yield from steps(part)
 
 
-def parse_pipeline(data: bytes | str, origin: str) -> Pipeline:
+def parse_pipeline(data: str, origin: str) -> Pipeline:
     """Read the text of a `tokenizer.json`. `origin` names it in errors."""
     try:
         if msgspec.json.decode(data, type=_Version).version != "1.0":

@@ -16,7 +16,7 @@ import msgspec
 from tokenlane.errors import LoadError
 from tokenlane.model import built_in
 from tokenlane.model.added_tokens import listed_tokens
-from tokenlane.model.files import Config, Folder, open_ranges, read_bytes, read_json
+from tokenlane.model.files import Config, Folder, open_ranges, read_text
 from tokenlane.model.pieces import corrupt
 from tokenlane.model.pipeline import Pipeline, TokenId
 from tokenlane.model.ranks import ranked_pipeline
@@ -162,7 +162,7 @@ def read_rank_file(file: Path, config: Config) -> tuple[Pipeline, Config]:
 
 def _parse_ranks(file: Path) -> dict[bytes, int]:
     ids = {}
-    for number, line in enumerate(read_bytes(file).splitlines(), 1):
+    for number, line in enumerate(read_text(file).split("\n"), 1):
         if not line.strip():
             continue
         try:
@@ -199,7 +199,7 @@ class _GrokFile(msgspec.Struct):
 
 def read_grok(file: Path, config: Config) -> tuple[Pipeline, Config]:
     try:
-        grok = msgspec.json.decode(read_json(file), type=_GrokFile)
+        grok = msgspec.json.decode(read_text(file), type=_GrokFile)
         ids = {bytes(entry.bytes): entry.token for entry in grok.regular_tokens}
         special = {bytes(entry.bytes).decode(): entry.token for entry in grok.special_tokens}
     except (ValueError, RecursionError) as error:
