@@ -8,24 +8,26 @@ import sys
 import pytest
 
 from tests.cli.command import run
-from tests.datasets.data_sets import encode, row
+from tests.datasets.data_sets import TWO_WORKERS, encode, row
 from tests.support import folder, load
 from tokenlane import InvalidInput, Renderer
-from tokenlane.datasets import blocks, job
+from tokenlane.datasets import inputs, job
 
 CHAT = [{"role": "user", "content": "Hi <|im_end|>"}]
 TEXTS = [f" {i} owl 🦉 \u2028 lamp " * (i % 7 + 1) for i in range(300)]
 
 
 @pytest.fixture(autouse=True)
-def _small_blocks(monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK_CHARS", 200)
+def _small_batches(monkeypatch):
+    monkeypatch.setattr(inputs, "BATCH_CHARS", 200)
 
 
 @pytest.mark.parametrize("kind", ["thread", "process"])
 def test_order_is_kept(kind, tmp_path):
     texts = ["lamp " * 50_000, *TEXTS]
-    rows = encode(tmp_path / "in.txt", "\n".join(texts), pool={"kind": kind, "size": 2})
+    rows = encode(
+        tmp_path / "in.txt", "\n".join(texts), *TWO_WORKERS, "--tokenizer-pool-type", kind
+    )
     assert rows == list(map(row, load("smollm2").encode_batch(texts)))
 
 
@@ -35,7 +37,7 @@ def test_each_shape_of_record(name, tmp_path):
     text, chat = load("smollm2").encode("a"), Renderer(load("smollm2")).render(CHAT).ids
     rows = encode(tmp_path / name, "\n".join(map(json.dumps, records)))
     assert rows == [row(text, id=7), row(text), row(text), row(chat, id="é"), row(chat)]
-    assert encode(tmp_path / name, '{"text": "b", "body": "a"}', field="body") == [row(text)]
+    assert encode(tmp_path / name, '{"text": "b", "body": "a"}', "--field", "body") == [row(text)]
 
 
 @pytest.mark.parametrize("lines", [TEXTS, [json.dumps({"text": text}) for text in TEXTS]])
@@ -68,19 +70,26 @@ def test_a_bom_crlf_and_blank_lines_change_nothing(lines, tmp_path):
 def test_the_first_bad_line_is_named_and_the_old_output_stays(line, cause, tmp_path):
     (tmp_path / "out").write_text("old")
     with pytest.raises(InvalidInput, match=f"^Line 201: .*{cause}"):
-        encode(tmp_path / "in.jsonl", (b'"fine"\n\n' * 100 + line + b"\n") * 2, pool={"size": 2})
+        encode(tmp_path / "in.jsonl", (b'"fine"\n\n' * 100 + line + b"\n") * 2, *TWO_WORKERS)
     assert (tmp_path / "out").read_text() == "old"
     assert sorted(os.listdir(tmp_path)) == ["in.jsonl", "out"]
 
 
-def test_reading_stays_a_few_blocks_ahead_and_the_name_comes_last(tmp_path, monkeypatch):
-    read, seen, real = [], [], job.read_blocks
-    monkeypatch.setattr(job, "read_blocks", lambda *a: (read.append(1) or b for b in real(*a)))
+def test_reading_stays_a_few_batches_ahead_and_the_name_comes_last(tmp_path, monkeypatch):
+    read, seen = [], []
+    read_batches = job.read_batches
 
-    def report(done):
+    def counted(*args):
+        for batch in read_batches(*args):
+            read.append(batch)
+            yield batch
+
+    def on_progress(*args, **fields):
         seen.append((len(read) - len(seen), (tmp_path / "out").exists()))
 
-    encode(tmp_path / "in.txt", "\n".join(TEXTS), report, pool={"size": 2})
+    monkeypatch.setattr(job, "read_batches", counted)
+    monkeypatch.setattr("rich.progress.Progress.update", on_progress)
+    encode(tmp_path / "in.txt", "\n".join(TEXTS), *TWO_WORKERS)
     assert len(seen) > 50
     assert max(ahead for ahead, _ in seen) == 5
     assert not any(exists for _, exists in seen)

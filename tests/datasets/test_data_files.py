@@ -16,12 +16,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.datasets.data_sets import as_lines, encode, read_lines, row, run_job
+from tests.datasets.data_sets import TWO_WORKERS, as_lines, encode, read_lines, row, run_job
 from tests.support import load, tricky_text
 from tokenlane import InvalidInput, Renderer
-from tokenlane.datasets import blocks, parquet_output, readers
-from tokenlane.datasets.inputs import find_files, open_input
-from tokenlane.datasets.job import Files
+from tokenlane.datasets import inputs, outputs, readers
+from tokenlane.datasets.inputs import open_input
 
 TEXTS = ['An owl, "grey"; 🦉', "two\r\nlines\tand a tab", "007", "NA", " é "] * 8
 RECORDS = [{"id": str(number), "text": text} for number, text in enumerate(TEXTS)]
@@ -37,9 +36,9 @@ PACKERS = {
 
 
 @pytest.fixture(autouse=True)
-def _small_blocks(monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK_CHARS", 200)
-    monkeypatch.setattr(parquet_output, "_GROUP_BYTES", 300)
+def _small_batches(monkeypatch):
+    monkeypatch.setattr(inputs, "BATCH_CHARS", 200)
+    monkeypatch.setattr(outputs, "_GROUP_BYTES", 300)
 
 
 def expected(records=RECORDS):
@@ -115,7 +114,7 @@ def test_compressed_files_are_read_and_written(tmp_path, suffix):
         source = tmp_path / f"{name}.{suffix}"
         packed = pack(WRITERS[name](RECORDS).encode())
         source.write_bytes(packed)
-        run_job(Files([source], target))
+        run_job([source], "--output", target)
         assert read_lines(unpack(target.read_bytes())) == expected()
         with pytest.raises(InvalidInput, match="cannot be read"):
             encode(source, packed[:-9])
@@ -126,7 +125,7 @@ def test_compressed_files_are_read_and_written(tmp_path, suffix):
 def test_parquet_output_has_the_rows_of_json_lines(tmp_path):
     def written(records):
         (tmp_path / "in.jsonl").write_text(as_lines(records))
-        run_job(Files([tmp_path / "in.jsonl"], tmp_path / "out.parquet"))
+        run_job([tmp_path / "in.jsonl"], "--output", tmp_path / "out.parquet")
         return pq.ParquetFile(tmp_path / "out.parquet")
 
     numbered = [each | {"id": int(each["id"])} for each in RECORDS]
@@ -139,7 +138,7 @@ def test_parquet_output_has_the_rows_of_json_lines(tmp_path):
     with pytest.raises(InvalidInput, match="has 'id'"):
         written(TEXTS + RECORDS)
     with pytest.raises(InvalidInput, match="compresses itself"):
-        run_job(Files([tmp_path / "in.jsonl"], tmp_path / "out.parquet.gz"))
+        run_job([tmp_path / "in.jsonl"], "--output", tmp_path / "out.parquet.gz")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in.jsonl", "out.parquet"]
 
 
@@ -175,11 +174,11 @@ def test_the_one_text_column_is_used_and_two_need_a_choice(tmp_path, name):
     assert encode(tmp_path / name, one, warnings=warnings) == plain("Good", "Bad")
     assert warnings == ["The text is taken from the column 'Review'."]
     two = WRITERS[name]([{"title": "Owls", "Review": "Good"}])
-    assert encode(tmp_path / name, two, field="review") == plain("Good")
+    assert encode(tmp_path / name, two, "--field", "review") == plain("Good")
     with pytest.raises(InvalidInput, match=r"Name one of \['title', 'Review'\] with --field"):
         encode(tmp_path / name, two)
     with pytest.raises(InvalidInput, match="no column 'other'"):
-        encode(tmp_path / name, two, field="other")
+        encode(tmp_path / name, two, "--field", "other")
 
 
 @pytest.mark.parametrize(
@@ -225,25 +224,27 @@ def test_a_folder_is_read_in_order_without_what_describes_it(tmp_path):
     for name in ("README.txt", "dataset_info.json", ".hidden.txt", "load.py"):
         (folder / name).write_text("no")
     warnings = []
-    files = find_files([folder], warnings.append)
+    run_job([folder], "--output", tmp_path / "out", warnings=warnings)
     assert len(warnings) == 1
     assert "load.py" in warnings[0]
-    run_job(Files(files, tmp_path / "out"))
     assert read_lines((tmp_path / "out").read_bytes()) == plain("one", "two", "three")
-    assert find_files([folder / "*.csv", folder / "c.txt"], print) == [files[0], files[2]]
+    run_job([folder / "*.csv", folder / "c.txt"], "--output", tmp_path / "out")
+    assert read_lines((tmp_path / "out").read_bytes()) == plain("one", "three")
     (folder / "c.txt").write_bytes(b"fine\n\xff")
     with pytest.raises(InvalidInput, match=r"c\.txt, line 2: It is not UTF-8"):
-        run_job(Files(files, tmp_path / "out"))
+        run_job([folder], "--output", tmp_path / "out")
 
 
 def test_bad_records_go_to_a_side_file_with_their_reasons(tmp_path):
     (tmp_path / "a.jsonl").write_bytes(b'"one"\n{"text": \n\n"caf\xe9"\n"two"\n' * 20)
     (tmp_path / "b.csv").write_text('text\nx,y\nthree\n"open\nlost\n')
     inputs = [tmp_path / "a.jsonl", tmp_path / "b.csv"]
-    totals = run_job(Files(inputs, tmp_path / "out", tmp_path / "bad"), pool={"size": 2})
+    flags = ["--output", tmp_path / "out", "--bad-records", tmp_path / "bad", *TWO_WORKERS]
+    run_job(inputs, *flags, warnings=(warnings := []))
+    assert warnings[0].startswith("Bad records are left out: 42.")
     assert read_lines((tmp_path / "out").read_bytes()) == plain(*["one", "two"] * 20, "three")
     bad = read_lines((tmp_path / "bad").read_bytes())
-    assert totals.bad_records == len(bad) == 42
+    assert len(bad) == 42
     assert [(each["line"], each["content"]) for each in bad[:2] + bad[-2:]] == [
         (2, '{"text": '),
         (4, '"caf\udce9"'),
@@ -261,7 +262,7 @@ def test_a_json_array_is_never_held_whole(tmp_path, monkeypatch):
     tracemalloc.start()
     with open_input(path) as file:
         count = sum(
-            len(block.records) for block in readers.read_blocks(file, path, None, None, print)
+            len(batch.records) for batch in readers.read_batches(file, path, None, None, print)
         )
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()

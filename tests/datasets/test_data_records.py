@@ -11,8 +11,7 @@ from tests.cli.command import run
 from tests.datasets.data_sets import as_lines, encode, row, run_job
 from tests.support import load
 from tokenlane import InvalidInput, Renderer
-from tokenlane.datasets.job import Files
-from tokenlane.datasets.lengths import Totals
+from tokenlane.datasets.job import Totals
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 USER = {"role": "user", "content": "Who hoots?"}
@@ -21,8 +20,8 @@ LARK = {"role": "assistant", "content": "A lark."}
 SHAREGPT = [{"from": "human", "value": "Who hoots?"}, {"from": "gpt", "value": "An owl."}]
 
 
-def rows_of(tmp_path, *records, **options):
-    return encode(tmp_path / "in.jsonl", as_lines(records), **options)
+def rows_of(tmp_path, *records, flags=(), **options):
+    return encode(tmp_path / "in.jsonl", as_lines(records), *flags, **options)
 
 
 def trained_text(ids, labels, model="smollm2"):
@@ -91,26 +90,26 @@ def test_training_data_without_labels_gets_one_warning(tmp_path, record, same_as
     ],
 )
 def test_each_shape_of_a_chat_trains_on_its_reply(tmp_path, record):
-    [made] = rows_of(tmp_path, record, makes="labels")
+    [made] = rows_of(tmp_path, record, flags=["--labels"])
     rendered = Renderer(load("smollm2")).render([USER, OWL], add_generation_prompt=False)
     assert made["input_ids"] == rendered.ids
     assert trained_text(made["input_ids"], made["labels"]) == "An owl.<|im_end|>"
 
 
 @pytest.mark.parametrize(
-    ("record", "options", "trained"),
+    ("record", "flags", "trained"),
     [
-        ([USER, LARK, USER, OWL], {}, "A lark.<|im_end|>An owl.<|im_end|>"),
-        ([USER, LARK, USER, OWL], {"last_turn_only": True}, "An owl.<|im_end|>"),
-        ([USER, LARK, USER, OWL | {"weight": 0}], {}, "A lark.<|im_end|>"),
-        ({"prompt": [USER, LARK, USER], "completion": [OWL]}, {}, "An owl.<|im_end|>"),
-        ({"text": "An owl."}, {}, "An owl.<|im_end|>"),
-        ({"text": "An owl.<|im_end|>"}, {}, "An owl.<|im_end|>"),
-        ({"text": "An owl."}, {"add_special_tokens": False}, "An owl."),
+        ([USER, LARK, USER, OWL], [], "A lark.<|im_end|>An owl.<|im_end|>"),
+        ([USER, LARK, USER, OWL], ["--last-turn-only"], "An owl.<|im_end|>"),
+        ([USER, LARK, USER, OWL | {"weight": 0}], [], "A lark.<|im_end|>"),
+        ({"prompt": [USER, LARK, USER], "completion": [OWL]}, [], "An owl.<|im_end|>"),
+        ({"text": "An owl."}, [], "An owl.<|im_end|>"),
+        ({"text": "An owl.<|im_end|>"}, [], "An owl.<|im_end|>"),
+        ({"text": "An owl."}, ["--no-add-special-tokens"], "An owl."),
     ],
 )
-def test_what_is_trained_on(tmp_path, record, options, trained):
-    [made] = rows_of(tmp_path, record, makes="labels", **options)
+def test_what_is_trained_on(tmp_path, record, flags, trained):
+    [made] = rows_of(tmp_path, record, flags=["--labels", *flags])
     assert trained_text(made["input_ids"], made["labels"]) == trained
 
 
@@ -119,7 +118,7 @@ def test_what_is_trained_on(tmp_path, record, options, trained):
 def test_a_text_prompt_keeps_the_ids_that_it_is_served_as(tmp_path, model, cut):
     text = "An owl sleeps by day."
     record = {"prompt": text[:cut], "completion": text[cut:]}
-    [made] = rows_of(tmp_path, record, makes="labels", model=model)
+    [made] = rows_of(tmp_path, record, flags=["--labels"], model=model)
     tokenizer = load(model)
     served = tokenizer.encode(text[:cut])
     assert made["input_ids"][: len(served)] == served
@@ -141,7 +140,7 @@ EARLIER = [USER, {"role": "assistant", "content": "Who?"}, USER]
     ],
 )
 def test_a_preference_gives_both_sides(tmp_path, record):
-    [made] = rows_of(tmp_path, record, makes="labels")
+    [made] = rows_of(tmp_path, record, flags=["--labels"])
     render = Renderer(load("smollm2")).render
     assert made["chosen_ids"] == render([*EARLIER, OWL], add_generation_prompt=False).ids
     assert made["rejected_ids"] == render([*EARLIER, LARK], add_generation_prompt=False).ids
@@ -152,7 +151,7 @@ def test_a_preference_gives_both_sides(tmp_path, record):
 @pytest.mark.parametrize("record", [[USER], {"prompt": "a"}, {"prompt": "a", "completion": ""}])
 def test_a_record_with_nothing_to_train_on_is_bad(tmp_path, record):
     with pytest.raises(InvalidInput, match=r"(?i)^Line 1: .*nothing to train"):
-        rows_of(tmp_path, record, makes="labels")
+        rows_of(tmp_path, record, flags=["--labels"])
 
 
 def test_an_instructions_context_and_history_are_in_its_prompt(tmp_path):
@@ -173,16 +172,17 @@ def test_an_instructions_context_and_history_are_in_its_prompt(tmp_path):
 )
 def test_a_record_that_would_teach_the_wrong_thing_is_bad(tmp_path, record, cause):
     with pytest.raises(InvalidInput, match=cause):
-        rows_of(tmp_path, record, makes="labels")
+        rows_of(tmp_path, record, flags=["--labels"])
 
 
 def test_count_takes_answered_records_whole(tmp_path):
     answered = [[USER, OWL], {"prompt": "Who", "completion": " hoots?"}]
-    lengths = [len(made["input_ids"]) for made in rows_of(tmp_path, *answered, makes="labels")]
+    lengths = [len(made["input_ids"]) for made in rows_of(tmp_path, *answered, flags=["--labels"])]
     lengths += [made["count"] for made in rows_of(tmp_path, [USER], "An owl.")]
     (tmp_path / "in.jsonl").write_text(as_lines([*answered, [USER], "An owl."]))
-    totals = run_job(Files([tmp_path / "in.jsonl"]), makes="counts")
-    assert (totals.lengths, totals.tokens) == (Counter(lengths), sum(lengths))
+    counts = json.loads(run_job([tmp_path / "in.jsonl"], "--json", command="count"))
+    assert (counts["records"], counts["count"]) == (4, sum(lengths))
+    assert [counts[key] for key in ("min", "p50", "max")] == [sorted(lengths)[i] for i in (0, 1, 3)]
 
 
 def test_percentiles_and_the_histogram():

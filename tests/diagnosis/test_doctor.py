@@ -1,17 +1,21 @@
 import json
 import os
+from types import SimpleNamespace
 
 import pytest
 
-from tests.cli.command import run
+from tests.cli.command import call, run
 from tests.model.writers import tiny_folder
 from tests.pool.test_failures import BROKEN, break_workers
 from tests.support import folder, load, needs_transformers
-from tokenlane.diagnosis.doctor import examine
+
+NO_WORKERS = ("--tokenizer-pool-type", "thread", "--tokenizer-pool-size", "0")
 
 
-def findings(source, pools=()):
-    return {finding.topic: finding for finding in examine(str(source), None, pools)}
+def findings(source, *flags):
+    """By their topics. A pool of no workers is quick to try."""
+    done = call("doctor", source, "--json", *(flags or NO_WORKERS))
+    return {found["topic"]: SimpleNamespace(**found) for found in json.loads(done.stdout)}
 
 
 def test_a_sound_installation_passes(tmp_path):
@@ -32,8 +36,8 @@ def test_a_conflict_and_a_missing_model_each_get_a_mend(monkeypatch, tmp_path):
     found = findings(tmp_path)
     assert found["conflicts"].level == found["model"].level == "problem"
     assert "2.0 is installed" in found["conflicts"].text
-    assert found["conflicts"].fix.startswith('pip install "jinja2')
-    assert "tokenizer.json" in found["model"].fix
+    assert found["conflicts"].mend.startswith('pip install "jinja2')
+    assert "tokenizer.json" in found["model"].mend
 
 
 @pytest.mark.parametrize(
@@ -52,7 +56,7 @@ def test_a_dependency_outside_the_declared_range_is_a_problem(monkeypatch, tmp_p
 def test_a_pool_that_cannot_start_is_a_problem(monkeypatch, tmp_path):
     name, text, cause = BROKEN["import"]
     break_workers(monkeypatch, tmp_path, name, text)
-    finding = findings(folder("gpt2"), [{"kind": "process", "size": 1}])["process pool"]
+    finding = findings(folder("gpt2"), "--tokenizer-pool-type", "process")["process pool"]
     assert finding.level == "problem"
     assert cause in finding.text
 
@@ -73,7 +77,7 @@ def test_it_says_what_the_model_can_do(monkeypatch, tmp_path):
     monkeypatch.setattr("tokenlane.diagnosis.doctor.version_of", {"tokenizers": "1.0"}.get)
     bare = findings(tiny_folder(tmp_path))
     assert (bare["chat"].level, bare["images"].level) == ("warning", "ok")
-    assert "--chat-template" in bare["chat"].fix
+    assert "--chat-template" in bare["chat"].mend
     config = {"model_type": "deepseek_v4", "vision_config": {"depth": 2}}
     found = findings(tiny_folder(tmp_path, {"config.json": config}))
     assert found["chat"].text == "It can chat, with the built-in template deepseek_v4."

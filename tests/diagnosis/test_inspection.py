@@ -1,14 +1,12 @@
 import json
 
 import pytest
-import typer
-from typer.testing import CliRunner
 
+from tests.cli.command import call
 from tests.makers import small_tekken
 from tests.model.writers import safetensors, tiny_folder, tiny_gguf, write_folder, write_gguf
 from tests.support import HUB, data, data_files, load
 from tokenlane import InvalidInput, LoadError, inspect_model
-from tokenlane.cli.diagnose import inspect
 
 VLM = {"vision_config": {"depth": 2}, "video_token_id": 5, "image_token_id": 4}
 INDEX = "model.safetensors.index.json"
@@ -131,13 +129,11 @@ def test_gguf_with_an_unknown_split_is_still_described(tmp_path):
 
 
 def test_command_prints_a_table_or_json(tmp_path):
-    app = typer.Typer()
-    app.command()(inspect)
     source = str(tiny_folder(tmp_path, {"config.json": VLM | {"max_position_embeddings": 64}}))
-    table = CliRunner().invoke(app, [source]).stdout
+    table = call("inspect", source).stdout.decode()
     assert "Modalities      text, image, video\n" in table
     assert "  image         config.json has vision_config\n" in table
-    printed = json.loads(CliRunner().invoke(app, [source, "--json", "--modality", "audio"]).stdout)
+    printed = json.loads(call("inspect", source, "--json", "--modality", "audio").stdout)
     assert (printed["modalities"], printed["context_length"]) == (["text", "audio"], 64)
 
 

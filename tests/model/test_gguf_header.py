@@ -1,10 +1,10 @@
 """Reading a GGUF file: only its metadata, whatever the rest claims, and nothing left behind."""
 
-import contextlib
 import gc
 import multiprocessing
 import struct
 import tracemalloc
+from collections import Counter
 
 import psutil
 import pytest
@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 from tests.model.writers import tiny_gguf, write_folder, write_gguf
 from tokenlane import LoadError, Tokenizer
 from tokenlane.model.gguf.header import header_bytes
-from tokenlane.model.load import load_model
 
 SMALL = {
     "tokens": ["<unk>", "<s>", "</s>", "▁", "a", "b", "ab"],
@@ -73,7 +72,7 @@ def test_file_cut_anywhere_is_refused(tmp_path):
     for size in range(len(sound)):
         path.write_bytes(sound[:size])
         with pytest.raises(LoadError, match="cut off"):
-            load_model(str(path))
+            Tokenizer.load(path)
 
 
 @pytest.mark.parametrize(
@@ -97,7 +96,7 @@ def test_absurd_claim_is_refused_before_it_costs_memory(tmp_path, start, message
     tracemalloc.start()
     try:
         with pytest.raises(LoadError, match=message):
-            load_model(file.name)
+            Tokenizer.load(file.name)
         assert tracemalloc.get_traced_memory()[1] < 8 * 2**20
     finally:
         tracemalloc.stop()
@@ -110,6 +109,7 @@ def test_corrupt_file_loads_or_gives_a_load_error(tmp_path, kind, examples):
     sound = path.read_bytes()
     assert 6 in Tokenizer.load(path).encode("ab") or kind == "bert"
     patches = st.binary(min_size=1, max_size=8) | st.integers(0, 13).map(lambda n: bytes([n]))
+    outcomes = Counter()
 
     @settings(max_examples=examples)
     @given(st.lists(st.tuples(st.integers(0, len(sound) - 1), patches), min_size=1, max_size=2))
@@ -118,11 +118,15 @@ def test_corrupt_file_loads_or_gives_a_load_error(tmp_path, kind, examples):
         for at, patch in changes:
             content[at : at + len(patch)] = patch
         path.write_bytes(content)
-        with contextlib.suppress(LoadError):
+        try:
             tok = Tokenizer.load(path)
             assert isinstance(tok.decode(tok.encode("ab <s> é")), str)
+            outcomes["loaded"] += 1
+        except LoadError:
+            outcomes["refused"] += 1
 
     check()
+    assert min(outcomes["loaded"], outcomes["refused"]) >= 3, outcomes
 
 
 def held():

@@ -7,8 +7,10 @@ import pytest
 
 from tests.model.writers import as_bytes, tiny_folder, tiny_tokenizer, write_folder
 from tests.support import folder
-from tokenlane import LoadError, Tokenizer
+from tokenlane import LoadError, Renderer, Tokenizer, inspect_model
 from tokenlane.model.load import load_model
+
+CHAT = [{"role": "user", "content": "Hi"}]
 
 NAMES = {"bos_token": "<s>", "eos_token": {"content": "</s>"}}
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
@@ -87,7 +89,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 )
 def test_context_length(tmp_path, config, stated, length):
     files = {"config.json": config, "tokenizer_config.json": {"model_max_length": stated}}
-    assert load_model(str(tiny_folder(tmp_path, files))).info.context_length == length
+    assert inspect_model(tiny_folder(tmp_path, files)).context_length == length
 
 
 def test_template_is_found_in_each_place_and_the_newer_place_wins(tmp_path):
@@ -233,7 +235,12 @@ def test_any_damaged_field_loads_or_gives_a_load_error(tmp_path, file):
 
 def test_a_byte_order_mark_inside_a_configs_template_is_dropped(tmp_path):
     tiny_folder(tmp_path, {"tokenizer_config.json": {"chat_template": "\ufeffT"}})
-    assert load_model(str(tmp_path)).info.chat_templates == {"default": "T"}
+    assert Renderer(Tokenizer.load(tmp_path)).render(CHAT).text == "T"
+
+
+def test_a_template_in_utf_16_is_read(tmp_path):
+    tiny_folder(tmp_path, {"chat_template.jinja": "é\r\nT".encode("utf-16")})
+    assert Renderer(Tokenizer.load(tmp_path)).render(CHAT).text == "é\nT"
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,9 @@
 """tokenizer.model, vocab.json with merges.txt, and vocab.txt."""
 
-import contextlib
 import io
 import json
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -133,15 +133,21 @@ def test_damaged_sentencepiece_model_loads_or_gives_a_load_error(tmp_path):
         with pytest.raises(LoadError):
             Tokenizer.load(path)
 
+    outcomes = Counter()
+
     @settings(max_examples=300)
     @given(st.integers(0, len(sound) - 1), st.binary(min_size=1, max_size=2))
     def check(at, patch):
         path.write_bytes(sound[:at] + patch + sound[at + len(patch) :])
-        with contextlib.suppress(LoadError):
+        try:
             tok = Tokenizer.load(path)
             assert max(tok.encode("a b")) < tok.vocab_size
+            outcomes["loaded"] += 1
+        except LoadError:
+            outcomes["refused"] += 1
 
     check()
+    assert min(outcomes["loaded"], outcomes["refused"]) >= 10, outcomes
 
 
 def test_damaged_normalization_table_is_refused_at_load(tmp_path):

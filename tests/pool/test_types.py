@@ -44,10 +44,24 @@ async def use(
     renderer.render(plain, tool=tools)  # wrong
 """
 
+# Reading these libraries would take most of the time, and no call above has one of their types.
+UNUSED = [
+    *("openai.resources.*", "openai.lib.*", "openai._client", "openai.types.beta.*"),
+    *("openai.types.realtime.*", "openai.types.responses.*", "numpy.*", "PIL.*", "jinja2.*"),
+    *("huggingface_hub.*", "httpx.*", "httpx2.*", "rich.*"),
+]
+CONFIG = f"""
+[mypy]
+[mypy-{",".join(UNUSED)}]
+follow_imports = skip
+follow_imports_for_stubs = True
+"""
+
 
 def test_mypy_flags_the_wrong_calls_and_no_others(tmp_path):
     pytest.importorskip("mypy")
     (tmp_path / "program.py").write_text(PROGRAM)
+    (tmp_path / "mypy.ini").write_text(CONFIG)
     command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", "program.py"]
     report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
     flagged = {int(number) for number in re.findall(r"program\.py:(\d+): error", report)}

@@ -9,10 +9,13 @@ from tokenlane.tokenizer.cuts import Cuts
 from tokenlane.tokenizer.tokenizer import core_of
 
 
+def test_an_array_of_no_dimensions_is_no_list_of_ids():
+    with pytest.raises(InvalidInput, match="must be a list"):
+        load("gpt2").decode(np.array(1))
+
+
 def test_an_array_gives_python_numbers():
     assert list(map(type, check_list(np.array([1, 2]), "ids", "ids"))) == [int, int]
-    with pytest.raises(InvalidInput, match="must be a list"):
-        check_list(np.array(1), "ids", "ids")
 
 
 def test_offsets_leave_out_the_special_tokens_on_request():

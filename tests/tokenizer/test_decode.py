@@ -38,8 +38,7 @@ def test_token_bytes_may_end_inside_a_character():
 
 
 def test_a_broken_byte_does_not_take_its_neighbours_with_it():
-    core = core_of(load("phi-3"))
-    ids = [core.id_of(piece) for piece in ("<0xC3>", "<0xA9>", "<0xE2>", "b")]
+    ids = [load("phi-3").token_id(piece) for piece in ("<0xC3>", "<0xA9>", "<0xE2>", "b")]
     assert load("phi-3").decode(ids) == "é\ufffdb"
 
 

@@ -49,6 +49,7 @@ def test_ids_equal_the_models_own_file_on_real_text(name):
     assert digest(load(name).encode_batch(corpus())) == DIGESTS[name]
 
 
+@pytest.mark.skipif(len(BACKENDS) == 1, reason="without fastokens, the test above shows this")
 @pytest.mark.parametrize("name", ["qwen3", "gpt-oss", "smollm2"])
 def test_ids_are_the_same_without_the_accelerator(name):
     texts = [text[:5000] for text in corpus()]
@@ -73,8 +74,9 @@ def test_ids_equal_the_models_own_file_on_tricky_text(name):
 @pytest.mark.parametrize("name", MODELS)
 def test_truncation_is_a_slice_of_the_whole(name):
     tok = load(name)
-    pipeline = core_of(tok).pipeline
-    before, after = list(pipeline.prefix_ids), list(pipeline.suffix_ids)
+    framed, bare = (reference(name).encode("a", add_special_tokens=on).ids for on in (True, False))
+    at = framed.index(bare[0])
+    before, after = framed[:at], framed[at + len(bare) :]
 
     @given(tricky_text(*markers(name), "to be ", "or not ", max_size=40), st.integers(0, 30))
     def check(text, room):

@@ -14,14 +14,13 @@ from rich.table import Column, Table
 from typer import Option
 
 from tokenlane.chat.renderer import Renderer
+from tokenlane.cli.flags import PoolFlags
 from tokenlane.cli.terminal import print_json, template_source, warn
 from tokenlane.datasets import formats
 from tokenlane.datasets.inputs import find_files
-from tokenlane.datasets.job import BulkJob, Files
-from tokenlane.datasets.lengths import Totals
-from tokenlane.datasets.rows import Recipe
+from tokenlane.datasets.job import BulkJob, Files, Totals
+from tokenlane.datasets.rows import BulkOptions
 from tokenlane.errors import InvalidInput
-from tokenlane.pool.keywords import PoolOptions
 from tokenlane.pool.pool import TokenizerPool
 from tokenlane.tokenizer.tokenizer import Tokenizer
 
@@ -42,7 +41,7 @@ OutputFlag = Annotated[
     _flag("--output", help="Write here, not to standard output: JSON Lines, or a .parquet file."),
 ]
 FormatFlag = Annotated[
-    formats.Format | None,
+    formats.FileFormat | None,
     _flag("--format", help="By default the input's suffix, or else its first line, decides."),
 ]
 Field = Annotated[
@@ -63,16 +62,16 @@ MaxModelLen = Annotated[
 ]
 
 
-def check_flags(recipe: Recipe, has_one_text: bool) -> None:
+def check_flags(options: BulkOptions, has_one_text: bool) -> None:
     if has_one_text:
         raise InvalidInput(
             "Give --input, or else a text or --file, not both. For several files, repeat --input "
             "or put their pattern in quotes.",
             param="input",
         )
-    if recipe.format == "text" and recipe.field is not None:
+    if options.format == "text" and options.field is not None:
         raise InvalidInput("A text file has no --field. Leave out --format text.", param="field")
-    if recipe.last_turn_only and recipe.makes != "labels":
+    if options.last_turn_only and options.makes != "labels":
         raise InvalidInput("--last-turn-only needs --labels.", param="last_turn_only")
 
 
@@ -83,18 +82,18 @@ def name_files(inputs: list[Path], output: Path | None, bad_records: Path | None
 
 
 def new_pool(
-    tokenizer: Tokenizer, chat_template: str | None, options: PoolOptions
+    tokenizer: Tokenizer, chat_template: str | None, pool_flags: PoolFlags
 ) -> TokenizerPool:
     source = template_source(chat_template)
     renderer = Renderer(tokenizer, chat_template=source, cache_bytes=_CACHE_BYTES)
-    return TokenizerPool(renderer, **options)
+    return TokenizerPool(renderer, **pool_flags.keywords())
 
 
-def run_job(pool: TokenizerPool, files: Files, recipe: Recipe) -> Totals:
+def run_job(pool: TokenizerPool, files: Files, options: BulkOptions) -> Totals:
     plain_files = [path for path in files.inputs if path and os.path.isfile(path)]
     has_size = len(plain_files) == len(files.inputs)
     size = sum(map(os.path.getsize, plain_files)) if has_size else None
-    rows_show = recipe.makes != "counts" and files.output is None and sys.stdout.isatty()
+    rows_show = options.makes != "counts" and files.output is None and sys.stdout.isatty()
     with Progress(
         *Progress.get_default_columns(),
         TextColumn("{task.fields[tokens]:,} tokens"),
@@ -108,7 +107,7 @@ def run_job(pool: TokenizerPool, files: Files, recipe: Recipe) -> Totals:
         def report(done: Totals) -> None:
             bar.update(task, completed=done.bytes_read, tokens=done.tokens)
 
-        totals = asyncio.run(BulkJob(files, recipe, report, warn).run(pool))
+        totals = asyncio.run(BulkJob(files, options, report, warn).run(pool))
     if totals.bad_records and not totals.records:
         raise InvalidInput(f"No record is good. The reasons are in {files.bad_records}.")
     if totals.bad_records:

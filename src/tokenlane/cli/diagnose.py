@@ -25,8 +25,7 @@ def inspect(
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Show what a model takes, and whether it can chat and call tools, without its weights."""
-    from tokenlane.diagnosis.abilities import ABILITIES
-    from tokenlane.diagnosis.inspection import inspect_model
+    from tokenlane.diagnosis.inspection import USES, inspect_model
 
     report = inspect_model(model, revision=revision, modalities=modality or None).to_dict()
     if as_json:
@@ -47,7 +46,7 @@ def inspect(
         ("End ids", ", ".join(map(str, report["end_ids"])) or "not stated"),
         ("Chat template", template),
         ("Reply format", report["reply_format"] or "plain text"),
-        *((name.title(), f"no. {cannot[name]}" if name in cannot else "yes") for name in ABILITIES),
+        *((name.title(), f"no. {cannot[name]}" if name in cannot else "yes") for name in USES),
         *(("Problem", problem) for problem in report["problems"]),
     ]
     for label, value in rows:

@@ -18,9 +18,9 @@ from tokenlane.cli.terminal import (
     template_source,
     warn,
 )
-from tokenlane.datasets.chat_requests import render_request
 from tokenlane.datasets.formats import format_of
-from tokenlane.datasets.rows import Recipe
+from tokenlane.datasets.records import render_request
+from tokenlane.datasets.rows import BulkOptions
 from tokenlane.errors import InvalidInput
 from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
 
@@ -54,7 +54,7 @@ def encode(
         tokenizer = Tokenizer.load(model, revision=revision)
         _encode_one(tokenizer, read_input(text, file), add_special_tokens, as_json)
         return
-    recipe = Recipe(
+    options = BulkOptions(
         format=form,
         field=field,
         add_special_tokens=add_special_tokens,
@@ -62,11 +62,10 @@ def encode(
         makes="labels" if labels else "prompts",
         last_turn_only=last_turn_only,
     )
-    bulk.check_flags(recipe, has_one_text=text is not None or file is not None)
+    bulk.check_flags(options, has_one_text=text is not None or file is not None)
     files = bulk.name_files(inputs, output, bad_records)
-    options = pool_flags.keywords()
     tokenizer = Tokenizer.load(model, revision=revision)
-    totals = bulk.run_job(bulk.new_pool(tokenizer, chat_template, options), files, recipe)
+    totals = bulk.run_job(bulk.new_pool(tokenizer, chat_template, pool_flags), files, options)
     bulk.print_encoded(totals, core_of(tokenizer).info.context_length)
 
 
@@ -132,12 +131,11 @@ def count(
         if file and format_of(file) not in (None, "text"):
             warn(f"{file} is counted as one text. To count its records, pass it with --input.")
         return
-    recipe = Recipe(form, field, add_special_tokens, add_generation_prompt, makes="counts")
-    bulk.check_flags(recipe, has_one_text=text is not None or file is not None)
+    options = BulkOptions(form, field, add_special_tokens, add_generation_prompt, makes="counts")
+    bulk.check_flags(options, has_one_text=text is not None or file is not None)
     files = bulk.name_files(inputs, None, bad_records)
-    options = pool_flags.keywords()
     tokenizer = Tokenizer.load(model, revision=revision)
-    totals = bulk.run_job(bulk.new_pool(tokenizer, chat_template, options), files, recipe)
+    totals = bulk.run_job(bulk.new_pool(tokenizer, chat_template, pool_flags), files, options)
     bulk.print_counts(totals, max_model_len or core_of(tokenizer).info.context_length, as_json)
 
 

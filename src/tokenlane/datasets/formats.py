@@ -10,8 +10,8 @@ from typing import Any, BinaryIO, Literal, cast
 
 from tokenlane.errors import InvalidInput
 
-Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet"]
-_FORMATS: dict[str, Format] = {
+FileFormat = Literal["text", "jsonl", "json", "csv", "tsv", "parquet"]
+_FORMATS: dict[str, FileFormat] = {
     ".txt": "text",
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
@@ -36,7 +36,7 @@ _SIGNATURES = {
 }
 
 
-def format_of(path: Path | None) -> Format | None:
+def format_of(path: Path | None) -> FileFormat | None:
     """By the last suffix that is not a compression's."""
     if path is None:
         return None

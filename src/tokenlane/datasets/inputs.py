@@ -1,18 +1,22 @@
-"""Finding the files of a data set, and opening them."""
+"""Finding the files of a data set, opening them, and the batches in which they are read."""
 
 import glob
 import io
 import os
 import select
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
-from tokenlane.datasets.formats import format_of
+from tokenlane.datasets.formats import FileFormat, format_of
 from tokenlane.errors import InvalidInput
 
+BATCH_CHARS = 2**19
+MAX_RECORD_CHARS = 2**28
+# Every record counts as at least this long, so that tiny ones do not make a huge batch.
+_LEAST_CHARS = 32
 # Files that describe a data set, and hold none of its records.
 _NOT_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos", "dataset_dict")
 
@@ -90,3 +94,47 @@ def standard_input() -> BinaryIO:
     if sys.stdin is None:
         raise InvalidInput("Standard input is closed. Name a file.", param="input")
     return sys.stdin.buffer
+
+
+class Unreadable(NamedTuple):
+    """Takes the place of a record that its reader could not make sense of."""
+
+    reason: str
+    text: str
+
+
+class RecordBatch(NamedTuple):
+    """The unit of work: some neighbouring records of one file."""
+
+    format: FileFormat
+    # Lines for text and JSON Lines, which the workers parse. Other formats come parsed.
+    records: list[Any]
+    # Each record's line, or its place in a JSON or Parquet file. The first is 1.
+    numbers: Sequence[int]
+    chars: int
+    # The column that holds the content, if the reader of a table has chosen one.
+    field: str | None = None
+
+    @property
+    def unit(self) -> str:
+        return "record" if self.format in ("json", "parquet") else "line"
+
+
+def in_batches(
+    form: FileFormat, records: Iterable[tuple[int, object, int]], field: str | None = None
+) -> Iterator[RecordBatch]:
+    """Each record comes between its number and its length in characters."""
+    numbers: list[int] = []
+    held: list[object] = []
+    chars = 0
+    for number, record, length in records:
+        numbers.append(number)
+        held.append(record)
+        chars += max(length, _LEAST_CHARS)
+        if chars >= BATCH_CHARS:
+            yield RecordBatch(form, held, numbers, chars, field)
+            numbers = []
+            held = []
+            chars = 0
+    if held:
+        yield RecordBatch(form, held, numbers, chars, field)

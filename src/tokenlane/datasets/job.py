@@ -1,24 +1,25 @@
-"""One run over a data set: read blocks, give them to the pool, and write what comes back."""
+"""One run over a data set: read batches, give them to the pool, and write what comes back."""
 
 import asyncio
 import json
+import math
 import os
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tokenlane.datasets.blocks import Block
 from tokenlane.datasets.formats import format_of
-from tokenlane.datasets.inputs import open_input
-from tokenlane.datasets.lengths import Totals
+from tokenlane.datasets.inputs import RecordBatch, open_input
 from tokenlane.datasets.outputs import open_output
-from tokenlane.datasets.readers import read_blocks
-from tokenlane.datasets.rows import BadRecord, Outcome, Recipe, encode_block
+from tokenlane.datasets.readers import read_batches
+from tokenlane.datasets.rows import BadRecord, BulkOptions, EncodedBatch, encode_batch
 from tokenlane.errors import InvalidInput, PoolError
 from tokenlane.pool.pool import TokenizerPool, run, status_of
 
+_PERCENTILES = (50, 90, 95, 99)
 _COLUMNS = {"prompts": ("count", "tokens"), "labels": ("input_ids", "labels")}
 
 
@@ -31,25 +32,76 @@ class Files(NamedTuple):
     bad_records: Path | None = None
 
 
+@dataclass
+class Totals:
+    """How many records a run has read, and how long they are."""
+
+    tokens: int = 0
+    bad_records: int = 0
+    bytes_read: int = 0
+    # How many records have each length. It grows with the longest record, not with their number.
+    lengths: Counter[int] = field(default_factory=Counter)
+
+    @property
+    def records(self) -> int:
+        return self.lengths.total()
+
+    def longer_than(self, limit: int) -> int:
+        return sum(count for length, count in self.lengths.items() if length > limit)
+
+    def percentile(self, percent: int) -> int | None:
+        """The least length that so many percent of the records do not exceed."""
+        wanted = math.ceil(self.records * percent / 100)
+        seen = 0
+        for length in sorted(self.lengths):
+            seen += self.lengths[length]
+            if seen >= wanted:
+                return length
+        return None
+
+    def histogram(self) -> list[tuple[range, int]]:
+        """Ranges of lengths that double, so that a long tail shows, with the records in each."""
+        # All lengths of one number of bits lie between two powers of two.
+        by_bits: Counter[int] = Counter()
+        for length, count in self.lengths.items():
+            by_bits[length.bit_length()] += count
+        return [
+            (range(2**bits // 2, 2**bits), by_bits[bits])
+            for bits in range(min(by_bits, default=1), max(by_bits, default=0) + 1)
+        ]
+
+    def to_dict(self, context_length: int | None) -> dict[str, Any]:
+        return {
+            "records": self.records,
+            "count": self.tokens,
+            "min": self.percentile(0),
+            **{f"p{percent}": self.percentile(percent) for percent in _PERCENTILES},
+            "max": self.percentile(100),
+            "max_model_len": context_length,
+            "too_long": None if context_length is None else self.longer_than(context_length),
+            "bad_records": self.bad_records,
+        }
+
+
 class _Running(NamedTuple):
     path: Path | None
-    block: Block
+    batch: RecordBatch
     bytes_read: int
-    task: asyncio.Task[Outcome]
+    task: asyncio.Task[EncodedBatch]
 
 
 class BulkJob:
-    """It runs once. `report` is called after each block, and `warn` once for each warning."""
+    """It runs once. `report` is called after each batch, and `warn` once for each warning."""
 
     def __init__(
         self,
         files: Files,
-        recipe: Recipe,
+        options: BulkOptions,
         report: Callable[[Totals], None],
         warn: Callable[[str], None],
     ) -> None:
         self._files = files
-        self._recipe = recipe._replace(keeps_going=files.bad_records is not None)
+        self._options = options._replace(keeps_going=files.bad_records is not None)
         self._report = report
         self._warn = warn
         self._warned: set[str] = set()
@@ -84,63 +136,63 @@ class BulkJob:
             if format_of(bad_records) == "parquet":
                 raise InvalidInput("--bad-records writes JSON Lines. End its name in .jsonl.")
             self._write_bad = outputs.enter_context(open_output(bad_records, inputs))
-        if columns := _COLUMNS.get(self._recipe.makes):
+        if columns := _COLUMNS.get(self._options.makes):
             if format_of(output) in ("csv", "tsv"):
                 self._warn(f"{output} gets JSON Lines. The only other format is .parquet.")
             self._write_rows = outputs.enter_context(open_output(output, inputs, columns))
 
     async def _read(self, path: Path | None, pool: TokenizerPool) -> None:
-        # Each worker has one block to encode and one waiting, which bounds the memory.
+        # Each worker has one batch to encode and one waiting, which bounds the memory.
         ahead = 2 * status_of(pool).size
-        recipe = self._recipe
+        options = self._options
         with open_input(path) as file:
-            blocks = read_blocks(file, path, recipe.format, recipe.field, self._warn_once)
+            batches = read_batches(file, path, options.format, options.field, self._warn_once)
             while True:
                 try:
-                    block = await asyncio.to_thread(next, blocks, None)
+                    batch = await asyncio.to_thread(next, batches, None)
                 except InvalidInput as error:
                     raise InvalidInput(
                         f"{path or 'Standard input'}: {error}", param="input"
                     ) from None
-                if block is None:
+                if batch is None:
                     break
                 task = asyncio.create_task(
-                    run(pool, encode_block, block, recipe, chars=block.chars)
+                    run(pool, encode_batch, batch, options, chars=batch.chars)
                 )
                 bytes_read = self._bytes_of_earlier_files + file.bytes_read
-                self._running.append(_Running(path, block, bytes_read, task))
+                self._running.append(_Running(path, batch, bytes_read, task))
                 if len(self._running) > ahead:
                     await self._finish_oldest()
             self._bytes_of_earlier_files += file.bytes_read
 
     async def _finish_oldest(self) -> None:
-        path, block, bytes_read, task = self._running.popleft()
+        path, batch, bytes_read, task = self._running.popleft()
         try:
-            outcome = await task
+            encoded = await task
         except PoolError as error:
-            first = self._place(path, block, block.numbers[0])
-            raise PoolError(f"{first} to {block.numbers[-1]}: {error}") from error
-        if outcome.bad:
+            first = self._place(path, batch, batch.numbers[0])
+            raise PoolError(f"{first} to {batch.numbers[-1]}: {error}") from error
+        if encoded.bad:
             if self._write_bad is None:
-                number, reason, _ = outcome.bad[0]
-                raise InvalidInput(f"{self._place(path, block, number)}: {reason}", param="input")
-            lines = [_bad_line(path, block, bad) for bad in outcome.bad]
+                number, reason, _ = encoded.bad[0]
+                raise InvalidInput(f"{self._place(path, batch, number)}: {reason}", param="input")
+            lines = [_bad_line(path, batch, bad) for bad in encoded.bad]
             await asyncio.to_thread(self._write_bad, b"".join(lines))
-        for warning, number in outcome.warnings.items():
-            self._warn_once(warning, f"{self._place(path, block, number)}: ")
+        for warning, number in encoded.warnings.items():
+            self._warn_once(warning, f"{self._place(path, batch, number)}: ")
         if self._write_rows:
-            await asyncio.to_thread(self._write_rows, outcome.data)
+            await asyncio.to_thread(self._write_rows, encoded.data)
         totals = self._totals
-        totals.lengths.update(outcome.lengths)
-        totals.tokens += outcome.tokens
-        totals.bad_records += len(outcome.bad)
+        totals.lengths.update(encoded.lengths)
+        totals.tokens += encoded.tokens
+        totals.bad_records += len(encoded.bad)
         totals.bytes_read = bytes_read
         self._report(totals)
 
-    def _place(self, path: Path | None, block: Block, number: int) -> str:
+    def _place(self, path: Path | None, batch: RecordBatch, number: int) -> str:
         if len(self._files.inputs) == 1:
-            return f"{block.unit.title()} {number}"
-        return f"{path or 'Standard input'}, {block.unit} {number}"
+            return f"{batch.unit.title()} {number}"
+        return f"{path or 'Standard input'}, {batch.unit} {number}"
 
     def _warn_once(self, warning: str, place: str = "") -> None:
         if warning not in self._warned:
@@ -148,7 +200,7 @@ class BulkJob:
             self._warn(place + warning)
 
 
-def _bad_line(path: Path | None, block: Block, bad: BadRecord) -> bytes:
-    entry = {"file": str(path or "-"), block.unit: bad.number, "reason": bad.reason}
+def _bad_line(path: Path | None, batch: RecordBatch, bad: BadRecord) -> bytes:
+    entry = {"file": str(path or "-"), batch.unit: bad.number, "reason": bad.reason}
     # The standard library's JSON can hold what is not UTF-8, as escapes.
     return json.dumps(entry | {"content": bad.record}, default=repr).encode() + b"\n"

@@ -1,4 +1,4 @@
-"""A file to blocks of records. Text and JSON are read here, and tables in `tables.py`."""
+"""A file to batches of records. Text and JSON are read here, and tables in `tables.py`."""
 
 import io
 import json
@@ -9,16 +9,15 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO, cast
 
-from tokenlane.datasets import blocks, tables
-from tokenlane.datasets.blocks import MAX_RECORD_CHARS, Block, in_blocks
+from tokenlane.datasets import inputs, tables
 from tokenlane.datasets.formats import (
-    Format,
+    FileFormat,
     data_library,
     format_of,
     refuse_binary,
     through_compression,
 )
-from tokenlane.datasets.inputs import InputFile
+from tokenlane.datasets.inputs import MAX_RECORD_CHARS, InputFile, RecordBatch, in_batches
 from tokenlane.errors import InvalidInput
 
 # So much of the first line is read to tell the format.
@@ -28,24 +27,24 @@ _JSON_START = re.compile(r'\s*(\[\s*\{|\{\s*"|\[\s*$)')
 _LIST_OF_OBJECTS = re.compile(r"\s*\[\s*(?=\{)")
 
 
-def read_blocks(
+def read_batches(
     file: InputFile,
     path: Path | None,
-    form: Format | None,
+    form: FileFormat | None,
     field: str | None,
     warn: Callable[[str], None],
-) -> Iterator[Block]:
+) -> Iterator[RecordBatch]:
     """`form` and `field` are the user's choices. Without them the suffix or first line decides."""
     stream = cast(BinaryIO, io.BufferedReader(file))
     try:
         stream = through_compression(stream, path, "rb")
         by_suffix = format_of(path)
         if (form or by_suffix) == "parquet":
-            yield from tables.parquet_blocks(stream, field, warn)
+            yield from tables.parquet_batches(stream, field, warn)
         elif (table := form or by_suffix) in ("csv", "tsv"):
-            yield from tables.csv_blocks(_as_text(stream, newline=""), table, field, warn)
+            yield from tables.csv_batches(_as_text(stream, newline=""), table, field, warn)
         else:
-            yield from _text_blocks(_as_text(stream, newline="\n"), form, by_suffix, field)
+            yield from _text_batches(_as_text(stream, newline="\n"), form, by_suffix, field)
     except (OSError, EOFError, zlib.error, lzma.LZMAError, UnicodeDecodeError) as error:
         raise InvalidInput(f"It cannot be read: {error}.", param="input") from error
 
@@ -58,9 +57,9 @@ def _as_text(stream: BinaryIO, newline: str) -> TextIO:
     return io.TextIOWrapper(buffered, json.detect_encoding(start), "surrogateescape", newline)
 
 
-def _text_blocks(
-    file: TextIO, form: Format | None, by_suffix: Format | None, field: str | None
-) -> Iterator[Block]:
+def _text_batches(
+    file: TextIO, form: FileFormat | None, by_suffix: FileFormat | None, field: str | None
+) -> Iterator[RecordBatch]:
     number = 1
     while (head := file.readline(_HEAD_CHARS)).isspace() and head.endswith("\n"):
         number += 1
@@ -69,13 +68,13 @@ def _text_blocks(
         is_json = is_json or (by_suffix is None and bool(_JSON_START.match(head)))
         form = _json_format(head) if is_json else "text"
     if form == "json":
-        return in_blocks("json", _json_records(head, file))
+        return in_batches("json", _json_records(head, file))
     if not head.endswith("\n"):
         head += file.readline(MAX_RECORD_CHARS)
-    return _line_blocks(form, number, head, file)
+    return _line_batches(form, number, head, file)
 
 
-def _json_format(first_line: str) -> Format:
+def _json_format(first_line: str) -> FileFormat:
     """People give either suffix to either format, so the first line decides."""
     if first_line.strip() == "{":
         return "json"
@@ -94,19 +93,19 @@ def _json_format(first_line: str) -> Format:
     return "json"
 
 
-def _line_blocks(form: Format, number: int, line: str, file: TextIO) -> Iterator[Block]:
+def _line_batches(form: FileFormat, number: int, line: str, file: TextIO) -> Iterator[RecordBatch]:
     """`line` has been read already, and `number` is its number."""
     while line:
         lines: list[str] = []
         chars = 0
-        while line and chars < blocks.BLOCK_CHARS:
+        while line and chars < inputs.BATCH_CHARS:
             lines.append(line)
             chars += len(line)
             line = file.readline(MAX_RECORD_CHARS + 1)
         end = number + len(lines)
         if len(lines[-1]) > MAX_RECORD_CHARS:
             raise InvalidInput(f"Line {end - 1} is over {MAX_RECORD_CHARS} characters.")
-        yield Block(form, lines, range(number, end), chars)
+        yield RecordBatch(form, lines, range(number, end), chars)
         number = end
 
 

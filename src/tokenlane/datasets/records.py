@@ -1,14 +1,20 @@
-"""The shapes in which data sets keep a text, a chat or a preference, each to one `Record`."""
+"""The shapes in which data sets keep a text, a chat or a preference, each to one `Record`.
+
+A chat's record has the fields of a chat request, which become the arguments of `Renderer.render`.
+"""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from msgspec import Struct
 
+from tokenlane.chat.renderer import Renderer
 from tokenlane.errors import InvalidInput
+from tokenlane.prompt import Prompt
 
 # A text, or a list of messages.
-Content = str | list[Any]
+TextOrChat = str | list[Any]
 
 _USUAL_FIELDS = ("text", "prompt", "messages")
 # These hold the content of a record that has none of the usual ones.
@@ -31,7 +37,7 @@ _SHAREGPT_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model"), "a
 
 class Record(Struct, frozen=True):
     # It is None for a preference whose answers each hold the prompt too.
-    content: Content | None
+    content: TextOrChat | None
     # What follows the content: nothing, a completion, or a chosen and a rejected answer.
     # Only training reads them, so they are not checked yet.
     answers: tuple[object, ...]
@@ -42,14 +48,14 @@ class Record(Struct, frozen=True):
 def read_record(value: object, field: str | None) -> Record:
     """`field` names the one field to encode, in place of the shapes that we know."""
     if not isinstance(value, dict):
-        return Record(as_content(value), (), {})
+        return Record(as_text_or_chat(value), (), {})
     if "custom_id" in value and isinstance(value.get("body"), dict):
         value = _from_batch_line(value, field)
     if field is None:
         return _known_shape(value)
     if value.get(field) is None:
         raise _no_value(value, (field,))
-    return Record(as_content(value[field]), (), value)
+    return Record(as_text_or_chat(value[field]), (), value)
 
 
 def _known_shape(record: dict[str, Any]) -> Record:
@@ -63,13 +69,13 @@ def _known_shape(record: dict[str, Any]) -> Record:
         raise _no_value(record, _USUAL_FIELDS)
     field = found[0]
     if field == "text":
-        return Record(as_content(record[field]), (), record)
+        return Record(as_text_or_chat(record[field]), (), record)
     answers = (record["chosen"], record["rejected"]) if is_preference else _answer(record, field)
     if field == "instruction":
         return Record(_alpaca_chat(record), answers, record)
     if field == "chosen" and is_preference:
         return Record(None, answers, record)
-    return Record(as_content(record[field]), answers, record)
+    return Record(as_text_or_chat(record[field]), answers, record)
 
 
 def _answer(record: dict[str, Any], field: str) -> tuple[object, ...]:
@@ -89,7 +95,7 @@ def _no_value(record: dict[str, Any], wanted: tuple[str, ...]) -> InvalidInput:
     )
 
 
-def as_content(value: object) -> Content:
+def as_text_or_chat(value: object) -> TextOrChat:
     if isinstance(value, str):
         return value
     if isinstance(value, dict) and ("role" in value or "from" in value):
@@ -119,7 +125,7 @@ def _from_sharegpt(turn: dict[str, Any]) -> dict[str, Any]:
     return message | {"role": "assistant", "content": "", "tool_calls": calls}
 
 
-def _alpaca_chat(record: dict[str, Any]) -> Content:
+def _alpaca_chat(record: dict[str, Any]) -> TextOrChat:
     texts = [record["instruction"], record.get("input") or record.get("context") or ""]
     if not all(isinstance(text, str) for text in texts):
         raise InvalidInput('Its "instruction" and "input" must be texts.')
@@ -162,3 +168,44 @@ def parse_nested_json(value: object, name: str) -> object:
 
 def role_of(message: object) -> object:
     return message.get("role") if isinstance(message, dict) else None
+
+
+def render_request(
+    renderer: Renderer, request: Mapping[str, Any], add_generation_prompt: bool
+) -> Prompt:
+    for flag in ("add_generation_prompt", "continue_final_message"):
+        if not isinstance(request.get(flag), bool | None):
+            raise InvalidInput(f"{flag} must be true or false.", param=flag)
+    return renderer.render(
+        messages_of(request),
+        add_generation_prompt=add_generation_prompt and request.get("add_generation_prompt"),
+        continue_final_message=bool(request.get("continue_final_message")),
+        **options_of(request),
+    )
+
+
+def messages_of(request: Mapping[str, Any]) -> Any:
+    """Anthropic's requests and ShareGPT's files keep the system text beside the messages."""
+    messages = request.get("messages", ())
+    system = request.get("system")
+    if not system or not isinstance(messages, list) or not messages:
+        return messages
+    opening = {"role": "system", "content": system}
+    # Some data sets have it in both places.
+    return messages if messages[0] == opening else [opening, *messages]
+
+
+def options_of(request: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that `render` and `example` share."""
+    variables = request.get("chat_template_kwargs")
+    if request.get("documents") is not None and isinstance(variables or {}, dict):
+        variables = {**(variables or {}), "documents": request["documents"]}
+    return {
+        "tools": request.get("tools"),
+        "tool_choice": request.get("tool_choice"),
+        "reasoning_effort": request.get("reasoning_effort"),
+        "template_kwargs": variables,
+        "chat_template": request.get("chat_template"),
+        "max_prompt_tokens": request.get("max_prompt_tokens"),
+        "overflow": request.get("overflow") or "error",
+    }

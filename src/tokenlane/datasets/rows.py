@@ -1,4 +1,4 @@
-"""A worker's part: a block of records to rows of output."""
+"""A worker's part: a batch of records to rows of output."""
 
 import json
 from dataclasses import dataclass, field
@@ -7,23 +7,28 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from tokenlane.chat.renderer import Renderer
-from tokenlane.datasets.blocks import Block, Unreadable
-from tokenlane.datasets.chat_requests import render_request
-from tokenlane.datasets.formats import Format
-from tokenlane.datasets.records import Record, parse_nested_json, read_record, role_of
+from tokenlane.datasets.formats import FileFormat
+from tokenlane.datasets.inputs import RecordBatch, Unreadable
+from tokenlane.datasets.records import (
+    Record,
+    parse_nested_json,
+    read_record,
+    render_request,
+    role_of,
+)
 from tokenlane.datasets.training import label
 from tokenlane.errors import InvalidInput
 from tokenlane.prompt import count_ids, ids_json
 
 _FOR_TRAINING = "To train on such records, pass --labels."
 _NOT_UTF_8 = "It is not UTF-8. Convert the file to UTF-8."
-Row = dict[str, Any]
+OutputRow = dict[str, Any]
 
 
-class Recipe(NamedTuple):
+class BulkOptions(NamedTuple):
     """With no `format`, a file's suffix or else its first line decides."""
 
-    format: Format | None = None
+    format: FileFormat | None = None
     field: str | None = None
     add_special_tokens: bool = True
     add_generation_prompt: bool = True
@@ -41,7 +46,7 @@ class BadRecord(NamedTuple):
 
 
 @dataclass
-class Outcome:
+class EncodedBatch:
     # The rows, as JSON Lines.
     data: bytes = b""
     # Each good record's length. That of a preference is its longer side's.
@@ -52,35 +57,35 @@ class Outcome:
     warnings: dict[str, int] = field(default_factory=dict)
 
 
-def encode_block(renderer: Renderer, block: Block, recipe: Recipe) -> Outcome:
-    outcome = Outcome()
+def encode_batch(renderer: Renderer, batch: RecordBatch, options: BulkOptions) -> EncodedBatch:
+    encoded = EncodedBatch()
     rows = []
-    has_lines = block.format in ("text", "jsonl")
-    for number, given in zip(block.numbers, block.records, strict=True):
+    has_lines = batch.format in ("text", "jsonl")
+    for number, given in zip(batch.numbers, batch.records, strict=True):
         if has_lines:
             if given.isspace():
                 continue
             given = given.removesuffix("\n").removesuffix("\r")
         try:
-            record = read_record(_value(given, block.format), block.field or recipe.field)
-            row, lengths = _row(renderer, record, recipe)
-            if recipe.makes != "counts":
+            record = read_record(_value(given, batch.format), batch.field or options.field)
+            row, lengths = _row(renderer, record, options)
+            if options.makes != "counts":
                 rows.append(_written(row, record))
         except InvalidInput as error:
             shown = given.text if isinstance(given, Unreadable) else given
-            outcome.bad.append(BadRecord(number, str(error), shown))
-            if recipe.keeps_going:
+            encoded.bad.append(BadRecord(number, str(error), shown))
+            if options.keeps_going:
                 continue
             break
-        outcome.lengths.append(max(lengths))
-        outcome.tokens += sum(lengths)
-        if warning := _surprise(record, block.format, recipe):
-            outcome.warnings.setdefault(warning, number)
-    outcome.data = b"\n".join([*rows, b""]) if rows else b""
-    return outcome
+        encoded.lengths.append(max(lengths))
+        encoded.tokens += sum(lengths)
+        if warning := _warning_about(record, batch.format, options):
+            encoded.warnings.setdefault(warning, number)
+    encoded.data = b"\n".join([*rows, b""]) if rows else b""
+    return encoded
 
 
-def _value(given: Any, form: Format) -> object:
+def _value(given: Any, form: FileFormat) -> object:
     if isinstance(given, Unreadable):
         raise InvalidInput(given.reason)
     try:
@@ -106,34 +111,36 @@ def _parse_line(line: str) -> object:
     )
 
 
-def _row(renderer: Renderer, record: Record, recipe: Recipe) -> tuple[Row, list[int]]:
+def _row(renderer: Renderer, record: Record, options: BulkOptions) -> tuple[OutputRow, list[int]]:
     """The row without its id, and the length of each sequence in it."""
     if "tools" in record.fields and not isinstance(record.content, str):
         tools = parse_nested_json(record.fields["tools"], '"tools"')
         record = msgspec.structs.replace(record, fields=record.fields | {"tools": tools})
-    if recipe.makes == "labels" or (recipe.makes == "counts" and _is_answered(record)):
-        return _training_row(renderer, record, recipe)
+    if options.makes == "labels" or (options.makes == "counts" and _is_answered(record)):
+        return _training_row(renderer, record, options)
     if record.content is None:
         raise InvalidInput(f"It has two answers and no prompt. {_FOR_TRAINING}")
     if isinstance(record.content, str):
-        special = recipe.add_special_tokens
+        special = options.add_special_tokens
         ids = renderer.tokenizer.encode(record.content, add_special_tokens=special)
         return {"count": len(ids), "tokens": ids}, [len(ids)]
     request = record.fields | {"messages": record.content}
-    prompt = render_request(renderer, request, recipe.add_generation_prompt)
+    prompt = render_request(renderer, request, options.add_generation_prompt)
     count = count_ids(prompt)
     return {"count": count, "tokens": msgspec.Raw(ids_json(prompt))}, [count]
 
 
-def _training_row(renderer: Renderer, record: Record, recipe: Recipe) -> tuple[Row, list[int]]:
+def _training_row(
+    renderer: Renderer, record: Record, options: BulkOptions
+) -> tuple[OutputRow, list[int]]:
     is_bare_prompt = isinstance(record.content, str) and not record.answers
-    if is_bare_prompt and recipe.field is None and record.fields.get("prompt") is not None:
+    if is_bare_prompt and options.field is None and record.fields.get("prompt") is not None:
         raise InvalidInput('It has nothing to train on: its "prompt" has no "completion".')
     # A table has the word where JSON has the value.
     is_unwanted = record.answers and str(record.fields.get("label")).lower() == "false"
-    if is_unwanted and recipe.makes == "labels":
+    if is_unwanted and options.makes == "labels":
         raise InvalidInput('Its "label" is false, so its answer is one to avoid. Leave it out.')
-    sequences = label(renderer, record, recipe.add_special_tokens, recipe.last_turn_only)
+    sequences = label(renderer, record, options.add_special_tokens, options.last_turn_only)
     row = {"input_ids": sequences[0].ids, "labels": sequences[0].labels}
     if len(sequences) == 2:
         chosen, rejected = sequences
@@ -143,7 +150,7 @@ def _training_row(renderer: Renderer, record: Record, recipe: Recipe) -> tuple[R
     return row, [len(sequence.ids) for sequence in sequences]
 
 
-def _written(row: Row, record: Record) -> bytes:
+def _written(row: OutputRow, record: Record) -> bytes:
     if "id" in record.fields:
         row = {"id": record.fields["id"]} | row
     try:
@@ -164,18 +171,18 @@ def _ends_with_a_reply(record: Record) -> bool:
     return role_of(record.content[-1]) == "assistant"
 
 
-def _surprise(record: Record, form: Format, recipe: Recipe) -> str | None:
+def _warning_about(record: Record, form: FileFormat, options: BulkOptions) -> str | None:
     """What the user may not expect, though the record is good."""
     if record.content == "":
         return "Its text is empty."
     if form == "text" and "\r" in str(record.content):
         return "It holds a carriage return, which is kept. Only a line feed ends a line."
-    if recipe.makes != "prompts":
+    if options.makes != "prompts":
         return None
     if record.answers:
         return f"Only the prompt is encoded, and its answer is left out. {_FOR_TRAINING}"
     opens_a_turn = (
-        recipe.add_generation_prompt and record.fields.get("add_generation_prompt") is None
+        options.add_generation_prompt and record.fields.get("add_generation_prompt") is None
     )
     if opens_a_turn and _ends_with_a_reply(record):
         return f"The chat ends with the assistant, and an empty turn is opened. {_FOR_TRAINING}"

@@ -1,4 +1,4 @@
-"""CSV, TSV and Parquet files to blocks of records, and the choice of their column."""
+"""CSV, TSV and Parquet files to batches of records, and the choice of their column."""
 
 import csv
 import json
@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any, BinaryIO, NamedTuple, TextIO
 
-from tokenlane.datasets.blocks import MAX_RECORD_CHARS, Block, Unreadable, in_blocks
-from tokenlane.datasets.formats import Format, data_library
+from tokenlane.datasets.formats import FileFormat, data_library
+from tokenlane.datasets.inputs import MAX_RECORD_CHARS, RecordBatch, Unreadable, in_batches
 from tokenlane.datasets.records import CONTENT_FIELDS, KNOWN_FIELDS
 from tokenlane.errors import InvalidInput
 
@@ -20,7 +20,7 @@ _JSON_COLUMNS = ("messages", "conversations", "conversation", "chat_template_kwa
 _PARQUET_ROWS = 64
 
 
-class _Row(NamedTuple):
+class _CsvRow(NamedTuple):
     line: int
     cells: list[str]
     # The row as the file has it.
@@ -28,9 +28,9 @@ class _Row(NamedTuple):
     fault: str | None = None
 
 
-def csv_blocks(
-    file: TextIO, form: Format, field: str | None, warn: Callable[[str], None]
-) -> Iterator[Block]:
+def csv_batches(
+    file: TextIO, form: FileFormat, field: str | None, warn: Callable[[str], None]
+) -> Iterator[RecordBatch]:
     csv.field_size_limit(MAX_RECORD_CHARS)
     head = list(islice(file, _SAMPLE_SIZE))
     delimiter = _delimiter(head, form, field)
@@ -53,10 +53,10 @@ def csv_blocks(
     ]
     field = _choose_column(names, text_columns, field, warn)
     records = ((row.line, _csv_record(row, names), len(row.text)) for row in chain(sample, rows))
-    yield from in_blocks(form, records, field)
+    yield from in_batches(form, records, field)
 
 
-def _rows(lines: Iterable[str], delimiter: str, is_spaced: bool = False) -> Iterator[_Row]:
+def _rows(lines: Iterable[str], delimiter: str, is_spaced: bool = False) -> Iterator[_CsvRow]:
     """The rows that are not blank."""
     taken: list[str] = []
 
@@ -75,13 +75,13 @@ def _rows(lines: Iterable[str], delimiter: str, is_spaced: bool = False) -> Iter
             return
         except csv.Error as error:
             fault = f"Its quotes do not pair up ({error}). Quote a cell whole, and double its own."
-            yield _Row(line, [], "".join(taken), fault)
+            yield _CsvRow(line, [], "".join(taken), fault)
             continue
         if any(map(str.strip, cells)):
-            yield _Row(line, cells, "".join(taken))
+            yield _CsvRow(line, cells, "".join(taken))
 
 
-def _delimiter(head: list[str], form: Format, field: str | None) -> str:
+def _delimiter(head: list[str], form: FileFormat, field: str | None) -> str:
     """Spreadsheets write semicolons in many countries. The one that splits the header wins."""
 
     def fitness(delimiter: str) -> tuple[bool, int]:
@@ -98,7 +98,7 @@ def _is_spaced(head: list[str], delimiter: str) -> bool:
     return all(line.partition(delimiter)[2].startswith(" ") for line in header_and_row)
 
 
-def _header_index(sample: list[_Row], field: str | None) -> int:
+def _header_index(sample: list[_CsvRow], field: str | None) -> int:
     """The first row, unless a fuller one below it is the first to name a column that we want."""
     widest_title = 0
     for index, row in enumerate(sample):
@@ -146,7 +146,7 @@ def _choose_column(
     raise InvalidInput(f"It has {lacks}. Name one of {names!r:.300} with --field.", param="field")
 
 
-def _csv_record(row: _Row, names: list[str]) -> dict[str, Any] | Unreadable:
+def _csv_record(row: _CsvRow, names: list[str]) -> dict[str, Any] | Unreadable:
     if row.fault:
         return Unreadable(row.fault, row.text)
     has_extra_cells = any(map(str.strip, row.cells[len(names) :]))
@@ -170,9 +170,9 @@ def _with_json_parsed(record: dict[str, Any]) -> dict[str, Any] | Unreadable:
     return record
 
 
-def parquet_blocks(
+def parquet_batches(
     file: BinaryIO, field: str | None, warn: Callable[[str], None]
-) -> Iterator[Block]:
+) -> Iterator[RecordBatch]:
     arrow = data_library("pyarrow", "Parquet")
     if not file.seekable():
         raise InvalidInput("Parquet cannot be read from a pipe. Name the file.", param="input")
@@ -194,7 +194,7 @@ def parquet_blocks(
             for stored, name in zip(schema.names, names, strict=True)
             if name == field or name in KNOWN_FIELDS
         }
-        yield from in_blocks("parquet", _parquet_records(table, wanted), field)
+        yield from in_batches("parquet", _parquet_records(table, wanted), field)
     except (arrow.ArrowException, json.JSONDecodeError) as error:
         raise InvalidInput(f"It is not a valid Parquet file: {error}", param="input") from error
 
@@ -202,13 +202,13 @@ def parquet_blocks(
 def _parquet_records(table: Any, wanted: dict[str, str]) -> Iterator[tuple[int, object, int]]:
     """`wanted` has the columns to read, each with the name that it gets."""
     number = 0
-    for batch in table.iter_batches(_PARQUET_ROWS, columns=list(wanted), use_threads=False):
+    for rows in table.iter_batches(_PARQUET_ROWS, columns=list(wanted), use_threads=False):
         columns = [
             [_as_json(value, column.type) for value in column.to_pylist()]
-            for column in batch.columns
+            for column in rows.columns
         ]
-        names = [wanted[name] for name in batch.schema.names]
-        length = batch.nbytes // max(len(batch), 1)
+        names = [wanted[name] for name in rows.schema.names]
+        length = rows.nbytes // max(len(rows), 1)
         for values in zip(*columns, strict=True):
             number += 1
             yield number, _with_json_parsed(dict(zip(names, values, strict=True))), length

@@ -3,8 +3,14 @@
 from typing import Any, NamedTuple
 
 from tokenlane.chat.renderer import Renderer
-from tokenlane.datasets.chat_requests import messages_of, options_of
-from tokenlane.datasets.records import Content, Record, as_content, role_of
+from tokenlane.datasets.records import (
+    Record,
+    TextOrChat,
+    as_text_or_chat,
+    messages_of,
+    options_of,
+    role_of,
+)
 from tokenlane.errors import InvalidInput
 from tokenlane.tokenizer.core import encode_inside
 from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
@@ -23,7 +29,7 @@ def label(
 ) -> list[Labelled]:
     """One sequence, or for a preference the chosen one and the rejected one."""
     prompt = record.content
-    answers = list(map(as_content, record.answers))
+    answers = list(map(as_text_or_chat, record.answers))
     if prompt is not None and not answers:
         answers = [prompt]
         prompt = None
@@ -67,7 +73,7 @@ def _label_chat(renderer: Renderer, request: dict[str, Any], last_turn_only: boo
     return Labelled(list(example.ids), [token_id if on else IGNORED for token_id, on in pairs])
 
 
-def _whole_chat(prompt: Content | None, answer: Content) -> list[Any]:
+def _whole_chat(prompt: TextOrChat | None, answer: TextOrChat) -> list[Any]:
     if isinstance(answer, str):
         answer = [{"role": "assistant", "content": answer}]
     # Many data sets repeat the prompt at the start of each answer.

@@ -8,8 +8,7 @@ from typing import Literal, NamedTuple
 
 from packaging.requirements import Requirement
 
-from tokenlane.diagnosis.abilities import ABILITIES
-from tokenlane.diagnosis.inspection import inspect_model
+from tokenlane.diagnosis.inspection import USES, inspect_model
 from tokenlane.errors import TokenlaneError
 from tokenlane.model.load import locate
 from tokenlane.pool.jobs import encode
@@ -73,7 +72,7 @@ def examine(source: str, revision: str | None, pools: Sequence[PoolOptions]) -> 
         yield Finding("problem", "model", f"A library is broken ({describe(error)}).", fix)
         return
     yield Finding("ok", "model", f"{source} loads, with {tokenizer.vocab_size:,} ids.")
-    yield from _abilities(source, revision)
+    yield from _uses(source, revision)
     yield _backend(tokenizer)
     yield _against_transformers(tokenizer, source, revision)
     for options in pools:
@@ -102,7 +101,7 @@ def _conflicts() -> Iterator[Finding]:
                 )
 
 
-def _abilities(source: str, revision: str | None) -> Iterator[Finding]:
+def _uses(source: str, revision: str | None) -> Iterator[Finding]:
     """It is a warning if chat, or something that the model's files offer, does not work."""
     try:
         report = inspect_model(source, revision=revision)
@@ -124,14 +123,14 @@ def _abilities(source: str, revision: str | None) -> Iterator[Finding]:
         "tools": "tools" in (report.template_supports or ()),
         "images": "image" in report.modalities,
     }
-    for ability in ABILITIES:
-        reason = (report.cannot or {}).get(ability)
+    for use in USES:
+        reason = (report.cannot or {}).get(use)
         if reason is None:
-            yield Finding("ok", ability, works[ability])
-        elif is_expected[ability]:
-            yield Finding("warning", ability, _CANNOT[ability], reason)
+            yield Finding("ok", use, works[use])
+        elif is_expected[use]:
+            yield Finding("warning", use, _CANNOT[use], reason)
         else:
-            yield Finding("ok", ability, f"{_CANNOT[ability]} {reason}")
+            yield Finding("ok", use, f"{_CANNOT[use]} {reason}")
 
 
 def _backend(tokenizer: Tokenizer) -> Finding:

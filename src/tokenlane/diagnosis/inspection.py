@@ -4,10 +4,12 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenlane import stored
-from tokenlane.diagnosis.abilities import ABILITIES, find_abilities
+from tokenlane.chat.media.layouts import LAYOUTS, find_layout
+from tokenlane.chat.templates.probe import probe
+from tokenlane.chat.templates.template import Template
 from tokenlane.errors import InvalidInput, LoadError
 from tokenlane.model.added_tokens import listed_tokens
 from tokenlane.model.files import Folder
@@ -16,8 +18,13 @@ from tokenlane.model.gguf.load import gguf_info, load_gguf
 from tokenlane.model.info import ModelInfo, read_info
 from tokenlane.model.load import holds_gguf, locate, no_vocabulary, read_model, tokenizer_config
 from tokenlane.model.modalities import Evidence, folder_modalities, gguf_modalities
+from tokenlane.reply.formats.detect import detect
+from tokenlane.reply.formats.format import ReplyFormat
 from tokenlane.tokenizer.checks import check_list, check_text
 
+# What a model can be used for.
+USES = ("chat", "tools", "images")
+_PASS_A_TEMPLATE = "as chat_template (--chat-template on the command line)"
 MODALITIES = ("text", "image", "video", "audio")
 
 
@@ -83,19 +90,19 @@ def inspect_model(
         info = _folder_info(name, folder, file, problems)
         found = override or folder_modalities(folder)
     found["text"] = found["text"] or ["every language model takes text"]
-    abilities = find_abilities(info, has_image_encoder="image" in found)
-    cannot = abilities.cannot
+    support = _find_support(info, has_image_encoder="image" in found)
+    cannot = support.cannot
     if problems:
-        cannot = dict.fromkeys(ABILITIES, "Its tokenizer cannot be loaded.") | cannot
+        cannot = dict.fromkeys(USES, "Its tokenizer cannot be loaded.") | cannot
     return ModelReport(
         name=name,
         modalities=frozenset(found),
         evidence={modality: tuple(found[modality]) for modality in MODALITIES if modality in found},
         context_length=info.context_length,
         end_ids=frozenset(info.end_ids),
-        template_supports=abilities.template_supports,
-        reply_format=abilities.reply_format.name if abilities.reply_format else None,
-        problems=(*problems, *abilities.problems),
+        template_supports=support.template_supports,
+        reply_format=support.reply_format.name if support.reply_format else None,
+        problems=(*problems, *support.problems),
         cannot=cannot,
         built_in_template=info.built_in_template,
     )
@@ -126,3 +133,104 @@ def _folder_info(name: str, folder: Folder, file: Path | None, problems: list[st
         problems.append(str(no_vocabulary(name, folder)))
     config = tokenizer_config(folder)
     return read_info(name, folder, config, listed_tokens(config))
+
+
+class _Support(NamedTuple):
+    """Whether a model can chat, call tools and take images, and what to pass where it cannot."""
+
+    # What the templates handle, or None if there is no usable one.
+    template_supports: frozenset[str] | None
+    reply_format: ReplyFormat | None
+    # For each of `USES` that the model lacks, the reason and what to do.
+    cannot: dict[str, str]
+    # Faults in the model's template or in its declared reply format.
+    problems: list[str]
+
+
+def _find_support(info: ModelInfo, has_image_encoder: bool) -> _Support:
+    templates = info.chat_templates
+    for_tools = templates.get("tool_use") or templates.get("default")
+    reply_format, fault = detect(for_tools or "", info.tokenizer_config)
+    problems = [fault] if fault else []
+    try:
+        supports = _template_supports(info)
+    except InvalidInput as error:
+        problems.append(str(error))
+        supports = None
+    reasons = {
+        "chat": _why_no_chat(info, supports),
+        "tools": _why_no_tools(supports, reply_format),
+        "images": _why_no_images(info, supports, has_image_encoder),
+    }
+    cannot = {use: reason for use, reason in reasons.items() if reason}
+    return _Support(supports, reply_format, cannot, problems)
+
+
+def _why_no_chat(info: ModelInfo, supports: frozenset[str] | None) -> str | None:
+    if not info.chat_templates:
+        return f"It has no chat template. Pass Jinja source {_PASS_A_TEMPLATE}."
+    if "default" not in info.chat_templates:
+        names = ", ".join(sorted(info.chat_templates))
+        return f"It has no default chat template. Pass one of {names} {_PASS_A_TEMPLATE}."
+    if supports is None:
+        return f"Its chat template is faulty. Pass another {_PASS_A_TEMPLATE}."
+    return None
+
+
+def _why_no_tools(supports: frozenset[str] | None, reply_format: ReplyFormat | None) -> str | None:
+    if supports is None:
+        return "Tools need a chat template."
+    if "tools" not in supports:
+        return (
+            "Its chat template lists no tools. If the model knows them, pass one that does "
+            f"{_PASS_A_TEMPLATE}."
+        )
+    if not (reply_format and reply_format.calls):
+        return (
+            "Its chat template lists tools, but the format of its calls is not known. Pass one "
+            "as reply_format (--reply-format on the command line)."
+        )
+    return None
+
+
+def _why_no_images(
+    info: ModelInfo, supports: frozenset[str] | None, has_encoder: bool
+) -> str | None:
+    if not has_encoder:
+        return "Its files show no image encoder."
+    if find_layout(info) is None:
+        if "model_type" not in info.config:
+            return "Image tokens are laid out by config.json. Pass a folder that has one."
+        return (
+            f"Image tokens are not laid out for the model type {info.config.get('model_type')!r}, "
+            f"only for {', '.join(LAYOUTS)}."
+        )
+    if supports is None or "images" not in supports:
+        return f"It has no chat template that writes images. Pass one {_PASS_A_TEMPLATE}."
+    return None
+
+
+def _template_supports(info: ModelInfo) -> frozenset[str] | None:
+    sources = [
+        text for name, text in info.chat_templates.items() if name in ("default", "tool_use")
+    ]
+    # Templates join these to strings, which fails if a folder of configs does not name them.
+    constants = {"bos_token": "", "eos_token": "", "documents": None, **info.named_tokens}
+    supported: set[str] = set()
+    for source in sources:
+        traits = probe(Template(source), constants)
+        if not traits.written:
+            raise InvalidInput("The chat template fails on a plain conversation.")
+        reply_format = detect(source, info.tokenizer_config).format
+        markers = reply_format and reply_format.reasoning_markers
+        handled = {
+            "system": traits.system,
+            "developer": traits.developer,
+            "tools": traits.tools,
+            "parallel_tool_calls": traits.tools and traits.parallel_calls,
+            # Some templates only strip reasoning from the history, or keep it only beside calls.
+            "reasoning": traits.reasoning or bool(markers and markers[1] in source),
+            "images": traits.images,
+        }
+        supported |= {name for name, is_handled in handled.items() if is_handled}
+    return frozenset(supported) if sources else None

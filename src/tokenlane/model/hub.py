@@ -14,10 +14,9 @@ from tokenlane.model.downloads import DownloadError, Repository, store
 from tokenlane.model.files import Config, Folder
 from tokenlane.model.gguf.header import header_bytes
 from tokenlane.model.info import read_templates
-from tokenlane.model.kinds import refuse_unread_vocabulary
-from tokenlane.model.loaders import LOADERS, vocabulary_files
+from tokenlane.model.loaders import LOADERS, refuse_unread_vocabulary, vocabulary_files
 from tokenlane.model.mistral_files import TEKKEN
-from tokenlane.model.weights import safetensors_header
+from tokenlane.model.modalities import safetensors_header
 
 _ADDED_TOKENS = "added_tokens.json"
 _VIDEO_CONFIG = "video_preprocessor_config.json"
@@ -104,7 +103,7 @@ class _CachedCommit:
         return [name for name in needed if name not in names and not self._absent.has(name)]
 
     def lacks_records(self) -> bool:
-        """Whether it was filled by a program that records no absent files, such as 0.1.0.
+        """Whether it was filled by a program that records no absent files.
 
         The hub library does record them, and keeps its files as links into `blobs`.
         """

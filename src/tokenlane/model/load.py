@@ -12,8 +12,13 @@ from tokenlane.model.files import Config, Folder, open_ranges
 from tokenlane.model.gguf.header import MAGIC, read_metadata
 from tokenlane.model.gguf.load import load_gguf
 from tokenlane.model.info import ModelInfo, read_info, read_templates
-from tokenlane.model.kinds import refuse_unread_vocabulary
-from tokenlane.model.loaders import LOADERS, loader_for, main_file, vocabulary_files
+from tokenlane.model.loaders import (
+    LOADERS,
+    loader_for,
+    main_file,
+    refuse_unread_vocabulary,
+    vocabulary_files,
+)
 from tokenlane.model.older_files import refuse_remote_code
 from tokenlane.model.pipeline import Pipeline
 

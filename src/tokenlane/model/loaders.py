@@ -5,15 +5,36 @@ table. GGUF has no row, since such a file can have any name and replaces the con
 """
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 from tokenlane.errors import LoadError
 from tokenlane.model import layout, mistral_files, older_files, tiktoken_files
 from tokenlane.model.files import Config, open_ranges, read_text
-from tokenlane.model.kinds import refuse_by_kind
 from tokenlane.model.pipeline import Pipeline, parse_pipeline
+
+_PASS_THE_FOLDER = "Pass the model's folder."
+_CONVERT = "Save a tokenizer.json with transformers' save_pretrained, and load that."
+# Files that people pass as a tokenizer and that no loader reads: a pattern for the name, and the
+# file's kind.
+_UNREAD_VOCABULARIES = (
+    (r".*\.model\.v\d+(m\d+)?", "Mistral's SentencePiece model of an unknown version"),
+    (r".*\.tiktoken", "a tiktoken rank file"),
+    (r"sentencepiece\.bpe\.model|dict\.txt", "a fairseq vocabulary"),
+    (r".*\.spm|sp.*\.model", "a SentencePiece model of another family"),
+    (r"rwkv_vocab.*", "an RWKV vocabulary"),
+    (r"bpe\.codes", "a fastBPE list of merges"),
+    (r"vocab\.json|encoder\.json", "a vocabulary without its merges.txt"),
+)
+_NOT_TOKENIZERS = (
+    (r".*\.safetensors(\.index\.json)?|.*\.(bin|pth?|ckpt|onnx|npz|h5|msgpack)", "model weights"),
+    (r".*\.jinja2?|chat_template\.json", "a chat template"),
+    (r".*config\.json|params\.json|special_tokens_map\.json|added_tokens\.json", "a config"),
+    (r".*\.(zip|gz|tgz|tar|xz|zst|bz2|7z|nemo|llamafile)", "an archive"),
+    (r".*\.py", "Python code"),
+    (r".*\.html?", "a web page"),
+)
 
 
 class Loader(NamedTuple):
@@ -30,7 +51,7 @@ def _read_tokenizer_json(file: Path, config: Config) -> tuple[Pipeline, Config]:
     try:
         return parse_pipeline(read_text(file), str(file)), config
     except LoadError:
-        refuse_by_kind(str(file), file.name)
+        _refuse_by_kind(str(file), file.name)
         _refuse_renamed(file)
         raise
 
@@ -96,3 +117,25 @@ def main_file(file: Path) -> Path:
     """A user may name any of a loader's files, such as merges.txt."""
     files = loader_for(file).files
     return file.with_name(files[0]) if file.name in files else file
+
+
+def _refuse_by_kind(path: str, name: str) -> None:
+    """For a file that did not load: raises if its name shows that it is something else."""
+    if kind := _kind(name, _UNREAD_VOCABULARIES):
+        raise LoadError(f"{path} is {kind}, which tokenlane does not read. {_CONVERT}")
+    if kind := _kind(name, _NOT_TOKENIZERS):
+        raise LoadError(f"{path} is {kind}, not a tokenizer. {_PASS_THE_FOLDER}")
+
+
+def refuse_unread_vocabulary(origin: str, names: Iterable[str]) -> None:
+    """For a model with no file that loads: raises if it has a vocabulary of another kind."""
+    for name in sorted(names):
+        if kind := _kind(name, _UNREAD_VOCABULARIES):
+            raise LoadError(
+                f"{origin} has its tokens in {name}, {kind}, which tokenlane does not read "
+                f"by itself. {_CONVERT}"
+            )
+
+
+def _kind(name: str, rows: Iterable[tuple[str, str]]) -> str | None:
+    return next((kind for pattern, kind in rows if re.fullmatch(pattern, name, re.I)), None)

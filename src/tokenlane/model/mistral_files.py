@@ -11,10 +11,10 @@ import msgspec
 
 from tokenlane.errors import LoadError
 from tokenlane.model import built_in
+from tokenlane.model.byte_level import ranked_pipeline
 from tokenlane.model.files import Config, read_text
 from tokenlane.model.pieces import corrupt
 from tokenlane.model.pipeline import Pipeline
-from tokenlane.model.ranks import ranked_pipeline
 from tokenlane.model.sentencepiece import read_sentencepiece
 
 TEKKEN = "tekken.json"

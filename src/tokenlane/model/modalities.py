@@ -1,16 +1,17 @@
 """What a model takes besides text, and what shows it.
 
 Only an encoder counts. Placeholder ids, processor files and class names all survive when a
-conversion drops the encoder.
+conversion drops the encoder. So the names of the tensors are read too, but no tensor is.
 """
 
+import json
 import re
 from pathlib import Path
 
+from tokenlane.errors import LoadError
 from tokenlane.model import layout
-from tokenlane.model.files import Config, Folder
+from tokenlane.model.files import Config, Folder, ReadAt, is_lfs_pointer, open_ranges
 from tokenlane.model.gguf.header import Metadata, read_metadata
-from tokenlane.model.weights import tensor_names
 
 # For each modality that was found, the reasons. Those against any other are listed under "text".
 Evidence = dict[str, list[str]]
@@ -32,6 +33,7 @@ _MODEL_TYPES = {
     **dict.fromkeys(("molmo", "moondream1", "chameleon", "vision-encoder-decoder"), "image"),
     **dict.fromkeys(("wav2vec2", "hubert", "moonshine"), "audio"),
 }
+_MAX_HEADER_BYTES = 100 * 10**6  # The safetensors format's own limit.
 _GGUF_NAMES = {"image": "vision", "audio": "audio"}
 
 
@@ -62,7 +64,7 @@ def _encoder(modality: str, config: Config, folder: Folder) -> tuple[bool, list[
     reasons = [f"{name} has {key}" for key in keys if config[key]]
     if not reasons:
         return False, [f"{key} is empty in {name}" for key in keys]
-    if (listed := tensor_names(folder)) is None:
+    if (listed := _tensor_names(folder)) is None:
         return True, reasons
     file, names = listed
     if tensor := next(filter(_TENSORS[modality].search, names), None):
@@ -93,3 +95,41 @@ def gguf_modalities(file: Path, metadata: Metadata, folder: Folder) -> Evidence:
             if key := next(filter(source.values.get, keys), None):
                 found.setdefault(modality, [f"{name.removesuffix(layout.HEADER)} has {key}"])
     return found
+
+
+def _tensor_names(folder: Folder) -> tuple[str, list[str]] | None:
+    """The file that lists the tensors, and their names. None if the folder has no such file."""
+    for index in layout.WEIGHT_INDEXES:
+        if not _is_present(folder.path / index):
+            continue
+        if isinstance(weight_map := folder.json(index).get("weight_map"), dict) and weight_map:
+            return index, list(weight_map)
+    if (path := folder.header_of(layout.WEIGHTS)) is None or not _is_present(path):
+        return None
+    with open_ranges(path) as read:
+        header = safetensors_header(read, str(path))
+    try:
+        return layout.WEIGHTS, [name for name in json.loads(header[8:]) if name != "__metadata__"]
+    except (ValueError, RecursionError) as error:
+        raise _corrupt(str(path)) from error
+
+
+def _is_present(path: Path) -> bool:
+    """A clone without its large files has pointers in their place, and still has its configs."""
+    if not path.is_file():
+        return False
+    with open_ranges(path) as read:
+        return not is_lfs_pointer(read(0, 64))
+
+
+def safetensors_header(read: ReadAt, origin: str) -> bytes:
+    """The start of a safetensors file: a length, and that many bytes of JSON."""
+    start = read(0, 9)
+    size = int.from_bytes(start[:8], "little")
+    if start[8:] != b"{" or not 2 <= size <= _MAX_HEADER_BYTES:
+        raise _corrupt(origin)
+    return start[:8] + read(8, size)
+
+
+def _corrupt(origin: str) -> LoadError:
+    return LoadError(f"{origin} has no valid safetensors header. Download it again.")

@@ -16,10 +16,10 @@ import msgspec
 from tokenlane.errors import LoadError
 from tokenlane.model import built_in
 from tokenlane.model.added_tokens import listed_tokens
+from tokenlane.model.byte_level import ranked_pipeline
 from tokenlane.model.files import Config, Folder, open_ranges, read_text
 from tokenlane.model.pieces import corrupt
 from tokenlane.model.pipeline import Pipeline, TokenId
-from tokenlane.model.ranks import ranked_pipeline
 
 _RANK_LINE = re.compile(rb"(\xef\xbb\xbf)?[\w+/=]+ \d+\r?\n")
 

@@ -1,7 +1,7 @@
 """The class of a wrapped tokenizer: its host's class, with calls that write to nothing shared.
 
 transformers passes a call's options by setting them on the backend. So no call here runs on the
-object's own backend. It runs on our encoder, or on a stand-in of the host's class that has a
+object's own backend. It runs on our encoder, or on a shallow copy of the object that has a
 backend to itself.
 """
 
@@ -19,7 +19,7 @@ from tokenlane import stored
 from tokenlane.errors import InvalidInput, LoadError
 from tokenlane.integrations.transformers._batch import encode_quickly
 from tokenlane.integrations.transformers._protect import protected_arguments
-from tokenlane.integrations.transformers._snapshot import Snapshot, snapshot_of, stand_in
+from tokenlane.integrations.transformers._snapshot import Snapshot, shallow_copy, snapshot_of
 
 # The calls that encode, in classes that have their own ways to.
 _ENCODING_CALLS = ("__call__", "encode", "tokenize", "encode_plus", "batch_encode_plus")
@@ -64,7 +64,7 @@ class DropIn:
         return self._detached().save_pretrained(*args, **kwargs)
 
     def __copy__(self) -> Any:
-        return stand_in(self._detached(), type(self))
+        return shallow_copy(self._detached(), type(self))
 
     def __deepcopy__(self, memo: object) -> Any:
         return self.__copy__()
@@ -72,8 +72,8 @@ class DropIn:
     __reduce__ = stored.reduce
 
     def _host(self) -> TokenizersBackend:
-        """A stand-in of the original class, with this tokenizer's attributes."""
-        return stand_in(self, self._host_class)
+        """An object of the original class, with this tokenizer's attributes."""
+        return shallow_copy(self, self._host_class)
 
     def _detached(self) -> TokenizersBackend:
         host = self._host()
@@ -124,7 +124,7 @@ def adapt(host: Any, *mixins: type) -> Any:
             "fastokens.patch_transformers() and VLLM_USE_FASTOKENS: tokenlane needs neither."
         )
     host_class: type = type(host)
-    return stand_in(_detach(host, Snapshot(host)), _class_for(host_class, mixins))
+    return shallow_copy(_detach(host, Snapshot(host)), _class_for(host_class, mixins))
 
 
 @lru_cache(64)
@@ -163,7 +163,7 @@ def _with_own_backend(host_class: type, name: str) -> Callable[..., Any]:
 
 def _detach(host: TokenizersBackend, snapshot: Snapshot) -> TokenizersBackend:
     """A copy that shares a tokenizer's vocabulary, and nothing that an edit changes."""
-    detached = stand_in(host, type(host))
+    detached = shallow_copy(host, type(host))
     vars(detached).update(_with_new_containers(vars(detached)), _tokenizer=snapshot.new_backend())
     # CLIP's tokenizer replaces `decode` on its backend object.
     if "decode" in vars(host._tokenizer) and hasattr(host, "_wrap_decode_method_backend_tokenizer"):

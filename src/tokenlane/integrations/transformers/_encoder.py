@@ -58,19 +58,19 @@ class Encoder:
     """Loading takes seconds, so it waits for the first text that is long enough to gain."""
 
     def __init__(self, host: TokenizersBackend) -> None:
-        self._loaded: Once[Loaded | LoadError] = Once(lambda: _load(host))
+        self._loaded: Once[LoadedEncoder | LoadError] = Once(lambda: _load(host))
 
-    def if_worthwhile(self, chars: int) -> "Loaded | None":
+    def if_worthwhile(self, chars: int) -> "LoadedEncoder | None":
         loaded = self._loaded.value if chars < FIRST_NEED_CHARS else self._loaded()
-        return loaded if isinstance(loaded, Loaded) else None
+        return loaded if isinstance(loaded, LoadedEncoder) else None
 
-    def required(self) -> "Loaded":
+    def required(self) -> "LoadedEncoder":
         if isinstance(loaded := self._loaded(), LoadError):
             raise LoadError(str(loaded))
         return loaded
 
 
-class Loaded:
+class LoadedEncoder:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._core = core = core_of(tokenizer)
         store = SegmentStore(core, DEFAULT_CACHE_BYTES)
@@ -105,10 +105,10 @@ class Loaded:
         return core.encode(text, match) if len(text) > CHUNK_CHARS else None
 
 
-def _load(host: TokenizersBackend) -> Loaded | LoadError:
+def _load(host: TokenizersBackend) -> LoadedEncoder | LoadError:
     """The error is kept, since transformers can still encode with a pipeline that we cannot."""
     try:
-        return Loaded(Tokenizer.from_transformers(host))
+        return LoadedEncoder(Tokenizer.from_transformers(host))
     except LoadError as error:
         return error
     except Exception as error:  # A stage that is written in Python cannot be serialized.

@@ -22,7 +22,7 @@ _KEPT_AS = "tokenlane_snapshot"
 
 class Snapshot:
     def __init__(self, host: TokenizersBackend, earlier: "Snapshot | None" = None) -> None:
-        frozen = stand_in(host, type(host))
+        frozen = shallow_copy(host, type(host))
         frozen._tokenizer = self._backend = backend = _copy(host._tokenizer)
         added = backend.get_added_tokens_decoder()
         self._next_id = max(backend.get_vocab_size(False), 1 + max(added, default=-1))
@@ -54,7 +54,7 @@ class Snapshot:
         return _assemble(self._backend, stages=self._backend)
 
     def run(self, host: TokenizersBackend, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        """Call a stand-in's method, on a backend that no other call is using."""
+        """Call a method of a shallow copy, on a backend that no other call is using."""
         try:
             backend = self._spares.pop()
         except IndexError:
@@ -86,7 +86,7 @@ def snapshot_of(host: TokenizersBackend, *, edited: bool = False) -> Snapshot:
     return snapshot
 
 
-def stand_in(tokenizer: Any, kind: type) -> Any:
+def shallow_copy(tokenizer: Any, kind: type) -> Any:
     """An object with a tokenizer's attributes as they are now."""
     other: Any = object.__new__(kind)
     attributes = vars(other)

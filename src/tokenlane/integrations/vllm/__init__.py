@@ -3,7 +3,7 @@
 __all__ = ["register"]
 
 _MODULE = f"{__name__}._modes"
-_MODES = {"tokenlane": "Loader", "tokenlane_protected": "ProtectedLoader"}
+_MODES = {"tokenlane": "TokenizerLoader", "tokenlane_protected": "ProtectedTokenizerLoader"}
 
 
 def register() -> None:
@@ -14,4 +14,4 @@ def register() -> None:
     for mode, loader in _MODES.items():
         if mode not in TokenizerRegistry.tokenizers:
             TokenizerRegistry.register(mode, _MODULE, loader)
-            RENDERER_REGISTRY.register(mode, _MODULE, "Renderer")
+            RENDERER_REGISTRY.register(mode, _MODULE, "VllmRenderer")

@@ -11,7 +11,7 @@ from tokenlane.integrations.transformers._drop_in import adapt
 from tokenlane.tokenizer.backends.fastokens import FIRST_NEED_CHARS
 
 
-class Loader:
+class TokenizerLoader:
     # vLLM makes a deep copy for each worker of any tokenizer that lacks this base class.
     mixins: ClassVar[tuple[type, ...]] = (ThreadSafeHFTokenizerMixin,)
 
@@ -29,11 +29,11 @@ class _ChatsAsIds:
         return super().apply_chat_template(*args, **kwargs)  # type: ignore[misc]
 
 
-class ProtectedLoader(Loader):
-    mixins = (_ChatsAsIds, *Loader.mixins)
+class ProtectedTokenizerLoader(TokenizerLoader):
+    mixins = (_ChatsAsIds, *TokenizerLoader.mixins)
 
 
-class Renderer(HfRenderer):  # type: ignore[misc]
+class VllmRenderer(HfRenderer):  # type: ignore[misc]
     def __init__(self, config: Any, tokenizer: Any) -> None:
         super().__init__(config, tokenizer)
         if tokenizer is None:

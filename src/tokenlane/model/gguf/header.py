@@ -98,7 +98,7 @@ class _Reader:
 
     def _entry(self) -> tuple[str, Any]:
         key = self._take(self._number("Q")).decode(errors="replace")
-        # Invalid UTF-8 is harmless in a description, but would change a token or a template.
+        # Invalid UTF-8 does not matter in a description, but would change a token or a template.
         errors = "strict" if key.startswith("tokenizer.") else "replace"
         try:
             code = self._type()

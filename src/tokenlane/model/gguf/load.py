@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from tokenlane.errors import LoadError
 from tokenlane.model.gguf.header import Metadata
 from tokenlane.model.gguf.splits import SPLITS
-from tokenlane.model.gguf.vocabulary import BUILDERS, KEY, split_name
+from tokenlane.model.gguf.to_pipeline import BUILDERS, KEY, split_name
 from tokenlane.model.info import ModelInfo, positive_size, templates_by_name
 from tokenlane.model.pieces import CONTROL, MARKER, NORMAL, Pieces
 from tokenlane.model.pipeline import AddedToken, Pipeline

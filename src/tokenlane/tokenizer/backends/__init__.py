@@ -1,9 +1,10 @@
 """The libraries that encode, behind one interface."""
 
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Literal, Protocol
+from operator import attrgetter
+from typing import Any, Literal, Protocol
 
 from tokenlane import forks
 from tokenlane.errors import InvalidInput, LoadError
@@ -82,3 +83,23 @@ def open_backend(pipeline: Pipeline, choice: str) -> Backend:
     if choice == "auto":
         choice, _ = choose_backend(pipeline)
     return Fastokens(pipeline, base) if choice == "fastokens" else base
+
+
+def ids_reader(pipeline: Pipeline, library: Any) -> Callable[[Any], list[int]]:
+    """A function from one of the library's encodings to the ids that the files mean.
+
+    tokenizers numbers added tokens in order, closing gaps. The model's files keep their gaps.
+    """
+    moved = {
+        given: token.id
+        for token in pipeline.added_tokens
+        if (given := library.token_to_id(token.content)) != token.id
+    }
+    if moved:
+        vocab = pipeline.vocab()
+        in_use = set(vocab.values())
+        for token in pipeline.added_tokens:
+            if token.content not in vocab and library.token_to_id(token.content) in in_use:
+                raise ValueError(f"the vocabulary skips ids, and {token.content!r} gets one in use")
+        return lambda encoding: [moved.get(i, i) for i in encoding.ids]
+    return attrgetter("ids")

@@ -9,8 +9,7 @@ import tokenizers
 
 from tokenlane import forks
 from tokenlane.model.pipeline import Pipeline
-from tokenlane.tokenizer.backends import Match, Span
-from tokenlane.tokenizer.backends.numbering import ids_reader
+from tokenlane.tokenizer.backends import Match, Span, ids_reader
 
 
 class Tokenizers0:

@@ -7,8 +7,7 @@ from msgspec.structs import replace
 
 from tokenlane.model.pipeline import Pipeline
 from tokenlane.once import Once
-from tokenlane.tokenizer.backends import Match
-from tokenlane.tokenizer.backends.numbering import ids_reader
+from tokenlane.tokenizer.backends import Match, ids_reader
 
 
 class Tokenizers1:
