@@ -27,17 +27,19 @@ _count_of = attrgetter("count")
 
 
 class Run(msgspec.Struct, frozen=True, gc=False):
-    """Consecutive ids as JSON, with a comma before each. A server only joins and sends these."""
+    """Consecutive ids as JSON, with a comma before each, ready to be joined."""
 
     json: bytes
     count: int
+    # The same ids as numbers. A server passes only the JSON on, so its cache does without these.
+    numbers: Sequence[int] | None = None
 
     @classmethod
     def of(cls, ids: Sequence[int]) -> "Run":
-        return cls(b"," + _encode(ids)[1:-1] if ids else b"", len(ids))
+        return cls(b"," + _encode(ids)[1:-1] if ids else b"", len(ids), ids)
 
     def __sizeof__(self) -> int:
-        return len(self.json)
+        return len(self.json) + (0 if self.numbers is None else 8 * self.count)
 
 
 class FrozenIds(list[int]):
@@ -57,8 +59,11 @@ class FrozenIds(list[int]):
     __reduce__ = stored.reduce
 
 
-def join_ids(runs: Sequence[Run]) -> list[int]:
-    return _decode(join_json(runs))
+def join_ids(runs: Sequence[Run]) -> FrozenIds:
+    ids = FrozenIds()
+    for run in runs:
+        list.extend(ids, _decode(join_json([run])) if run.numbers is None else run.numbers)
+    return ids
 
 
 def join_json(runs: Sequence[Run]) -> bytes:
@@ -112,7 +117,7 @@ class Prompt:
     ) -> "Prompt":
         """A prompt for ids that were made elsewhere."""
         return new_prompt(
-            [Run.of(check_ids(ids, MAX_TOKEN_ID, "ids"))],
+            [Run.of(tuple(check_ids(ids, MAX_TOKEN_ID, "ids")))],
             _tools=check_tools(plain_copy(tools, "tools")),
             reply_format=resolve_format(reply_format),
         )
@@ -122,7 +127,7 @@ class Prompt:
         """A list that cannot be changed. It is built on first use, which rendering never needs."""
         ids: list[int] | None = self.__dict__.get("_ids")
         if ids is None:
-            ids = self.__dict__["_ids"] = FrozenIds(join_ids(self._runs))
+            ids = self.__dict__["_ids"] = join_ids(self._runs)
         return ids
 
     @property
@@ -197,7 +202,7 @@ def continued(prompt: Prompt, ids: Sequence[int]) -> Prompt:
     """The prompt followed by some ids, for an engine that goes on with a reply."""
     if not ids:
         return prompt
-    return new_prompt([*prompt._runs, Run.of(ids)], like=prompt, _conversation=None)
+    return new_prompt([*prompt._runs, Run.of(tuple(ids))], like=prompt, _conversation=None)
 
 
 def with_format(prompt: Prompt, reply_format: ReplyFormat) -> Prompt:

@@ -9,7 +9,7 @@ from tokenlane.chat.cache import SaltedCache
 from tokenlane.chat.chat_format import ChatFormat
 from tokenlane.chat.encoding.guard import Guard
 from tokenlane.chat.media.slots import Slots, find_images
-from tokenlane.chat.messages.conversation import ChatInput, Conversation
+from tokenlane.chat.messages.conversation import ChatInput, Conversation, JsonMessages
 from tokenlane.chat.overflow import TooLong, drop_oldest
 from tokenlane.chat.templates.probe import Message
 from tokenlane.errors import InvalidInput, TooMuchHistory
@@ -36,13 +36,16 @@ class Draft(Struct, frozen=True):
     tools: list[Tool] | None
     # The messages and tools that were read before, and found to need none of the guard's tags.
     clean: list[object]
+    # A server gives its messages as JSON, and passes the ids on as JSON too.
+    is_json: bool
 
     @classmethod
     def of(cls, chat: ChatInput, chat_format: ChatFormat, cache: SaltedCache) -> Self:
         reader = chat_format.reader(cache)
         tools = reader.tools(chat.tools)
         may_call = callable_tools(tools, chat.tool_choice)
-        return cls(chat_format, reader.conversation(chat, tools), may_call, reader.clean)
+        is_json = type(chat.messages) is JsonMessages
+        return cls(chat_format, reader.conversation(chat, tools), may_call, reader.clean, is_json)
 
     def fitted(self, limit: int | None, overflow: Overflow, spare: int = 0) -> Prompt:
         """Turns are dropped if `overflow` allows. `spare` more ids must fit the limit too."""
@@ -82,7 +85,9 @@ class Draft(Struct, frozen=True):
                 raise TooLong(least, f"{length} characters, so at least {least} tokens,")
         # Images are placed in the order in which the template wrote them.
         shown = chat_format.arranged(conversation) if chat_format.traits.images else []
-        texts, runs, media = encode_text(chat_format, conversation, guard, pieces, shown, limit)
+        texts, runs, media = encode_text(
+            chat_format, conversation, guard, pieces, shown, limit, not self.is_json
+        )
         prompt = new_prompt(
             runs,
             _texts=texts,
@@ -104,13 +109,18 @@ def encode_text(
     pieces: list[str],
     messages: list[Message],
     limit: int | None = None,
+    reads_numbers: bool = True,
 ) -> tuple[list[str], list[Run], tuple[Media, ...]]:
     """The text without the guard's tags, its ids, and the images of those messages."""
     slots = None
     if chat_format.traits.images and (images := find_images(messages)):
         slots = Slots(chat_format.core, images, limit)
         pieces = [slots.expand("".join(pieces))]
-    runs = chat_format.encode(pieces, conversation, guard)
+    runs = chat_format.encode(pieces, conversation, guard, reads_numbers)
     if guard.tag:
         pieces = [guard.untag("".join(pieces))[0]]
-    return pieces, runs, slots.locate(join_ids(runs)) if slots else ()
+    if slots is None:
+        return pieces, runs, ()
+    # Each token of an image is a run of its own. So many are slow to join, so that is done once.
+    ids = join_ids(runs)
+    return pieces, [Run.of(ids)], slots.locate(ids)

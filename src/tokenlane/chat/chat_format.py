@@ -9,7 +9,7 @@ from typing import Any
 
 from tokenlane.chat.cache import SaltedCache, new_kind
 from tokenlane.chat.encoding.guard import Guard, MarkerFinder, find_control_tokens
-from tokenlane.chat.encoding.segments import Segmenter, SegmentStore
+from tokenlane.chat.encoding.segments import Caller, Segmenter, SegmentStore
 from tokenlane.chat.media.slots import without_urls
 from tokenlane.chat.messages.conversation import Conversation, InputReader
 from tokenlane.chat.messages.repairs import arrange, can_write_calls, take_turns
@@ -153,27 +153,27 @@ class ChatFormat:
             param="tools",
         )
 
-    def encode(self, pieces: list[str], conversation: Conversation, guard: Guard) -> list[Run]:
+    def encode(
+        self, pieces: list[str], conversation: Conversation, guard: Guard, reads_numbers: bool
+    ) -> list[Run]:
         """The ids of a text that may have the guard's tags in it."""
         cache = SaltedCache(self._cache, conversation.salt)
-        protect = not conversation.trusted
+        caller = Caller(cache, not conversation.trusted, reads_numbers)
         try:
             if guard.tag:
-                return self.encode_tagged("".join(pieces), guard, cache, protect=protect)
+                return self.encode_tagged("".join(pieces), guard, caller)
             count = len(conversation.messages)
-            return self._segmenter.encode_pieces(pieces, count, cache, protect=protect)
+            return self._segmenter.encode_pieces(pieces, count, caller)
         except UnicodeEncodeError:
             conversation.check_strings()
             raise InvalidInput(
                 "The chat template wrote half of a surrogate pair.", param="chat_template"
             ) from None
 
-    def encode_tagged(
-        self, tagged: str, guard: Guard, cache: SaltedCache, *, protect: bool
-    ) -> list[Run]:
+    def encode_tagged(self, tagged: str, guard: Guard, caller: Caller) -> list[Run]:
         runs = []
         for text in guard.cut_at_boundaries(tagged) if guard.tag else [tagged]:
-            runs += self._segmenter.encode(*guard.untag(text), cache, protect=protect)
+            runs += self._segmenter.encode(*guard.untag(text), caller)
         return runs
 
 

@@ -188,7 +188,7 @@ class Stream:
         """
         if type(token_id) is int and 0 <= token_id < len(self._plain_texts):
             text = self._plain_texts[token_id]
-            if text and self._special_chars.isdisjoint(text):
+            if text and (not self._special_chars or self._special_chars.isdisjoint(text)):
                 self.token_count += 1
                 return text
         return None

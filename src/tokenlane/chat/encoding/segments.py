@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Sequence
 from itertools import compress, count, pairwise
 from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from tokenlane.chat.cache import NO_CACHE, Cache, SaltedCache, new_kind
@@ -27,6 +28,16 @@ from tokenlane.tokenizer.literals import any_of
 _SHORT_CHARS = 512
 
 
+class Caller(Struct, frozen=True):
+    """What matters of a text's caller when it is encoded."""
+
+    cache: SaltedCache
+    # Whether no gap may encode to a control token.
+    protect: bool
+    # Whether it reads the ids as numbers, and does not only pass them on as JSON.
+    reads_numbers: bool = True
+
+
 class SegmentStore:
     """The cache, and what it needs to know of one tokenizer. Templates share it."""
 
@@ -35,6 +46,8 @@ class SegmentStore:
         self.cache = Cache(0 if self.hazard else max_bytes)
         self.hits = 0
         self.misses = 0
+        # Cached ids share these int objects, which would otherwise take 32 bytes each.
+        self._ints = Once(lambda: list(range(core.vocab_size)))
         # With Metaspace's scheme "first", only the start of the whole text gains a space. Later
         # gaps are encoded alone, so they need a pipeline that adds none.
         later = replace(core.pipeline, pre_tokenizer=_never_prepending(core.pipeline.pre_tokenizer))
@@ -43,6 +56,11 @@ class SegmentStore:
         self.later_core = Once(
             lambda: Core(Model(core.info, later), core.backend_choice) if differs else core
         )
+
+    def compact(self, ids: list[int], caller: Caller) -> Run:
+        """A run that is small enough to keep."""
+        numbers = tuple(map(self._ints().__getitem__, ids)) if caller.reads_numbers else None
+        return replace(Run.of(ids), numbers=numbers)
 
     def count(self, hits: int, misses: int) -> None:
         if self.cache.max_bytes:
@@ -75,9 +93,7 @@ class Segmenter:
             map(core.is_in_model, self._control_ids)
         )
 
-    def encode_pieces(
-        self, pieces: list[str], message_count: int, cache: SaltedCache, *, protect: bool
-    ) -> list[Run]:
+    def encode_pieces(self, pieces: list[str], message_count: int, caller: Caller) -> list[Run]:
         """As `encode`, for the pieces in which a template wrote a text with no forged marker.
 
         Searching all of a long prompt for its added tokens costs more than the template does. But
@@ -86,26 +102,23 @@ class Segmenter:
         starts = list(compress(count(), map(self._opens_a_segment, pieces)))
         has_cuts = 2 * len(starts) > message_count
         if not (has_cuts and self._is_worth_caching(sum(map(len, pieces)))):
-            return self.encode("".join(pieces), (), cache, protect=protect)
+            return self.encode("".join(pieces), (), caller)
         bounds = sorted({0, *starts, len(pieces)})
         segments = ["".join(pieces[start:end]) for start, end in pairwise(bounds)]
 
         def encode_segment(index: int) -> list[int]:
-            ids = self._encode_whole(segments[index], protect)
-            return ids or join_ids(self.encode(segments[index], (), NO_CACHE, protect=protect))
+            ids = self._encode_whole(segments[index], caller.protect)
+            return ids or join_ids(
+                self.encode(segments[index], (), Caller(NO_CACHE, caller.protect))
+            )
 
-        return self._cached(f"message {protect}", segments, encode_segment, cache)
+        return self._cached("message", segments, encode_segment, caller)
 
-    def encode(
-        self, text: str, forged: Sequence[int], cache: SaltedCache, *, protect: bool
-    ) -> list[Run]:
-        """`forged` holds the positions of a caller's characters, which no marker may cover.
-
-        With `protect`, no gap encodes to a control token.
-        """
+    def encode(self, text: str, forged: Sequence[int], caller: Caller) -> list[Run]:
+        """`forged` holds the positions of a caller's characters, which no marker may cover."""
         # With nothing to cache or to escape, the backend can take the text whole.
         is_whole = not (forged or self._is_worth_caching(len(text)))
-        if is_whole and (ids := self._encode_whole(text, protect)):
+        if is_whole and (ids := self._encode_whole(text, caller.protect)):
             self._store.count(hits=0, misses=1)
             return [Run.of(ids)]
         split = self._split(text, forged)
@@ -118,11 +131,11 @@ class Segmenter:
             keys[0] = gaps[0].encode()  # As bytes, it equals no later gap.
 
         def encode_gap(index: int) -> list[int]:
-            return self._encode_gap(gaps[index], index == 0, protect, bool(forged))
+            return self._encode_gap(gaps[index], index == 0, caller.protect, bool(forged))
 
         runs: list[Any] = split
         runs[1::2] = map(self._runs.__getitem__, markers)
-        runs[::2] = self._cached(f"gap {protect}", keys, encode_gap, cache)
+        runs[::2] = self._cached("gap", keys, encode_gap, caller)
         return runs
 
     def _is_worth_caching(self, chars: int) -> bool:
@@ -133,16 +146,16 @@ class Segmenter:
         kind: str,
         keys: Sequence[Hashable],
         encode: Callable[[int], list[int]],
-        cache: SaltedCache,
+        caller: Caller,
     ) -> list[Run]:
         """Kinds share no entry: a marker in a gap is text, and one in a message is a token."""
         missed = []
 
         def make(index: int) -> Run:
             missed.append(index)
-            return Run.of(encode(index))
+            return self._store.compact(encode(index), caller)
 
-        runs = cache.each(self._kind + kind, keys, make)
+        runs = caller.cache.each(f"{self._kind} {kind} {caller.protect}", keys, make)
         self._store.count(hits=len(runs) - len(missed), misses=len(missed))
         return runs
 

@@ -9,7 +9,7 @@ from transformers import TokenizersBackend
 
 from tokenlane.chat.cache import SaltedCache
 from tokenlane.chat.chat_format import ChatFormat
-from tokenlane.chat.encoding.segments import Segmenter, SegmentStore
+from tokenlane.chat.encoding.segments import Caller, Segmenter, SegmentStore
 from tokenlane.chat.renderer import DEFAULT_CACHE_BYTES
 from tokenlane.errors import LoadError
 from tokenlane.once import Once
@@ -101,7 +101,7 @@ class Loaded:
             encode_part = core.encode_head if side == "right" else core.encode_tail
             return encode_part(text, match, room)
         if match == "all" and self._added.search(text):
-            return join_ids(self._segmenter.encode(text, (), self.cache, protect=False))
+            return list(join_ids(self._segmenter.encode(text, (), Caller(self.cache, False))))
         return core.encode(text, match) if len(text) > CHUNK_CHARS else None
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from transformers import TokenizersBackend
 
 from tokenlane.chat.encoding.guard import Guard
+from tokenlane.chat.encoding.segments import Caller
 from tokenlane.errors import InvalidInput
 from tokenlane.integrations.transformers._batch import ENCODE_WITH
 from tokenlane.integrations.transformers._snapshot import snapshot_of
@@ -35,7 +36,7 @@ def protected_arguments(
     guard = chat_format.guard()
 
     def encode(tagged: str) -> list[int]:
-        return join_ids(chat_format.encode_tagged(tagged, guard, loaded.cache, protect=True))
+        return list(join_ids(chat_format.encode_tagged(tagged, guard, Caller(loaded.cache, True))))
 
     given["conversation"] = plain_copy(given["conversation"], "conversation")
     for name, value in (given | variables).items():
