@@ -33,7 +33,7 @@ from tests.support import HUB, needs_transformers
 from tokenlane import cli
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 ADDRESS = "127.0.0.1:8000"
 # The programs that a sample may run here.
 RUN = {"tokenlane", "curl", "cat", "echo", "printf", "head", "python"}
