@@ -9,7 +9,7 @@ from typing import Any
 
 from tokenlane.chat.cache import SaltedCache, new_kind
 from tokenlane.chat.encoding.guard import Guard, MarkerFinder, find_control_tokens
-from tokenlane.chat.encoding.segments import Segmenter, SegmentStore
+from tokenlane.chat.encoding.segments import Caller, Segmenter, SegmentStore
 from tokenlane.chat.media.slots import without_urls
 from tokenlane.chat.messages.conversation import Conversation, InputReader
 from tokenlane.chat.messages.repairs import arrange, can_write_calls, take_turns
@@ -40,14 +40,16 @@ class ChatFormat:
         self._constants = {"documents": None, **core.info.named_tokens}
         self.reply_format = reply_format or detect_format(source, core.info.tokenizer_config)
         self.traits = _with_call_notation(probe(self._template, self._constants), self.reply_format)
-        self.markers = find_control_tokens(core, self._template, self.traits, self.reply_format)
-        self.finder = MarkerFinder(self.markers, self._template)
+        self.control_tokens = find_control_tokens(
+            core, self._template, self.traits, self.reply_format
+        )
+        self.finder = MarkerFinder(self.control_tokens, self._template)
         # What the template looks for in a text. A plain word is rather the key of a message.
         sought = (text for text in self._template.sought if text.strip())
         self.sought = sorted(text for text in sought if not text.isidentifier())
         # Those of them, such as "/no_think", by which a message may change the generation prompt.
         self.switches = [text for text in self.sought if _SWITCH.fullmatch(text.strip())]
-        self._segmenter = Segmenter(core, store, self.markers.control)
+        self._segmenter = Segmenter(core, store, self.control_tokens.all)
 
     def guard(self, clean: Iterable[object] = ()) -> Guard:
         """`clean` has messages and tools that are already known to need no tags."""
@@ -151,27 +153,27 @@ class ChatFormat:
             param="tools",
         )
 
-    def encode(self, pieces: list[str], conversation: Conversation, guard: Guard) -> list[Run]:
+    def encode(
+        self, pieces: list[str], conversation: Conversation, guard: Guard, reads_numbers: bool
+    ) -> list[Run]:
         """The ids of a text that may have the guard's tags in it."""
         cache = SaltedCache(self._cache, conversation.salt)
-        protect = not conversation.trusted
+        caller = Caller(cache, not conversation.trusted, reads_numbers)
         try:
             if guard.tag:
-                return self.encode_tagged("".join(pieces), guard, cache, protect=protect)
+                return self.encode_tagged("".join(pieces), guard, caller)
             count = len(conversation.messages)
-            return self._segmenter.encode_pieces(pieces, count, cache, protect=protect)
+            return self._segmenter.encode_pieces(pieces, count, caller)
         except UnicodeEncodeError:
             conversation.check_strings()
             raise InvalidInput(
                 "The chat template wrote half of a surrogate pair.", param="chat_template"
             ) from None
 
-    def encode_tagged(
-        self, tagged: str, guard: Guard, cache: SaltedCache, *, protect: bool
-    ) -> list[Run]:
+    def encode_tagged(self, tagged: str, guard: Guard, caller: Caller) -> list[Run]:
         runs = []
         for text in guard.cut_at_boundaries(tagged) if guard.tag else [tagged]:
-            runs += self._segmenter.encode(*guard.untag(text), cache, protect=protect)
+            runs += self._segmenter.encode(*guard.untag(text), caller)
         return runs
 
 

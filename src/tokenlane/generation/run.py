@@ -6,37 +6,56 @@ slowly holds the engine's stream back. However the work ends, the engine's is ca
 
 import asyncio
 import logging
+from bisect import bisect_left
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import NamedTuple
 
 from msgspec import Struct
 
-from tokenlane.engines.engine import (
-    Engine,
-    Generate,
-    PromptReport,
-    ReportingStep,
-    Sampling,
-    Step,
-    refuse,
-)
-from tokenlane.engines.thinking import within_budget
+from tokenlane.engines.engine import BaseEngine, Sampling, Step, first_ids
 from tokenlane.errors import EngineError, InvalidInput, TokenlaneError, Unavailable
-from tokenlane.generation.counts import Counts
 from tokenlane.generation.engine_link import Deadlines
 from tokenlane.generation.plan import Plan
+from tokenlane.generation.wrappers import Generate, wrapped
 from tokenlane.prompt import Prompt, count_ids
 from tokenlane.reply.detokenizer import Reason
 from tokenlane.reply.events import Event, Finish
 from tokenlane.reply.text_readers import Reader
-from tokenlane.tokenizer.tokenizer import core_of
 
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 60.0)
+_TOKENS = tuple(4**power for power in range(2, 11))
 # So many ids are read at a time. Then other requests get their turn.
 IDS_AT_A_TIME = 64
+MAX_GENERATIONS = 4096
+_log = logging.getLogger("tokenlane")
+
+
+class Histogram:
+    __slots__ = ("bounds", "counts", "total")
+
+    def __init__(self, bounds: tuple[float, ...]) -> None:
+        self.bounds = bounds
+        # The last count is of values above every bound.
+        self.counts = [0] * (len(bounds) + 1)
+        self.total = 0.0
+
+    def observe(self, value: float, times: int = 1) -> None:
+        self.counts[bisect_left(self.bounds, value)] += times
+        self.total += value * times
+
+
+@dataclass
+class Counts:
+    """Plain numbers that the work adds to, and that metrics read."""
+
+    generated_tokens: int = 0
+    engine_failures: int = 0
+    prompt_tokens: Histogram = field(default_factory=lambda: Histogram(_TOKENS))
+    seconds_to_first_token: Histogram = field(default_factory=lambda: Histogram(_SECONDS))
+    seconds_between_tokens: Histogram = field(default_factory=lambda: Histogram(_SECONDS))
 
 
 class Score(NamedTuple):
@@ -67,7 +86,7 @@ class Update(Struct):
     prompt_scores: Scores = ()
 
 
-class Choice:
+class ChoiceReader:
     __slots__ = ("index", "reader")
 
     def __init__(self, index: int, reader: Reader) -> None:
@@ -111,9 +130,6 @@ def finish_as(update: Update, reason: str, stop_reason: str | int | None) -> Non
     update.events[-1] = update.finish
 
 
-MAX_GENERATIONS = 4096
-_log = logging.getLogger("tokenlane")
-
 # It must have taken the update even if it is cancelled while it waits.
 Deliver = Callable[[Update], Awaitable[None]]
 
@@ -123,7 +139,7 @@ class Generation:
 
     def __init__(
         self,
-        engine: Engine,
+        engine: BaseEngine,
         plan: Plan,
         counts: Counts,
         deadlines: Deadlines,
@@ -131,17 +147,22 @@ class Generation:
     ) -> None:
         plan.check_can_generate()
         request = plan.request
-        if request.sampling.prompt_logprobs is not None and not hasattr(engine, "scores_prompts"):
-            name = getattr(engine, "name", type(engine).__name__)
-            raise refuse(name, "prompt_logprobs", "logprobs of the prompt")
+        if request.sampling.prompt_logprobs is not None and not engine.scores_prompts:
+            raise InvalidInput(
+                "This server's engine cannot honour logprobs of the prompt. Leave them out, or "
+                "change engines.",
+                param="prompt_logprobs",
+            )
+        self._engine = engine
         self._plan = plan
         self._deadlines = deadlines
         self._replies: list[_Reply] = []
         for rendered in plan.prompts:
             prompt = rendered.prompt
-            generate = _with_thinking_budget(engine.generate, plan, prompt)
             for index in range(request.n):
-                choice = Choice(len(self._replies), plan.reader(prompt, request.stops))
+                reader = plan.reader(prompt, request.stops)
+                generate = wrapped(engine, plan, reader) if plan.is_steered else engine.generate
+                choice = ChoiceReader(len(self._replies), reader)
                 sampling = plan.sampling(prompt, index, headers)
                 self._replies.append(_Reply(choice, generate, prompt, sampling, counts))
 
@@ -162,6 +183,7 @@ class Generation:
 
     async def _run_one(self, reply: "_Reply", deliver: Deliver) -> None:
         try:
+            self._engine.check_request(reply.prompt, reply.sampling)
             async with self._deadlines.watch():
                 await reply.relay(deliver)
         except Exception as error:
@@ -186,19 +208,24 @@ class Generation:
 
 class _Reply:
     def __init__(
-        self, choice: Choice, generate: Generate, prompt: Prompt, sampling: Sampling, counts: Counts
+        self,
+        choice: ChoiceReader,
+        generate: Generate,
+        prompt: Prompt,
+        sampling: Sampling,
+        counts: Counts,
     ) -> None:
         self._choice = choice
         self._generate = generate
-        self._prompt = prompt
-        self._sampling = sampling
+        self.prompt = prompt
+        self.sampling = sampling
         self._counts = counts
         # The update that ends the reply. It is delivered once the engine has been let go.
         self.last: Update | None = None
 
     async def relay(self, deliver: Deliver) -> None:
         """Deliver all updates but the last."""
-        sampling = self._sampling
+        sampling = self.sampling
         if sampling.max_tokens == 0:
             if sampling.prompt_logprobs is None:
                 self.last = self._choice.read([], reason="length")
@@ -207,7 +234,7 @@ class _Reply:
             sampling = replace(sampling, max_tokens=1)
         waits = self._counts.seconds_to_first_token
         since = perf_counter()
-        async with aclosing(self._generate(self._prompt, sampling)) as steps:
+        async with aclosing(self._generate(self.prompt, sampling)) as steps:
             async for step in steps:
                 if count := len(step.ids):
                     now = perf_counter()
@@ -216,14 +243,14 @@ class _Reply:
                     waits.observe((now - since) / shares, shares)
                     waits = self._counts.seconds_between_tokens
                     since = now
-                for part in _in_parts(step) if count > IDS_AT_A_TIME else (step,):
-                    update = self._read(part)
+                for portion in _in_portions(step) if count > IDS_AT_A_TIME else (step,):
+                    update = self._read(portion)
                     if update.finish:
                         self.last = update
                         return
                     await deliver(update)
                     # An engine whose steps are all ready never waits, and would starve others.
-                    if self._choice.reader.token_count % IDS_AT_A_TIME < len(part.ids):
+                    if self._choice.reader.token_count % IDS_AT_A_TIME < len(portion.ids):
                         await asyncio.sleep(0)
         raise EngineError("The engine broke off before the reply's end. Check its log.")
 
@@ -236,51 +263,28 @@ class _Reply:
     def _read(self, step: Step) -> Update:
         ids = step.ids
         reason: Reason | None = step.finish_reason
-        limit = self._sampling.max_tokens
+        limit = self.sampling.max_tokens
         if limit is not None and len(ids) >= (room := limit - self._choice.reader.token_count):
             if len(ids) > room or not reason:
                 reason = "length"
             ids = ids[:room]
         try:
             update = self._choice.read(ids, step.logprobs, reason)
-            if type(step) is ReportingStep:
-                self._add_report(update, step.report)
+            if step.prompt_logprobs is not None:
+                first = [(self.prompt.ids[0], 0.0)]
+                update.prompt_scores = self._choice.spelled([first, *step.prompt_logprobs])
         except InvalidInput as error:
             raise EngineError(f"The engine sampled what this model lacks: {error}") from None
+        if step.cached_tokens is not None:
+            update.cached_tokens = min(step.cached_tokens, count_ids(self.prompt))
         self._counts.generated_tokens += len(update.ids)
         return update
 
-    def _add_report(self, update: Update, report: PromptReport) -> None:
-        if report.cached_tokens is not None:
-            update.cached_tokens = min(report.cached_tokens, count_ids(self._prompt))
-        if report.logprobs is not None:
-            first = [(self._prompt.ids[0], 0.0)]
-            update.prompt_scores = self._choice.spelled([first, *report.logprobs])
 
-
-def _with_thinking_budget(generate: Generate, plan: Plan, prompt: Prompt) -> Generate:
-    budget = plan.request.thinking_budget
-    tokenizer = plan.facts.tokenizer
-    if budget is None or not (tokenizer and prompt.reply_format and prompt.reply_format.reasoning):
-        return generate
-    constraint = plan.constraint
-    if constraint.matcher and not constraint.answer_matcher:
-        return generate  # The grammar allows no reasoning at all.
-    return partial(
-        within_budget,
-        generate,
-        budget=budget,
-        answer_grammar=constraint.answer_matcher,
-        core=core_of(tokenizer),
-    )
-
-
-def _in_parts(step: Step) -> Iterator[Step]:
-    """A long step as several. The first has its report, and the last its reason."""
-    for start in range(0, len(step.ids), IDS_AT_A_TIME):
+def _in_portions(step: Step) -> Iterator[Step]:
+    """A long step as several. The first tells of the prompt, and the last has the reason."""
+    yield first_ids(step, IDS_AT_A_TIME)
+    for start in range(IDS_AT_A_TIME, len(step.ids), IDS_AT_A_TIME):
         end = start + IDS_AT_A_TIME
         reason = step.finish_reason if end >= len(step.ids) else None
-        part = type(step)(step.ids[start:end], step.logprobs[start:end], reason)
-        if isinstance(part, ReportingStep) and isinstance(step, ReportingStep):
-            part.report = PromptReport() if start else step.report
-        yield part
+        yield Step(step.ids[start:end], step.logprobs[start:end], reason)

@@ -21,6 +21,10 @@ T = TypeVar("T")
 # Other commands take these two flags as well.
 REVISION_HELP = "A branch, tag or commit of a hub repository."
 CHAT_TEMPLATE_HELP = "A Jinja or JSON file, Jinja source, or one of the model's by name."
+# The sampling options that a model can set for itself.
+_FROM_MODEL = ("repetition_penalty", "temperature", "top_p", "top_k", "min_p")
+# An operator can set these too.
+_PENALTIES = {"presence_penalty", "frequency_penalty"}
 
 
 def flag(
@@ -173,12 +177,6 @@ class Settings:
             return None
         model = self.mm_hasher_model or self.source or self.model_names[0]
         return MediaHashes(algorithm=self.mm_hasher_algorithm or "blake3", model=model)
-
-
-# The sampling options that a model can set for itself.
-_FROM_MODEL = ("repetition_penalty", "temperature", "top_p", "top_k", "min_p")
-# An operator can set these too.
-_PENALTIES = {"presence_penalty", "frequency_penalty"}
 
 
 def info_without_tokenizer(source: str, revision: str | None) -> ModelInfo:

@@ -1,6 +1,5 @@
 """A format, compiled for one tokenizer: a scanner for each mode that `rules.py` lists."""
 
-from dataclasses import replace
 from functools import lru_cache
 from weakref import WeakKeyDictionary
 
@@ -10,7 +9,7 @@ from tokenlane.reply.formats.detect import detect
 from tokenlane.reply.formats.format import ReplyFormat
 from tokenlane.reply.formats.patterns import split, tag_prefix, words
 from tokenlane.reply.rules import FALLS_TO, Mode, Rules, rules_for
-from tokenlane.reply.scanner import Rule, Scanner, StandIns
+from tokenlane.reply.scanner import Scanner, Sentinels
 from tokenlane.tokenizer.core import Core
 
 _PLAIN = ReplyFormat("plain")
@@ -20,39 +19,31 @@ MAX_MACHINES = 64
 class _Scanners(dict[Mode, Scanner]):
     """Compiling takes a while, and many replies stay in two modes. So each waits for its use."""
 
-    def __init__(self, rules: Rules, stand_ins: StandIns) -> None:
+    def __init__(self, rules: Rules, sentinels: Sentinels) -> None:
         self.rules = rules
-        self._stand_ins = stand_ins
+        self._sentinels = sentinels
 
     def __missing__(self, mode: Mode) -> Scanner:
-        scanner = Scanner(self.rules[mode], self._stand_ins, anchored=mode in FALLS_TO)
+        scanner = Scanner(self.rules[mode], self._sentinels, anchored=mode in FALLS_TO)
         return self.setdefault(mode, scanner)
 
 
 class Machine:
     """Never changes, so all the streams of a tokenizer and a format share one."""
 
-    def __init__(
-        self, stand_ins: StandIns, reply_format: ReplyFormat, parse_tools: bool, json_list: bool
-    ) -> None:
+    def __init__(self, sentinels: Sentinels, reply_format: ReplyFormat, parse_tools: bool) -> None:
         self.format = reply_format
-        self.stand_ins = stand_ins
+        self.sentinels = sentinels
         self.parse_tools = parse_tools
-        self.quote = stand_ins.as_sampled(reply_format.quote)
-        self.tags = _tags(reply_format, stand_ins)
+        self.quote = sentinels.as_sampled(reply_format.quote)
+        self.tags = _tags(reply_format, sentinels)
         # The markers that end a `{skip}` in a call's head, which may hold any special token.
         self.skip_ends = {
-            stand_ins.as_sampled(call.rpartition("{skip}")[2])[:1]
+            sentinels.as_sampled(call.rpartition("{skip}")[2])[:1]
             for call in reply_format.calls
             if "{skip}" in call
         }
-        rules = rules_for(reply_format, stand_ins, parse_tools)
-        # The machine that takes over if the reply opens with a JSON list of calls.
-        self.json_list: Machine | None = None
-        if json_list:
-            self.json_list = Machine(stand_ins, _as_json_list(reply_format), True, False)
-            rules["opening"].append(Rule("json_list", " [ {", "call"))
-        self.scanners = _Scanners(rules, stand_ins)
+        self.scanners = _Scanners(rules_for(reply_format, sentinels, parse_tools), sentinels)
 
 
 class Machines:
@@ -67,24 +58,19 @@ class Machines:
         }
 
         @lru_cache(MAX_MACHINES)
-        def build(reply_format: ReplyFormat, parse_tools: bool, json_list: bool) -> Machine:
-            stand_ins = StandIns(tokens, _markers(reply_format, parse_tools))
-            return Machine(stand_ins, reply_format, parse_tools, json_list)
+        def build(reply_format: ReplyFormat, parse_tools: bool) -> Machine:
+            sentinels = Sentinels(tokens, _markers(reply_format, parse_tools))
+            return Machine(sentinels, reply_format, parse_tools)
 
         self._build = build
 
-    def get(
-        self, reply_format: ReplyFormat | None, parse_tools: bool, json_list: bool = False
-    ) -> Machine:
+    def get(self, reply_format: ReplyFormat | None, parse_tools: bool) -> Machine:
         """With no format, the model's own is used."""
         own, fault = self._own[parse_tools]
         form = reply_format or own
-        json_list = json_list and parse_tools
-        if json_list and not (form and form.calls):
-            return self._build(_as_json_list(form or _PLAIN), True, False)
         if fault and (form is None or (parse_tools and not form.calls)):
             raise InvalidInput(fault, param="reply_format")
-        return self._build(form or _PLAIN, parse_tools, json_list)
+        return self._build(form or _PLAIN, parse_tools)
 
 
 _MACHINES: WeakKeyDictionary[Core, Machines] = WeakKeyDictionary()
@@ -94,27 +80,15 @@ def machines_of(core: Core) -> Machines:
     return _MACHINES.get(core) or _MACHINES.setdefault(core, Machines(core))
 
 
-def _as_json_list(form: ReplyFormat) -> ReplyFormat:
-    """The same reasoning and ends, with calls as `[{"name": ..., "arguments": ...}]`."""
-    return replace(
-        form,
-        call_lists="^[{calls}]",
-        calls="{call}",
-        separator=",",
-        name_keys="name",
-        argument_keys="arguments",
-    )
-
-
-def _tags(form: ReplyFormat, stand_ins: StandIns) -> Tags | None:
+def _tags(form: ReplyFormat, sentinels: Sentinels) -> Tags | None:
     """The markers of `{elements}`, if the format has that."""
     call = next((call for call in form.calls if split(call).body == "elements"), None)
     if call is None:
         return None
     closers = [word for pattern in (call, *form.call_lists) for word in words(split(pattern).tail)]
     next_call = [f"{word} " for word in words(call)[:1]]
-    call_ends = tuple(map(stand_ins.as_sampled, closers + next_call))
-    return Tags(stand_ins.as_sampled(tag_prefix(call)), call_ends)
+    call_ends = tuple(map(sentinels.as_sampled, closers + next_call))
+    return Tags(sentinels.as_sampled(tag_prefix(call)), call_ends)
 
 
 def _markers(form: ReplyFormat, parse_tools: bool) -> list[str]:
