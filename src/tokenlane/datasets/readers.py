@@ -1,4 +1,4 @@
-"""A file to blocks of records. Text and JSON are read here, and tables in `tables.py`."""
+"""A file to batches of records. Text and JSON are read here, and tables in `tables.py`."""
 
 import io
 import json
@@ -9,10 +9,15 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO, cast
 
-from tokenlane.datasets import blocks, tables
-from tokenlane.datasets.blocks import MAX_RECORD_CHARS, Block, in_blocks
-from tokenlane.datasets.formats import Format, data_library, format_of, through_compression
-from tokenlane.datasets.inputs import InputFile, encoding_of
+from tokenlane.datasets import inputs, tables
+from tokenlane.datasets.formats import (
+    FileFormat,
+    data_library,
+    format_of,
+    refuse_binary,
+    through_compression,
+)
+from tokenlane.datasets.inputs import MAX_RECORD_CHARS, InputFile, RecordBatch, in_batches
 from tokenlane.errors import InvalidInput
 
 # So much of the first line is read to tell the format.
@@ -20,39 +25,26 @@ _HEAD_CHARS = 2**20
 _MAX_JSON_DEPTH = 256
 _JSON_START = re.compile(r'\s*(\[\s*\{|\{\s*"|\[\s*$)')
 _LIST_OF_OBJECTS = re.compile(r"\s*\[\s*(?=\{)")
-# How files begin that are no text, and what to say of each.
-_SIGNATURES = {
-    rb"\x1f\x8b": "It is compressed with gzip. Unpack it, or end its name in .gz.",
-    rb"BZh\d1AY&SY": "It is compressed with bzip2. Unpack it, or end its name in .bz2.",
-    rb"\xfd7zXZ": "It is compressed with xz. Unpack it, or end its name in .xz.",
-    rb"\x28\xb5\x2f\xfd": "It is compressed with Zstandard. Unpack it, or end its name in .zst.",
-    rb"PAR1\x15": "It is a Parquet file. Pass --format parquet.",
-    rb"PK\x03\x04|\xd0\xcf\x11\xe0": "It is an archive or a workbook. Unpack it, or export CSV.",
-    rb"(?s).{257}ustar[\0 ][0 ][0\0]": "It is a tar archive. Unpack it.",
-    rb"ARROW1\0|\xff\xff\xff\xff": "It is an Arrow file. Save it as Parquet.",
-    rb"version https://git-lfs": "It is a Git LFS pointer. Fetch the data with git lfs pull.",
-    rb"\0?[^\0]\0[^\0]\0": "It looks like UTF-16. Convert the file to UTF-8.",
-}
 
 
-def read_blocks(
+def read_batches(
     file: InputFile,
     path: Path | None,
-    form: Format | None,
+    form: FileFormat | None,
     field: str | None,
     warn: Callable[[str], None],
-) -> Iterator[Block]:
+) -> Iterator[RecordBatch]:
     """`form` and `field` are the user's choices. Without them the suffix or first line decides."""
     stream = cast(BinaryIO, io.BufferedReader(file))
     try:
         stream = through_compression(stream, path, "rb")
         by_suffix = format_of(path)
         if (form or by_suffix) == "parquet":
-            yield from tables.parquet_blocks(stream, field, warn)
+            yield from tables.parquet_batches(stream, field, warn)
         elif (table := form or by_suffix) in ("csv", "tsv"):
-            yield from tables.csv_blocks(_as_text(stream, newline=""), table, field, warn)
+            yield from tables.csv_batches(_as_text(stream, newline=""), table, field, warn)
         else:
-            yield from _text_blocks(_as_text(stream, newline="\n"), form, by_suffix, field)
+            yield from _text_batches(_as_text(stream, newline="\n"), form, by_suffix, field)
     except (OSError, EOFError, zlib.error, lzma.LZMAError, UnicodeDecodeError) as error:
         raise InvalidInput(f"It cannot be read: {error}.", param="input") from error
 
@@ -61,17 +53,13 @@ def _as_text(stream: BinaryIO, newline: str) -> TextIO:
     """Bytes that are not UTF-8 come through as surrogates, so that their record can be named."""
     buffered = stream if isinstance(stream, io.BufferedReader) else io.BufferedReader(stream)  # type: ignore[type-var]
     start = buffered.peek(512)
-    encoding = encoding_of(start)
-    if encoding == "utf-8-sig":
-        for signature, cause in _SIGNATURES.items():
-            if re.match(signature, start):
-                raise InvalidInput(cause, param="input")
-    return io.TextIOWrapper(buffered, encoding, "surrogateescape", newline)
+    refuse_binary(start)
+    return io.TextIOWrapper(buffered, json.detect_encoding(start), "surrogateescape", newline)
 
 
-def _text_blocks(
-    file: TextIO, form: Format | None, by_suffix: Format | None, field: str | None
-) -> Iterator[Block]:
+def _text_batches(
+    file: TextIO, form: FileFormat | None, by_suffix: FileFormat | None, field: str | None
+) -> Iterator[RecordBatch]:
     number = 1
     while (head := file.readline(_HEAD_CHARS)).isspace() and head.endswith("\n"):
         number += 1
@@ -80,13 +68,13 @@ def _text_blocks(
         is_json = is_json or (by_suffix is None and bool(_JSON_START.match(head)))
         form = _json_format(head) if is_json else "text"
     if form == "json":
-        return in_blocks("json", _json_records(head, file))
+        return in_batches("json", _json_records(head, file))
     if not head.endswith("\n"):
         head += file.readline(MAX_RECORD_CHARS)
-    return _line_blocks(form, number, head, file)
+    return _line_batches(form, number, head, file)
 
 
-def _json_format(first_line: str) -> Format:
+def _json_format(first_line: str) -> FileFormat:
     """People give either suffix to either format, so the first line decides."""
     if first_line.strip() == "{":
         return "json"
@@ -105,19 +93,19 @@ def _json_format(first_line: str) -> Format:
     return "json"
 
 
-def _line_blocks(form: Format, number: int, line: str, file: TextIO) -> Iterator[Block]:
+def _line_batches(form: FileFormat, number: int, line: str, file: TextIO) -> Iterator[RecordBatch]:
     """`line` has been read already, and `number` is its number."""
     while line:
         lines: list[str] = []
         chars = 0
-        while line and chars < blocks.BLOCK_CHARS:
+        while line and chars < inputs.BATCH_CHARS:
             lines.append(line)
             chars += len(line)
             line = file.readline(MAX_RECORD_CHARS + 1)
         end = number + len(lines)
         if len(lines[-1]) > MAX_RECORD_CHARS:
             raise InvalidInput(f"Line {end - 1} is over {MAX_RECORD_CHARS} characters.")
-        yield Block(form, lines, range(number, end), chars)
+        yield RecordBatch(form, lines, range(number, end), chars)
         number = end
 
 

@@ -4,15 +4,21 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from tokenlane import forks
 from tokenlane.errors import LoadError
-from tokenlane.model import hub, layout, mistral_files
+from tokenlane.model import layout, mistral_files
 from tokenlane.model.added_tokens import apply_config
 from tokenlane.model.files import Config, Folder, open_ranges
 from tokenlane.model.gguf.header import MAGIC, read_metadata
 from tokenlane.model.gguf.load import load_gguf
 from tokenlane.model.info import ModelInfo, read_info, read_templates
-from tokenlane.model.kinds import refuse_unread_vocabulary
-from tokenlane.model.loaders import LOADERS, loader_for, main_file, vocabulary_files
+from tokenlane.model.loaders import (
+    LOADERS,
+    loader_for,
+    main_file,
+    refuse_unread_vocabulary,
+    vocabulary_files,
+)
 from tokenlane.model.older_files import refuse_remote_code
 from tokenlane.model.pipeline import Pipeline
 
@@ -51,6 +57,9 @@ def locate(
     if "\0" not in source and os.path.exists(os.path.expanduser(source)):
         path = Path(os.path.expanduser(source))
     else:
+        with forks.held_off():
+            from tokenlane.model import hub  # huggingface-hub is slow to import.
+
         path = hub.fetch(source, revision, inspecting=inspecting)
     if not path.is_dir():
         if layout.is_gguf(path.name) and layout.is_quantization(path.parent.name):
