@@ -33,7 +33,9 @@ def serve(model, *flags, wait=120):
         command = [sys.executable, "-m", "tokenlane", "serve", model, "--port", "0", *flags]
         process = subprocess.Popen(list(map(str, command)), stderr=log, cwd=ROOT)
         try:
-            with Server(base_url=_url(process, Path(log.name), wait), timeout=120) as server:
+            url = _url(process, Path(log.name), wait)
+            # There is no TLS to verify, and loading the certificates takes time.
+            with Server(base_url=url, timeout=120, verify=False) as server:
                 server.process, server.log = process, Path(log.name)
                 yield server
         finally:

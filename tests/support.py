@@ -51,6 +51,8 @@ def data_files(pattern, where=lambda path: True):
 
 @functools.cache
 def folder(name):
+    if name == "tiny":  # It has one token for each byte and each marker, and loads in no time.
+        return Path(__file__).parent / "released" / "model"
     return hub.fetch(HUB[name], None) if name in HUB else data("tokenizers", name)
 
 

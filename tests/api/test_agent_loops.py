@@ -1,5 +1,7 @@
 """The vendors' own clients, in a loop of two tool turns. All three protocols give one prompt."""
 
+import functools
+
 import anthropic
 import openai
 import pytest
@@ -25,6 +27,7 @@ TYPES = {
 }
 
 
+@functools.cache
 def claude(front):
     return anthropic.Anthropic(base_url=str(front.server.base_url), api_key="none", max_retries=0)
 

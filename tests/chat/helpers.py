@@ -44,5 +44,5 @@ def with_template(name, model="smollm2"):
 
 def run_template(source, messages=None, **variables):
     """The text that a template writes."""
-    chosen = Renderer(load("gpt2"), chat_template=source)
+    chosen = Renderer(load("tiny"), chat_template=source)
     return chosen.render(messages or [says("user", "Hi")], template_kwargs=variables).text

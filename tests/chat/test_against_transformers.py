@@ -13,10 +13,7 @@ from tokenlane.chat.messages.tool_forms import simpler_forms
 pytestmark = needs_transformers
 CHATS = ("bfcl", "mt-bench", "swe-agent", "tau-bench-airline")
 # These fail in transformers on some conversations, and we repair them. tests/reply checks those.
-REPAIRED = {
-    *("Kimi-K2-Instruct", "Kimi-K2-Thinking"),
-    *("fireworks-ai-llama-3-firefunction-v2", "llama-cpp-deepseek-r1"),
-}
+REPAIRED = {"Kimi-K2-Instruct", "Kimi-K2-Thinking", "llama-cpp-deepseek-r1"}
 
 
 @functools.cache
@@ -26,11 +23,16 @@ def host(model):
     return PreTrainedTokenizerFast.from_pretrained(folder(model))
 
 
+def needed_variables(path):
+    return {"functions": "[]", "datetime": "today"} if "firefunction" in path.name else {}
+
+
 def transformers_text(path, messages, tools, **options):
     """None if it fails."""
     from transformers.utils.chat_template_utils import _compile_jinja_template
 
     variables = host("smollm2").special_tokens_map | {"documents": None} | options
+    variables |= needed_variables(path)
     try:
         template = _compile_jinja_template(path.read_text())
         return template.render(messages=messages, tools=tools, **variables)
@@ -42,7 +44,7 @@ def transformers_text(path, messages, tools, **options):
 def test_text_equals_apply_chat_template(path):
     """Messages that need no normalising go to both sides as they are."""
     dialogue = [says("user", " Hi\n"), says("assistant", "Hello é"), says("user", "a<b")]
-    extra = {"functions": "[]", "datetime": "today"} if "firefunction" in path.name else {}
+    extra = needed_variables(path)
     exchange = [dialogue[0], calls({"word": "owl"}, content=""), result() | {"name": "look_up"}]
     cases = [
         (dialogue, None, {}),
@@ -81,7 +83,7 @@ def test_real_conversations_render_as_in_transformers_or_would_lose_something_th
     for chat in (chat for name in CHATS for chat in conversations(name)[::5]):
         messages, tools = chat["messages"], chat.get("tools")
         try:
-            prompt = ours.render(messages, tools=tools)
+            prompt = ours.render(messages, tools=tools, template_kwargs=needed_variables(path))
         except InvalidInput:
             assert not is_whole_in_transformers(path, messages, tools), chat["id"]
             continue

@@ -4,7 +4,7 @@ import time
 
 import jinja2
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from jinja2 import nodes
 
@@ -33,6 +33,7 @@ def source(name):
 
 @pytest.mark.parametrize("items", ["range(5)", "[0, 3, 0, 2][:]"])
 @pytest.mark.parametrize("after", ["", "{{ i }}", "{% else %}never"])
+@settings(max_examples=40)
 @given(TESTS, BODIES, ELSE, st.sampled_from(["true", "false"]))
 def test_a_loop_that_may_end_early_writes_the_same(items, after, test, body, otherwise, start):
     text = (

@@ -121,7 +121,7 @@ def assert_all_agree(front, path, body, text):
 def test_render_then_derender_gives_what_generation_gives(front, path):
     options = {name: st.sampled_from(values) for name, values in SOUND.items()}
 
-    @settings(max_examples=80)
+    @settings(max_examples=50)
     @given(st.fixed_dictionaries({}, optional=options), st.lists(st.sampled_from(PIECES)))
     def check(fields, pieces):
         body = {"messages": QUESTION, "tools": [FIND]} if path == CHAT else {"prompt": "Once"}

@@ -33,7 +33,7 @@ def template_holding(text):
 
 def format_detected_in(text):
     """The name of the format that a template gets if it holds this text, or None."""
-    renderer = Renderer(load("smollm2"), chat_template=template_holding(text))
+    renderer = Renderer(load("tiny"), chat_template=template_holding(text))
     found = renderer.render([{"role": "user", "content": "Hi"}]).reply_format
     return found and found.name
 

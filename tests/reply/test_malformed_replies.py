@@ -1,17 +1,14 @@
 """Output that is slightly wrong gives what was meant, or something that a client sees is wrong."""
 
-import functools
 import json
 import re
 
 import pytest
 
 from tests.internals import resume, save
-from tests.released.samples import MODEL
 from tests.reply.formats.vectors import FAMILIES, marker_tokens
 from tests.reply.replies import FORMATS, add_up, encode, run, start, summary, tool
 from tests.support import load
-from tokenlane import Tokenizer
 
 TOOLS = [tool("find", q="string", n="integer"), tool("get-time.v2")]
 OWL, BOTH = ("find", {"q": "owl"}), ("find", {"q": "owl", "n": 2})
@@ -31,9 +28,8 @@ GEMMA = "<|tool_call>{}<tool_call|>"
 HERMES = '<tool_call>\n{{"name": "find", "arguments": {}}}\n</tool_call>'
 
 
-@functools.cache
 def tokenizer(kind):
-    return Tokenizer.load(MODEL) if kind == "ids" else load("smollm2")
+    return load("tiny" if kind == "ids" else "smollm2")
 
 
 @pytest.fixture(params=["ids", "text"])

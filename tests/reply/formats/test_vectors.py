@@ -4,10 +4,9 @@ import functools
 
 import pytest
 
-from tests.released.samples import MODEL
 from tests.reply.formats.vectors import FAMILIES, marker_tokens
 from tests.reply.replies import TOOLS, encode, format_detected_in, run, start
-from tokenlane import Tokenizer
+from tests.support import load
 from tokenlane.reply.formats.table import FORMATS, SIGNS
 
 REPLIES = [
@@ -20,7 +19,7 @@ REPLIES = [
 @functools.cache
 def tiny():
     """One token for each byte and each marker."""
-    released = Tokenizer.load(MODEL)
+    released = load("tiny")
     newer = [marker for marker in marker_tokens() if released.token_id(marker) is None]
     return released.with_added_tokens(newer, special=False)
 
