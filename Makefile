@@ -3,8 +3,6 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 TORCH ?= torch
 NEWEST_PYTHON ?= 3.15
-# The environment in which `make test` runs the whole suite: light or newest.
-LIGHT ?= light
 # How many processes run tests. Tests often wait for a server, so there is one more than cores.
 JOBS ?= $(shell expr $$(getconf _NPROCESSORS_ONLN) + 1)
 ENVS := .venvs
@@ -17,7 +15,8 @@ SUITES := test-beside test-light test-lowest test-newest
 # Tests start hundreds of processes, and each would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run chat test test-backends test-versions $(SUITES) test-full test-all lint docs clean
+.PHONY: run chat test test-backends test-versions $(SUITES) test-full test-all test-wheel
+.PHONY: lint docs clean
 
 run: $(ENVS)/run/.ready
 	exec $(ENVS)/run/bin/tokenlane serve "$(MODEL)" $(ARGS)
@@ -25,7 +24,9 @@ run: $(ENVS)/run/.ready
 chat: $(ENVS)/chat/.ready
 	exec $(ENVS)/chat/bin/tokenlane serve "$(MODEL)" --engine local $(ARGS)
 
-test: test-$(LIGHT) test-backends
+# The quick suite. `test-light` is the same with its extended tests, which all the others run too.
+test: $(ENVS)/light/.ready
+	$(ENVS)/light/bin/$(PYTEST) -m "not (extended or full or slow or peers)" $(ARGS)
 
 # The tests that use transformers, or whose results could depend on the tokenizer's backend.
 NEAR_BACKENDS := tests/tokenizer tests/model tests/reply/formats tests/integrations tests/test_manual.py \
@@ -38,7 +39,7 @@ test-backends: $(ENVS)/beside/.ready
 
 test-versions: test-lowest test-newest
 
-# The conformance tests take long, and `make test` has run them.
+# The conformance tests take long, and `test-newest` runs them.
 test-lowest: export TOKENLANE_TEST_DATA :=
 
 $(SUITES): test-%: $(ENVS)/%/.ready
@@ -49,16 +50,20 @@ test-all: MARKS := (full or slow) and not peers
 test-full test-all: $(ENVS)/full/.ready $(ENVS)/llama
 	PATH="$$PATH:$(abspath $(ENVS))/llama/bin" $(ENVS)/full/bin/pytest -q -m "$(MARKS)" $(ARGS)
 
-lint: $(ENVS)/light/.ready
-	$(ENVS)/light/bin/ruff check .
-	$(ENVS)/light/bin/ruff format --check .
-	$(ENVS)/light/bin/mypy
-	$(ENVS)/light/bin/lint-imports
+# It builds the wheel from the source distribution, and installs it in an environment of its own.
+test-wheel: $(ENVS)/light/.ready
+	$(ENVS)/light/bin/pytest -q -m full tests/test_package.py -k "installed and wheel" $(ARGS)
+
+lint: $(ENVS)/lint/.ready
+	$(ENVS)/lint/bin/ruff check .
+	$(ENVS)/lint/bin/ruff format --check .
+	$(ENVS)/lint/bin/mypy
+	$(ENVS)/lint/bin/lint-imports
 
 # The site lands in build/site. A broken link or anchor is an error.
 docs: $(ENVS)/docs/.ready
 	rm -rf build/manual && mkdir -p build/manual
-	cp -R README.md CONTRIBUTING.md LICENSE docs examples build/manual
+	cp -R README.md CHANGELOG.md CONTRIBUTING.md SECURITY.md LICENSE docs examples build/manual
 	PATH="$(abspath $(ENVS))/docs/bin:$$PATH" zensical build --clean --strict
 
 clean:
@@ -92,7 +97,12 @@ $(ENVS)/chat/.ready: pyproject.toml | $(UV)
 
 # tokenizers 1.x, without transformers.
 $(ENVS)/light/.ready: pyproject.toml | $(UV)
-	$(call install,-e . 'tokenizers>=1' --group test --group makers --group lint)
+	$(call install,-e . 'tokenizers>=1' --group test --group makers)
+	touch $@
+
+# mypy also reads the types of what the source imports.
+$(ENVS)/lint/.ready: pyproject.toml | $(UV)
+	$(call install,-e '.[data]' 'tokenizers>=1' --group lint)
 	touch $@
 
 # Beside transformers: tokenizers 0.2x and fastokens.

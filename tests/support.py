@@ -25,6 +25,13 @@ HUB = {
 }
 DATA_MODELS = ["qwen3", "llama-3.1", "gpt-oss", "deepseek-v3", "glm-4.6", "mistral-nemo", "phi-3"]
 MODELS = [*HUB, *DATA_MODELS]
+# Of a sweep over all models, templates or reply formats, `make test` takes one of each kind.
+QUICK = {
+    *("smollm2", "qwen3", "phi-3", "bert", "t5"),
+    *("Qwen-Qwen3-0.6B", "Qwen3.5-4B", "google-gemma-4-31B-it", "LFM2-8B-A1B", "MiniMax-M2"),
+    *("deepseek-ai-DeepSeek-V3.2", "microsoft-Phi-3.5-mini-instruct"),
+    *("hermes", "qwen_xml", "gemma_4", "python_list", "gpt_oss", "mistral_list"),
+}
 
 ON_TOKENIZERS_1 = hasattr(tokenizers, "CompiledTokenizer")
 BACKENDS = ["tokenizers", *(["fastokens"] if importlib.util.find_spec("fastokens") else [])]
@@ -38,6 +45,23 @@ def data(*parts):
     if not root:
         pytest.skip("TOKENLANE_TEST_DATA is not set")
     return Path(root, *parts)
+
+
+def sweep(names, quick=QUICK):
+    """Parameters, of which all but the quick ones are marked as extended."""
+    return [pytest.param(name, marks=_marks(name, quick)) for name in names]
+
+
+def template_sweep(where=lambda path: True):
+    """As `sweep`, for the files of the test data's templates."""
+    return [
+        pytest.param(*case.values, id=case.id, marks=case.marks or _marks(case.id, QUICK))
+        for case in data_files("templates/*.jinja", where)
+    ]
+
+
+def _marks(name, quick):
+    return () if name in quick else pytest.mark.extended
 
 
 def data_files(pattern, where=lambda path: True):

@@ -11,7 +11,7 @@ from tests.chat.helpers import PLAIN, TOOL, calls, result, says
 from tests.makers import deepseek_folder, mistral_file, sample_and_all
 from tests.model.test_makers_files import KIMI_PATTERN, grok_file
 from tests.model.writers import tiny_tokenizer, write_folder
-from tests.support import conversations, data, load
+from tests.support import conversations, data, load, sweep
 from tokenlane import InvalidInput, Renderer, Tokenizer
 
 MISTRALS = ["v1", "v2", "v3", "v7", *(f"tekken-v{number}" for number in (3, 7, 11, 13, 15))]
@@ -106,7 +106,7 @@ def mistral_ids(name, messages, tools, **options):
 
 
 @sample_and_all
-@pytest.mark.parametrize("name", MISTRALS)
+@pytest.mark.parametrize("name", sweep(MISTRALS, quick={"v3", "tekken-v13"}))
 def test_mistral_gives_the_ids_of_mistral_common(name, whole):
     compared = 0
     for messages, tools in prefixes(whole, reasoning=name in ("tekken-v13", "tekken-v15")):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tests import internals
 from tests.chat.helpers import TOOL, calls, renderer, result, says, with_template
-from tests.support import DATA_MODELS, load, tricky_text
+from tests.support import DATA_MODELS, load, sweep, tricky_text
 from tokenlane import Renderer
 
 END = "<|im_end|>"
@@ -115,7 +115,7 @@ def test_an_error_from_the_template_shows_no_mark():
         renderer("smollm2").render([says("user", f"{END}!")], chat_template=source)
 
 
-@pytest.mark.parametrize("model", [*DATA_MODELS, "smollm2"])
+@pytest.mark.parametrize("model", sweep([*DATA_MODELS, "smollm2"]))
 def test_no_text_in_any_field_adds_a_control_token(model):
     chosen = renderer(model)
     chat_format = internals.chat_format(chosen)

@@ -17,7 +17,7 @@ from tests.chat.helpers import TOOL, calls, renderer, result, says
 from tests.chat.test_images import asks, picture
 from tests.reply.replies import encode, run, with_marker_tokens
 from tests.reply.round_trip import OWN_TOKENIZERS
-from tests.support import conversations, data_files, load, tricky_text
+from tests.support import conversations, data_files, load, template_sweep, tricky_text
 from tokenlane import InvalidInput, Prompt, Renderer, ReplyStream, TokenizerPool
 
 CHAT = [
@@ -293,7 +293,7 @@ def drawn_chat(seed, has_tools):
     return chat
 
 
-@pytest.mark.parametrize("template", data_files("templates/*.jinja"))
+@pytest.mark.parametrize("template", template_sweep())
 def test_each_masked_run_reads_back_as_its_message(template):
     chosen = Renderer(tokenizer_for(template), chat_template=template.read_text())
     chat_format = internals.chat_format(chosen)

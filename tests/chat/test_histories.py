@@ -15,11 +15,11 @@ from PIL import Image
 from tests import internals
 from tests.chat.helpers import PLAIN, TOOL, calls, renderer, result, says, with_template
 from tests.model.writers import tiny_folder
-from tests.support import data_files, load
+from tests.support import load, template_sweep
 from tokenlane import InvalidInput, Renderer, ReplyStream, Tokenizer
 
 HI = says("user", "Hi")
-TEMPLATES = data_files("templates/*.jinja")
+TEMPLATES = template_sweep()
 WITHOUT_CALLS = {
     *("HuggingFaceTB-SmolLM3-3B", "google-gemma-2-2b-it"),
     *("llama-cpp-rwkv-world", "microsoft-Phi-3.5-mini-instruct"),

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tests import internals
 from tests.chat.helpers import TOOL, calls, result, says
-from tests.support import load, tricky_text
+from tests.support import load, sweep, tricky_text
 from tokenlane import InvalidInput, Renderer
 
 MODELS = ["smollm2", "qwen3", "llama-3.1", "gpt-oss", "deepseek-v3", "mistral-nemo", "phi-3"]
@@ -44,7 +44,7 @@ def edits(texts):
 
 
 @pytest.mark.parametrize("cache_bytes", [6000, 2**22])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", sweep(MODELS))
 def test_edited_forked_and_interleaved_chats_give_the_cold_ids(name, cache_bytes):
     tok = load(name)
     warm = Renderer(tok, cache_bytes=cache_bytes)

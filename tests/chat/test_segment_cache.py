@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tests import internals
 from tests.chat.helpers import says
-from tests.support import BACKENDS, MODELS, folder, load, tricky_text
+from tests.support import BACKENDS, MODELS, folder, load, sweep, tricky_text
 from tokenlane import Renderer, Tokenizer
 
 VERBATIM = "{% for m in messages %}{{ m.content }}{% endfor %}"
@@ -37,7 +37,7 @@ def check_warm_equals_cold(tok):
     return internals.store_of(renderer)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", sweep(MODELS))
 def test_warm_equals_cold(name):
     load(name).encode("warm the accelerator " * 100)
     assert check_warm_equals_cold(load(name)).hits > 100

@@ -20,7 +20,7 @@ from tests.reply.replies import (
     tool,
     with_marker_tokens,
 )
-from tests.support import load, tricky_text
+from tests.support import load, sweep, tricky_text
 from tokenlane import InvalidInput
 
 # One call of `f` whose argument `s` is @, as JSON, or %, as bare text. Then one call of `g`.
@@ -250,7 +250,7 @@ def noise(name):
 
 
 @few_then_many
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", sweep(FORMATS))
 def test_any_output_reads_the_same_when_saved_and_resumed_at_each_id(name, examples):
     toks = st.sampled_from([with_marker_tokens(), load("smollm2")])
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support import MODELS, load
+from tests.support import MODELS, load, sweep
 from tokenlane import Detokenizer, InvalidInput
 
 
@@ -87,7 +87,7 @@ def test_bad_stops_are_refused(stop):
     assert caught.value.param == "stop"
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", sweep(MODELS))
 def test_any_chunking_gives_the_decoded_text_up_to_the_first_stop(name):
     tok = load(name)
     ids = st.integers(0, 400) | st.integers(0, tok.vocab_size - 1)

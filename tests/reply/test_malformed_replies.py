@@ -8,7 +8,7 @@ import pytest
 from tests.internals import resume, save
 from tests.reply.formats.vectors import FAMILIES, marker_tokens
 from tests.reply.replies import FORMATS, add_up, encode, run, start, summary, tool
-from tests.support import load
+from tests.support import load, sweep
 
 TOOLS = [tool("find", q="string", n="integer"), tool("get-time.v2")]
 OWL, BOTH = ("find", {"q": "owl"}), ("find", {"q": "owl", "n": 2})
@@ -326,7 +326,7 @@ def is_well_formed(text, calls, meant):
     return holds_marker and value in text and rest == meant[1:]
 
 
-@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "think"])
+@pytest.mark.parametrize("name", sweep(name for name in FAMILIES if name != "think"))
 def test_one_marker_deleted_or_doubled_never_gives_other_valid_arguments(tok, name):
     tried = 0
     for reply in FAMILIES[name].replies:

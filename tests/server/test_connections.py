@@ -88,6 +88,7 @@ def test_a_small_request_for_much_work_is_served_and_counted_once(smollm2):
     assert smollm2.metric("tokenlane_prompt_tokens_total") == before + 1000
 
 
+@pytest.mark.extended
 def test_an_idle_connection_outlasts_a_clients_own_limit(smollm2):
     with connected(smollm2) as quick, connected(smollm2) as slow:
         for pause in (0, httpx.Limits().keepalive_expiry + 1):
