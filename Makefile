@@ -8,8 +8,8 @@ JOBS ?= $(shell expr $$(getconf _NPROCESSORS_ONLN) + 1)
 ENVS := .venvs
 UV := $(ENVS)/uv/bin/uv
 
-# A file's tests stay in one process, because they share servers and loaded models.
-PYTEST = pytest -q --numprocesses $(JOBS) --maxprocesses 8 --dist loadfile
+# tests/conftest.py groups the tests that share servers and loaded models.
+PYTEST = pytest -q --numprocesses $(JOBS) --maxprocesses 8 --dist loadgroup
 SUITES := test-beside test-light test-lowest test-newest
 
 # Tests start hundreds of processes, and each would compile every module again.

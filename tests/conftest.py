@@ -1,3 +1,6 @@
+import gc
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -14,6 +17,35 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# The folders of a group use the same servers or vocabularies, which each process loads anew.
+GROUPS = {
+    **dict.fromkeys(("api", "engines", "generation", "server"), "servers"),
+    **dict.fromkeys(("chat", "grammar", "reply"), "chat"),
+    "tokenizer": "tokenizer",
+}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tell xdist which tests to keep in one process: a file's or, with few processes, a group's."""
+    has_few_processes = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)) <= 4
+    for item in items:
+        group = item.path.relative_to(item.config.rootpath / "tests")
+        if has_few_processes:
+            group = GROUPS.get(group.parts[0], group)
+        item.add_marker(pytest.mark.xdist_group(str(group)))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would walk all that the tests' modules have imported.
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """pytest would skip a test whose list of parameters is empty."""
+    for skip in item.iter_markers("skip"):
+        assert "empty parameter set" not in skip.kwargs.get("reason", "")
 
 
 @pytest.fixture(scope="session")

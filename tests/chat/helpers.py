@@ -43,6 +43,7 @@ def with_template(name, model="smollm2"):
 
 
 def run_template(source, messages=None, **variables):
-    """The text that a template writes."""
+    """The text that a template writes, with no guard of control tokens between."""
     chosen = Renderer(load("tiny"), chat_template=source)
-    return chosen.render(messages or [says("user", "Hi")], template_kwargs=variables).text
+    messages = messages or [says("user", "Hi")]
+    return chosen.render(messages, template_kwargs=variables, trust_control_tokens=True).text

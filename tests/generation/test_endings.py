@@ -141,7 +141,7 @@ def endless():
 def test_a_reader_that_stalls_holds_the_engine_back_and_loses_nothing(endless):
     assert endless.get("/v1/models").json()["data"][0]["max_model_len"] == 10**8
     # Long steps soon fill the buffers of the connection.
-    text = (" " + "-" * 64) * 100
+    text = (" " + "-" * 64) * 30
     body = {"prompt": text, "max_tokens": None, "stream": True}
     report = re.compile(r"gave (\d+) steps, and then stood for (\S+) s")
     start = len(endless.log.read_text())

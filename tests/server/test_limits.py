@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from tests.chat.helpers import says
 from tests.chat.test_images import asks, picture
+from tests.engines.serving import eventually
 from tests.serving import serve
 from tests.support import folder, load
 
@@ -107,20 +108,24 @@ def test_a_body_over_the_limit_is_refused_announced_or_not(limited):
 
 
 def test_many_unfinished_bodies_hold_up_only_large_requests(limited):
+    address = (limited.base_url.host, limited.base_url.port)
     head = b"POST /tokenize HTTP/1.1\r\nHost: x\r\nContent-Length: 100000\r\n\r\n"
-    large = {"prompt": " a" * 40_000}
 
-    def large_is_answered_with(status):
-        return any(limited.post("/tokenize", json=large).status_code == status for _ in range(200))
+    def status_of(text):
+        return limited.post("/tokenize", json={"prompt": text}).status_code
 
+    large = " a" * 40_000
     with ExitStack() as clients:
-        for _ in range(16):
-            address = (limited.base_url.host, limited.base_url.port)
+        count = 0
+        while status_of(large) == 200:
+            assert count < 100
             client = clients.enter_context(socket.create_connection(address, 30))
             client.sendall(head + bytes(99_999))
-        assert large_is_answered_with(503)
-        assert limited.post("/tokenize", json={"prompt": "a"}).status_code == 200
-    assert large_is_answered_with(200)
+            count += 1
+        assert count >= 16
+        assert status_of("a") == 200
+        assert status_of(large) == 503
+    eventually(lambda: status_of(large) == 200)
 
 
 def test_short_requests_pass_a_huge_one_and_a_full_queue_says_so():
