@@ -121,7 +121,7 @@ def test_corrupt_file_loads_or_gives_a_load_error(tmp_path, kind, examples):
         try:
             tok = Tokenizer.load(path)
             assert isinstance(tok.decode(tok.encode("ab <s> é")), str)
-            outcomes["loaded"] += 1
+            outcomes["loaded"] += content != sound
         except LoadError:
             outcomes["refused"] += 1
 

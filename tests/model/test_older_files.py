@@ -142,7 +142,7 @@ def test_damaged_sentencepiece_model_loads_or_gives_a_load_error(tmp_path):
         try:
             tok = Tokenizer.load(path)
             assert max(tok.encode("a b")) < tok.vocab_size
-            outcomes["loaded"] += 1
+            outcomes["loaded"] += path.read_bytes() != sound
         except LoadError:
             outcomes["refused"] += 1
 
