@@ -1,4 +1,5 @@
 import gc
+import importlib
 import os
 
 import pytest
@@ -84,3 +85,9 @@ def smollm2_front(_smollm2_front):
 def qwen3_front(_qwen3_front):
     _qwen3_front.engine.bodies.clear()
     return _qwen3_front
+
+
+@pytest.fixture
+def anthropic():
+    """Anthropic's library. It takes seconds to import, which only the process that uses it pays."""
+    return importlib.import_module("anthropic")

@@ -30,6 +30,7 @@ QUICK = {
     *("smollm2", "qwen3", "phi-3", "bert", "t5"),
     *("Qwen-Qwen3-0.6B", "Qwen3.5-4B", "google-gemma-4-31B-it", "LFM2-8B-A1B", "MiniMax-M2"),
     *("deepseek-ai-DeepSeek-V3.2", "microsoft-Phi-3.5-mini-instruct"),
+    *("v3", "tekken-v13", "deepseek_v4", "kimi_k3"),
     *("hermes", "qwen_xml", "gemma_4", "python_list", "gpt_oss", "mistral_list"),
 }
 
@@ -47,21 +48,21 @@ def data(*parts):
     return Path(root, *parts)
 
 
-def sweep(names, quick=QUICK):
+def sweep(names):
     """Parameters, of which all but the quick ones are marked as extended."""
-    return [pytest.param(name, marks=_marks(name, quick)) for name in names]
+    return [pytest.param(name, marks=_marks(name)) for name in names]
 
 
 def template_sweep(where=lambda path: True):
     """As `sweep`, for the files of the test data's templates."""
     return [
-        pytest.param(*case.values, id=case.id, marks=case.marks or _marks(case.id, QUICK))
+        pytest.param(*case.values, id=case.id, marks=case.marks or _marks(case.id))
         for case in data_files("templates/*.jinja", where)
     ]
 
 
-def _marks(name, quick):
-    return () if name in quick else pytest.mark.extended
+def _marks(name):
+    return () if name in QUICK else pytest.mark.extended
 
 
 def data_files(pattern, where=lambda path: True):

@@ -1,8 +1,5 @@
 """The vendors' own clients, in a loop of two tool turns. All three protocols give one prompt."""
 
-import functools
-
-import anthropic
 import openai
 import pytest
 from pydantic import TypeAdapter
@@ -17,19 +14,17 @@ BODIES = {
     "/v1/responses": {"input": [ASK], "tools": [RESPONSES_TOOL]},
     "/v1/messages": {"messages": [ASK], "tools": [MESSAGES_TOOL], "max_tokens": 99},
 }
-TYPES = {
-    "/v1/chat/completions": (
-        openai.types.chat.ChatCompletion,
-        openai.types.chat.ChatCompletionChunk,
-    ),
-    "/v1/responses": (openai.types.responses.Response, openai.types.responses.ResponseStreamEvent),
-    "/v1/messages": (anthropic.types.Message, anthropic.types.RawMessageStreamEvent),
-}
 
 
-@functools.cache
-def claude(front):
-    return anthropic.Anthropic(base_url=str(front.server.base_url), api_key="none", max_retries=0)
+@pytest.fixture
+def vendor_types(anthropic):
+    """For each route, the types of its whole answer and of its events."""
+    chat, responses = openai.types.chat, openai.types.responses
+    return {
+        "/v1/chat/completions": (chat.ChatCompletion, chat.ChatCompletionChunk),
+        "/v1/responses": (responses.Response, responses.ResponseStreamEvent),
+        "/v1/messages": (anthropic.types.Message, anthropic.types.RawMessageStreamEvent),
+    }
 
 
 def chat_loop(front, stream):
@@ -68,7 +63,7 @@ def responses_loop(front, stream):
 
 
 def messages_loop(front, stream):
-    client, messages = claude(front), [ASK]
+    client, messages = front.anthropic_client, [ASK]
     options = {"model": "m", "system": "Be brief.", "messages": messages, "tools": [MESSAGES_TOOL]}
     for _ in range(3):
         count = client.messages.count_tokens(**options).input_tokens
@@ -111,10 +106,10 @@ def test_render_gives_the_prompt_that_generation_sends(front, path):
 
 @pytest.mark.parametrize("path", BODIES)
 @pytest.mark.parametrize("is_cut", [False, True])
-def test_every_answer_and_event_fits_the_vendors_types(front, path, is_cut):
+def test_every_answer_and_event_fits_the_vendors_types(front, vendor_types, path, is_cut):
     ids = load("qwen3").encode(agent.TURNS[0] + "<|im_end|>")
     front.engine.script = lambda body: events(ids[:-5], "length") if is_cut else events(ids)
-    whole, streamed = map(TypeAdapter, TYPES[path])
+    whole, streamed = map(TypeAdapter, vendor_types[path])
     whole.validate_json(front.server.post(path, json=BODIES[path]).content, strict=True)
     options = {"stream": True, "stream_options": {"include_usage": True}}
     sent = agent.sent_events(front.server.post(path, json=BODIES[path] | options))
@@ -141,7 +136,7 @@ def test_usage_has_reasoning_and_cached_tokens(front):
     responses = front.client.responses.create(model="m", input=[ASK]).usage
     assert responses.output_tokens_details.reasoning_tokens == 4
     assert responses.input_tokens_details.cached_tokens == 4
-    with claude(front).messages.stream(model="m", messages=[ASK], max_tokens=9) as stream:
+    with front.anthropic_client.messages.stream(model="m", messages=[ASK], max_tokens=9) as stream:
         messages = stream.get_final_message().usage
     assert (messages.cache_read_input_tokens, messages.input_tokens) == (4, chat.prompt_tokens - 4)
     assert (messages.output_tokens, messages.output_tokens_details.thinking_tokens) == (6, 4)
@@ -149,7 +144,7 @@ def test_usage_has_reasoning_and_cached_tokens(front):
 
 @pytest.mark.parametrize("loop", LOOPS)
 @pytest.mark.parametrize("stream", [False, True])
-def test_an_engine_that_fails_inside_a_call_makes_the_client_raise(front, loop, stream):
+def test_an_engine_that_fails_inside_a_call_makes_the_client_raise(front, anthropic, loop, stream):
     ids = load("qwen3").encode(agent.TURNS[0])[:-3]
     front.engine.script = lambda body: [*(event([i]) for i in ids), None]
     with pytest.raises((openai.APIError, anthropic.APIError), match="connection to vllm"):

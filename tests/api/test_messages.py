@@ -1,17 +1,15 @@
 import json
 
-import anthropic
 import pytest
 
 from tests.api import agent
 from tests.api.agent import ASK, MESSAGES_TOOL
-from tests.api.test_agent_loops import claude
 from tests.engines.replay import events
 from tests.support import load
 
 
 def create(front, **options):
-    return claude(front).messages.create(
+    return front.anthropic_client.messages.create(
         **{"model": "m", "max_tokens": 99, "messages": [ASK]} | options
     )
 
@@ -44,11 +42,11 @@ def test_the_stream_has_anthropics_events_in_order(front):
     ]
 
 
-def test_the_list_of_models_fits_anthropics_types(front):
-    page = claude(front).models.list()
+def test_the_list_of_models_fits_anthropics_types(front, anthropic):
+    page = front.anthropic_client.models.list()
     assert (page.has_more, page.first_id, page.last_id) == (False, "m", "m")
     [listed] = page
-    for card in (listed, claude(front).models.retrieve("m")):
+    for card in (listed, front.anthropic_client.models.retrieve("m")):
         checked = anthropic.types.ModelInfo.model_validate(card.to_dict())
         assert (checked.id, checked.display_name, checked.max_input_tokens) == ("m", "m", 8192)
     assert "display_name" not in front.server.get("/v1/models/m").json()
@@ -159,13 +157,13 @@ def test_anthropics_own_tools_are_left_out_and_named(front):
         ({"max_tokens": -1}, "max_tokens"),
     ],
 )
-def test_a_bad_request_gets_anthropics_error(front, options, cause):
+def test_a_bad_request_gets_anthropics_error(front, anthropic, options, cause):
     with pytest.raises(anthropic.BadRequestError, match=cause) as raised:
         create(front, **options)
     assert anthropic.types.ErrorResponse(**raised.value.body).error.type == "invalid_request_error"
 
 
-def test_a_busy_engine_is_overloaded(front):
+def test_a_busy_engine_is_overloaded(front, anthropic):
     front.engine.script = lambda body: [503, b"Full"]
     with pytest.raises(anthropic.APIStatusError) as raised:
         create(front)
@@ -179,13 +177,13 @@ def test_a_busy_engine_is_overloaded(front):
 def test_a_broken_call_is_marked_alike_whole_and_streamed(front, arguments):
     front.engine.says('<tool_call>\n{"name": "weather", "arguments": ' + arguments)
     options = {"model": "m", "max_tokens": 99, "messages": [ASK], "tools": [MESSAGES_TOOL]}
-    with claude(front).messages.stream(**options) as stream:
+    with front.anthropic_client.messages.stream(**options) as stream:
         streamed = stream.get_final_message().content[-1].input
     assert streamed == create(front, **options).content[-1].input
     assert list(streamed) == ["INVALID_JSON"]
 
 
-def test_a_prefill_cannot_have_an_output_format(front):
+def test_a_prefill_cannot_have_an_output_format(front, anthropic):
     wanted = {"format": {"type": "json_schema", "schema": {"type": "object"}}}
     prefill = {"role": "assistant", "content": '{"a": "'}
     with pytest.raises(anthropic.BadRequestError, match="from the reply's start"):
@@ -199,7 +197,7 @@ def test_a_documents_title_and_context_reach_the_prompt(front):
     assert "Oslo\n\nToday\n\nRain." in text
 
 
-def test_errors_advise_only_what_this_protocol_has(front):
+def test_errors_advise_only_what_this_protocol_has(front, anthropic):
     use = {"type": "tool_use", "id": "a", "name": "weather", "input": {}}
     with pytest.raises(anthropic.BadRequestError, match="End with a user"):
         create(front, messages=[ASK, {"role": "assistant", "content": [use]}])

@@ -106,7 +106,7 @@ def mistral_ids(name, messages, tools, **options):
 
 
 @sample_and_all
-@pytest.mark.parametrize("name", sweep(MISTRALS, quick={"v3", "tekken-v13"}))
+@pytest.mark.parametrize("name", sweep(MISTRALS))
 def test_mistral_gives_the_ids_of_mistral_common(name, whole):
     compared = 0
     for messages, tools in prefixes(whole, reasoning=name in ("tekken-v13", "tekken-v15")):
@@ -117,7 +117,7 @@ def test_mistral_gives_the_ids_of_mistral_common(name, whole):
     assert compared > (500 if whole else 30)
 
 
-@pytest.mark.parametrize("name", MISTRALS)
+@pytest.mark.parametrize("name", sweep(MISTRALS))
 def test_mistral_places_a_late_system_message_and_continues_a_reply(name):
     late = [
         says("system", "One."),
@@ -167,7 +167,7 @@ def deepseek_ids(name, messages, **options):
 
 
 @sample_and_all
-@pytest.mark.parametrize("name", DEEPSEEKS)
+@pytest.mark.parametrize("name", sweep(DEEPSEEKS))
 def test_deepseek_gives_the_ids_of_deepseek_recipe(name, whole):
     compared = 0
     for messages, tools in prefixes(whole, reasoning=True):
@@ -179,7 +179,7 @@ def test_deepseek_gives_the_ids_of_deepseek_recipe(name, whole):
     assert compared > (3000 if whole else 90)
 
 
-@pytest.mark.parametrize("name", DEEPSEEKS)
+@pytest.mark.parametrize("name", sweep(DEEPSEEKS))
 def test_deepseek_follows_its_options(name):
     messages = [USER, says("assistant", "A bird.", reasoning_content="Hm."), USER]
     efforts = [{"reasoning_effort": e} for e in ("minimal", "low", "medium", "xhigh", "max")]

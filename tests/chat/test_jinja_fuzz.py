@@ -101,7 +101,8 @@ def test_formats_and_blocks(source):
     assert agrees(source)
 
 
-def test_random_templates():
+@pytest.mark.parametrize("count", [120, pytest.param(600, marks=pytest.mark.extended)])
+def test_random_templates(count):
     rng = random.Random(0)
-    rendered = sum(agrees(PRELUDE + body(rng, rng.randrange(3))) for _ in range(600))
-    assert rendered > 150
+    rendered = sum(agrees(PRELUDE + body(rng, rng.randrange(3))) for _ in range(count))
+    assert rendered > count / 4

@@ -26,6 +26,13 @@ class Front:
         url = self.server.base_url.join("/v1")
         return openai.OpenAI(base_url=str(url), api_key="none", max_retries=0)
 
+    @functools.cached_property
+    def anthropic_client(self):
+        import anthropic
+
+        url = str(self.server.base_url)
+        return anthropic.Anthropic(base_url=url, api_key="none", max_retries=0)
+
     def chat(self, messages=QUESTION, stream=False, **options):
         create = self.client.chat.completions.create
         return create(model="", messages=messages, stream=stream, extra_body=options)

@@ -139,6 +139,7 @@ def gpt_oss():
         yield front
 
 
+@pytest.mark.extended
 def test_gpt_oss_makes_a_forced_call_in_a_message_after_its_reasoning(gpt_oss):
     tok = load("gpt-oss")
     thought = "<|channel|>analysis<|message|>Hm.<|end|>"
@@ -152,6 +153,7 @@ def test_gpt_oss_makes_a_forced_call_in_a_message_after_its_reasoning(gpt_oss):
     assert tok.decode(gpt_oss.engine.bodies[-1]["prompt"]).endswith(thought)
 
 
+@pytest.mark.extended
 def test_gpt_oss_answers_under_a_grammar_in_its_final_channel(gpt_oss):
     tok, header = load("gpt-oss"), "<|channel|>final<|message|>"
 

@@ -1,7 +1,6 @@
 import pytest
 
 from tests.api.agent import ASK
-from tests.api.test_agent_loops import claude
 from tests.engines.replay import event, events
 from tests.support import load
 
@@ -54,7 +53,7 @@ def test_a_grammar_holds_for_the_answer_after_the_budget(front):
 def test_anthropics_budget_is_the_same(front):
     thinks_until_closed(front)
     thinking = {"type": "enabled", "budget_tokens": 4}
-    message = claude(front).messages.create(
+    message = front.anthropic_client.messages.create(
         model="m", messages=[ASK], max_tokens=99, thinking=thinking
     )
     assert (message.content[0].thinking, message.content[1].text) == (" a a a", "Lima")

@@ -9,6 +9,7 @@ from tests.chat.test_built_in_templates import renderer
 from tests.grammar.calls import INVALID, TOOLS, VALID, allows, compiler, written
 from tests.reply.replies import encode, run
 from tests.reply.test_round_trip import one_of_each_shape
+from tests.support import sweep
 from tokenlane import ReplyStream
 
 # Each model's format, and whether it reasons.
@@ -36,7 +37,7 @@ def prompt_and_reply(name, history, turn, tools, thinks):
     return renderer(name).render(history, **options), sampled
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", sweep(MODELS))
 def test_each_shape_of_turn_comes_back(name):
     format_name, reasons = MODELS[name]
     for history, turn, tools in one_of_each_shape():

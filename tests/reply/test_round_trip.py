@@ -9,7 +9,7 @@ import pytest
 from tests import internals
 from tests.reply.replies import FORMATS, with_marker_tokens
 from tests.reply.round_trip import renderer_for, round_trip, tokenizer_for, turns
-from tests.support import data_files
+from tests.support import QUICK, data_files, template_sweep
 
 DOCS = Path(__file__).parents[2].joinpath("docs", "replies.md").read_text()
 each_template = pytest.mark.parametrize("template", data_files("templates/*.jinja"))
@@ -37,14 +37,15 @@ def one_of_each_shape():
     return [turns()[at] for at in shapes.values()]
 
 
-def is_last_of_its_format(template):
+def represents_its_format(template):
     """`test_many_turns_come_back` takes the same turns through the other templates."""
     templates = sorted(template.parent.glob("*.jinja"), reverse=True)
     name, _ = documented(template)
-    return template == next(each for each in templates if documented(each)[0] == name)
+    last = next(each for each in templates if documented(each)[0] == name)
+    return template == last or template.stem in QUICK
 
 
-@pytest.mark.parametrize("template", data_files("templates/*.jinja", is_last_of_its_format))
+@pytest.mark.parametrize("template", template_sweep(represents_its_format))
 def test_each_shape_of_turn_comes_back(template):
     check(template, tokenizer_for(template), one_of_each_shape())
 

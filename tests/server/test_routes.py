@@ -1,6 +1,5 @@
 """The server's flags, its keys, its metrics and its OpenAPI document."""
 
-import anthropic
 import jsonschema
 import pytest
 
@@ -53,7 +52,7 @@ def test_health_and_the_pages_files_need_no_key_but_its_routes_do(with_flags):
         assert with_flags.post(f"/page/{route}", json={}).status_code == 401
 
 
-def test_any_of_the_servers_keys_works_in_either_header(with_flags):
+def test_any_of_the_servers_keys_works_in_either_header(with_flags, anthropic):
     def count(**key):
         client = anthropic.Anthropic(base_url=str(with_flags.base_url), **key)
         return client.messages.count_tokens(model="a", messages=HI).input_tokens
