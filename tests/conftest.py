@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.engines.serving import replayed
 from tests.serving import serve
-from tests.support import HUB, folder
+from tests.support import HUB, MODELS, QUICK, folder
 
 settings.register_profile(
     "seeded",
@@ -25,17 +25,22 @@ GROUPS = {
     **dict.fromkeys(("chat", "grammar", "reply"), "chat"),
     "tokenizer": "tokenizer",
 }
+# These folders run most of their tests on each vocabulary, which a parameter `name` gives.
+VOCABULARY_SWEEPS = ("model", "tokenizer")
+EXTENDED_VOCABULARIES = [name for name in (*MODELS, "llama3", "tekken") if name not in QUICK]
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Tell xdist which tests to keep in one process: a file's or, with few processes, a group's."""
     has_few_processes = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)) <= 4
     for item in items:
-        group = item.path.relative_to(item.config.rootpath / "tests")
-        if has_few_processes:
-            group = GROUPS.get(group.parts[0], group)
+        path = item.path.relative_to(config.rootpath / "tests")
+        group = GROUPS.get(path.parts[0], path) if has_few_processes else path
         item.add_marker(pytest.mark.xdist_group(str(group)))
+        name = item.callspec.params.get("name") if hasattr(item, "callspec") else None
+        if path.parts[0] in VOCABULARY_SWEEPS and name in EXTENDED_VOCABULARIES:
+            item.add_marker(pytest.mark.extended)
 
 
 def pytest_collection_finish():
