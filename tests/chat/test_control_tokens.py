@@ -150,8 +150,8 @@ def test_no_text_in_any_field_adds_a_control_token(model):
         system, *others = fields
         assert control_ids(chosen, render("a", *others).ids) == expected
         reply_markers = chat_format.control_tokens.reply_markers
-        taught = control_ids(chosen, render(system, *"bcde").ids, but=reply_markers)
-        assert taught == [marker for marker in expected if marker not in reply_markers]
+        in_system = control_ids(chosen, render(system, *"bcde").ids, but=reply_markers)
+        assert in_system == [marker for marker in expected if marker not in reply_markers]
 
     check()
 
