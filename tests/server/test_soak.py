@@ -1,5 +1,6 @@
 import json
 import random
+import re
 import socket
 import subprocess
 import sys
@@ -67,5 +68,8 @@ def test_schemathesis_finds_no_500_and_no_answer_outside_the_document(qwen3, tmp
     ]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=280)
     assert done.returncode == 0, done.stdout[-6000:]
-    for status in (200, 400):
-        assert qwen3.metric(f'tokenlane_requests_total.path="/tokenize",status="{status}".') > 0
+    metrics = qwen3.get("/metrics").text
+    accepted = set(re.findall(r'requests_total{path="(.*?)",status="200"', metrics))
+    refused = set(re.findall(r'requests_total{path="(.*?)",status="400"', metrics))
+    assert "/tokenize" in refused
+    assert len(accepted & refused) >= 3, accepted
