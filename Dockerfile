@@ -1,5 +1,5 @@
 # docker build -t tokenlane .
-# docker run -p 8000:8000 tokenlane MODEL --engine vllm --engine-url http://ENGINE:8000
+# docker run -p 8000:8000 -e TOKENLANE_API_KEY tokenlane MODEL --engine vllm --engine-url http://ENGINE:8000
 FROM python:3.13-slim
 
 WORKDIR /app
@@ -10,6 +10,8 @@ RUN python3 -m venv venv && venv/bin/pip install --no-cache-dir .
 # A model's files are downloaded here. Mount a volume on it to keep them.
 RUN install -d -m 1777 /app/models
 ENV HF_HOME=/app/models
+
+# On this address the server needs a key, or --allow-unauthenticated.
 ENV TOKENLANE_HOST=0.0.0.0
 
 USER 10001

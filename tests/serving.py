@@ -28,10 +28,11 @@ class Server(httpx.Client):
 
 
 @contextmanager
-def serve(model, *flags, wait=120):
+def serve(model, *flags, wait=120, under=()):
+    """`under` is a command that runs the rest of its line."""
     with tempfile.NamedTemporaryFile() as log:
         command = [sys.executable, "-m", "tokenlane", "serve", model, "--port", "0", *flags]
-        process = subprocess.Popen(list(map(str, command)), stderr=log, cwd=ROOT)
+        process = subprocess.Popen([*under, *map(str, command)], stderr=log, cwd=ROOT)
         try:
             url = _url(process, Path(log.name), wait)
             # There is no TLS to verify, and loading the certificates takes time.

@@ -59,10 +59,12 @@ def test_the_dockerfiles_steps_give_a_server(tmp_path, monkeypatch):
     port = free_port()
     # A test listens only on loopback.
     assert image["ENV"].pop("TOKENLANE_HOST") == "0.0.0.0"
-    for name, value in (image["ENV"] | {"TOKENLANE_PORT": str(port)}).items():
+    given = {"TOKENLANE_PORT": str(port), "TOKENLANE_API_KEY": "sesame"}
+    for name, value in (image["ENV"] | given).items():
         monkeypatch.setenv(name, value)
     with running(port, *image["ENTRYPOINT"], *image["CMD"]) as server:
-        answer = httpx.post(f"{server.url}/tokenize", json={"prompt": "Hello"}, timeout=60).json()
+        options = {"headers": {"x-api-key": "sesame"}, "timeout": 60}
+        answer = httpx.post(f"{server.url}/tokenize", json={"prompt": "Hello"}, **options).json()
     assert answer["tokens"] == load("smollm2").encode("Hello")
 
 

@@ -66,8 +66,10 @@ def test_health_and_metrics_follow_a_workers_death_and_recovery(monkeypatch, tmp
         break_workers(monkeypatch, tmp_path, name, text)
         [worker] = psutil.Process(server.process.pid).children()
         worker.kill()
-        wait_for(lambda: cause in server.get("/health").text)
-        assert server.get("/health").status_code == 503
+        wait_for(lambda: cause in server.log.read_text())
+        health = server.get("/health")
+        assert (health.status_code, cause in health.text) == (503, False)
+        assert "/health fails" in server.log.read_text()
         assert server.post("/tokenize", json=CHAT).status_code == 503
         assert server.metric("tokenlane_pool_workers") == 0
         (tmp_path / name).unlink()

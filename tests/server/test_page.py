@@ -16,7 +16,8 @@ pytestmark = pytest.mark.full
 # Left alone, Chromium calls its maker's hosts as it starts.
 LOOPBACK_ONLY = [
     *("--disable-background-networking", "--disable-component-update", "--disable-sync"),
-    *("--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"),
+    *("--disable-quic", "--no-proxy-server"),
+    "--host-resolver-rules=MAP *.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
 PHONE = {"viewport": {"width": 360, "height": 640}, "has_touch": True, "is_mobile": True}
 CLIPBOARD = {"permissions": ["clipboard-read", "clipboard-write"]}
@@ -37,8 +38,8 @@ def visit(browser):
     """Opens a server's page, and afterwards checks that it asked nobody else and raised nothing."""
     pages, faults = [], []
 
-    def open_page(server, **options):
-        page, origin = browser.new_page(**options), str(server.base_url)
+    def open_page(server, name="127.0.0.1", **options):
+        page, origin = browser.new_page(**options), str(server.base_url.copy_with(host=name))
         page.on("request", lambda r: r.url.startswith((origin, "data:")) or faults.append(r.url))
         page.on("pageerror", lambda error: faults.append(error))
         page.goto(origin)
@@ -216,9 +217,27 @@ def test_a_failure_marks_the_result_as_stale_and_can_be_retried(visit, smollm2):
         expect(page, "#stale").to_be_hidden()
 
 
-def test_it_asks_for_the_api_key_and_warns_at_the_limit(visit):
+def test_under_another_name_a_server_with_no_key_serves_nothing(visit, smollm2):
+    page = visit(smollm2, "other.test")
+    shows(page, "#error", "--allowed-origins")
+    assert page.evaluate("fetch('/tokenizer_info').then(answer => answer.status)") == 403
+
+
+def test_a_page_of_another_site_cannot_make_the_server_generate(browser, smollm2, smollm2_front):
+    smollm2_front.engine.says("Hi")
+    page = browser.new_page()
+    post = """url => fetch(url, {method: "POST", mode: "no-cors", body: '{"prompt": "a"}'})"""
+    for site, replies in [(smollm2, 0), (smollm2_front.server, 1)]:
+        page.goto(str(site.base_url.join("/version")))
+        page.evaluate(post, str(smollm2_front.server.base_url.join("/v1/completions")))
+        assert len(smollm2_front.engine.bodies) == replies
+    page.close()
+
+
+@pytest.mark.parametrize("name", ["127.0.0.1", "llm.test"])
+def test_it_asks_for_the_api_key_and_warns_at_the_limit(visit, name):
     with serve(folder("gpt2"), "--api-key", "sesame", "--max-model-len", "5") as server:
-        page = visit(server)
+        page = visit(server, name)
         shows(page, "#error", "needs its API key")
         for wrong in ("sesamé", "barley"):
             page.fill("#key", wrong)

@@ -226,7 +226,8 @@ def test_an_engine_may_start_later_and_start_again():
             assert Front(server).content() == "Hi"
             assert engine.bodies[0]["max_tokens"] == 100 - 37
             engine.tokenizer = load("gpt2")
-            assert "another vocabulary" in server.get("/ready").text
+            assert server.get("/ready").status_code == 503
+            assert "another vocabulary" in server.log.read_text()
             assert server.post("/v1/completions", json={"prompt": "a"}).status_code == 502
             engine.tokenizer = load("smollm2")
             assert server.get("/ready").is_success

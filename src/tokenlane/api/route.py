@@ -138,6 +138,8 @@ class Route:
     response: Any = None
     # Whether it answers without the API key.
     public: bool = False
+    # Whether it answers a page of any origin.
+    any_origin: bool = False
     media_types: tuple[str, ...] = ("application/json",)
     # An error in its protocol's shape. That may have another status for it, which is set here.
     error_body: Callable[[HttpError], object] = error_body

@@ -1,8 +1,10 @@
 """The ASGI application: finds a route, applies the limits, and sends what its handler returns."""
 
 import asyncio
-import hmac
+import logging
+import sys
 from codecs import BOM_UTF8
+from datetime import UTC, datetime
 from time import perf_counter
 from typing import Any
 
@@ -11,10 +13,11 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tokenlane.api.errors import Disconnected, HttpError, error_body, http_error, schema_error
-from tokenlane.api.json_parts import encode_in_parts
+from tokenlane.api.json_parts import encode, encode_in_parts
 from tokenlane.api.route import Answer, Call, Headers, Route
+from tokenlane.errors import TokenlaneError
 from tokenlane.generation.model import ServedModel
-from tokenlane.server.logs import log_request
+from tokenlane.server.access import Access
 from tokenlane.server.metrics import Metrics
 from tokenlane.server.relay import Relay
 from tokenlane.server.routes import all_routes
@@ -29,6 +32,7 @@ SMALL_BODY_BYTES = 64 * 1024
 _WRITE_BYTES = 2**20
 # nginx's status for a request whose client has gone.
 _CLIENT_GONE = 499
+_log = logging.getLogger("tokenlane")
 
 
 class App:
@@ -45,8 +49,10 @@ class App:
             for path, route in self._routes.items()
             if route.request
         }
-        self._api_keys = [key.encode() for key in http.api_keys]
+        self._access = Access(http)
         self._held_bytes = 0
+        # For each public route that is failing, the cause that the log has.
+        self._logged_causes: dict[str, str] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         call = Call(self._model, scope["headers"])
@@ -100,19 +106,17 @@ class App:
         return None
 
     async def _result(self, route: Route | None, call: Call, scope: Scope, receive: Receive) -> Any:
+        key = self._access.key_of(call.headers)
+        if key is None:
+            self._access.check_keyless(route, call.headers)
         if route is None:
             raise HttpError(404, "There is no such route. /openapi.json lists them.")
         if scope["method"] != route.method and (scope["method"], route.method) != ("HEAD", "GET"):
             error = HttpError(405, f"{route.path} takes {route.method}.")
             error.headers[b"allow"] = route.method.encode()
             raise error
-        if self._api_keys and not route.public and not self._has_key(call):
-            error = HttpError(
-                401,
-                'Send the server\'s API key as "Authorization: Bearer KEY" or "x-api-key: KEY".',
-            )
-            error.headers[b"www-authenticate"] = b"Bearer"
-            raise error
+        if route.public and key is None:
+            return await self._result_for_anyone(route, call)
         if route.request is None:
             return await route.handler(call, None)
         chunks: list[bytes] = []
@@ -122,12 +126,17 @@ class App:
         finally:
             self._held_bytes -= sum(map(len, chunks))
 
-    def _has_key(self, call: Call) -> bool:
-        scheme, _, token = call.headers.get(b"authorization", b"").partition(b" ")
-        offered = [call.headers.get(b"x-api-key", b"")]
-        if scheme.lower() == b"bearer":
-            offered.append(token)
-        return any(hmac.compare_digest(given, key) for given in offered for key in self._api_keys)
+    async def _result_for_anyone(self, route: Route, call: Call) -> Any:
+        """The cause of a failure can tell what stands behind the server, so only the log has it."""
+        try:
+            result = await route.handler(call, None)
+        except TokenlaneError as error:
+            if self._logged_causes.get(route.path) != str(error):
+                self._logged_causes[route.path] = str(error)
+                _log.warning("%s fails: %r", route.path, str(error))
+            raise HttpError(503, "The server is not ready. Its log has the cause.") from None
+        self._logged_causes.pop(route.path, None)
+        return result
 
     def _decode(self, route: Route, call: Call, body: bytes) -> object:
         call.body_bytes = len(body)
@@ -173,7 +182,25 @@ class App:
         seconds = perf_counter() - call.started
         self.metrics.observe(path, status, seconds)
         if self._http.logs_requests:
-            log_request(call, path, status, seconds)
+            _log_request(call, path, status, seconds)
+
+
+def _log_request(call: Call, path: str, status: int, seconds: float) -> None:
+    """One line of JSON. It has nothing of a prompt or a reply but their lengths."""
+    usage = call.usage
+    line = {
+        "time": datetime.now(UTC),
+        "request_id": call.request_id,
+        "traceparent": call.trace_headers().get("traceparent"),
+        "path": path,
+        "status": status,
+        "failed_with": call.failed_with,
+        "seconds": round(seconds, 6),
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "cached_tokens": usage.cached_tokens,
+    }
+    sys.stderr.write(encode(line).decode() + "\n")
 
 
 def _failure(error: Exception, route: Route | None, call: Call) -> tuple[int, object]:

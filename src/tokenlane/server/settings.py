@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
+from tokenlane.errors import InvalidInput
 from tokenlane.generation.settings import flag
 
 _http = partial(flag, panel="HTTP")
 _trust = partial(flag, panel="Trust")
+# The first of these that is set holds one key, which may have spaces in it.
+_KEY_VARIABLES = ("TOKENLANE_API_KEY", "VLLM_API_KEY")
 
 
 def _read_root_path(path: str) -> str:
@@ -17,13 +20,31 @@ def _read_root_path(path: str) -> str:
 
 
 def _read_api_keys(keys: Iterable[str]) -> tuple[str, ...]:
-    """The variable holds one key, which may have spaces in it."""
-    return tuple(filter(None, keys or [os.environ.get("TOKENLANE_API_KEY", "")]))
+    variables = [name for name in _KEY_VARIABLES if name in os.environ]
+    for name in variables:
+        _check_key(os.environ[name], name)
+    return tuple(keys or [os.environ[name] for name in variables[:1]])
+
+
+def _check_key(key: str, source: str) -> None:
+    """An empty key is most often a shell's variable that was not set."""
+    if not key.strip():
+        raise InvalidInput(f"{source} is empty. Give it a key, or leave it out.")
+    if key != key.strip():
+        raise InvalidInput(
+            f"{source} begins or ends with a space or a line break, which no client can send. "
+            "Take that off."
+        )
+
+
+def _read_origins(origins: Iterable[str]) -> tuple[str, ...]:
+    """As a browser writes them."""
+    return tuple(origin.lower().rstrip("/") for origin in origins)
 
 
 @dataclass(frozen=True, kw_only=True)
 class HttpSettings:
-    host: str = _http("127.0.0.1", help="The address to listen on.")
+    host: str = _http("127.0.0.1", help="The address to listen on. Beyond loopback it needs a key.")
     port: int = _http(8000, min=0, max=65535, help="0 picks a free one.")
     api_server_count: int = _http(1, min=1, help="Server processes that share the port.")
     max_body_bytes: int = _http(32 * 2**20, min=1, help="Larger requests get a 413.")
@@ -49,8 +70,17 @@ class HttpSettings:
         "--api-key",
         read=_read_api_keys,
         secret=True,
-        help="Require this key, or else TOKENLANE_API_KEY. Repeat it to allow several.",
+        help="Require this key, or else TOKENLANE_API_KEY or VLLM_API_KEY. Repeat it for more.",
+    )
+    allow_unauthenticated: bool = _trust(
+        False, help="With no key, still listen beyond loopback. Whoever reaches the port is served."
     )
     allowed_origins: tuple[str, ...] = _trust(
-        (), help="An origin whose pages may call the server, or * for any. Repeat it for more."
+        (),
+        read=_read_origins,
+        help="An origin whose pages may call the server, or * for any. Repeat it for more.",
     )
+
+    def __post_init__(self) -> None:
+        for key in self.api_keys:
+            _check_key(key, "--api-key")

@@ -6,22 +6,32 @@ import gc
 import logging
 import signal
 import socket
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 import uvicorn
+from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from tokenlane.api.translation import IGNORED_TOOLS_HEADER
 from tokenlane.errors import TokenlaneError
 from tokenlane.generation.model import ServedModel
+from tokenlane.generation.run import MAX_GENERATIONS
+from tokenlane.server.access import listening_address
 from tokenlane.server.app import App
 from tokenlane.server.connection import Connection
 from tokenlane.server.settings import HttpSettings
 
 # After the shutdown timeout, clients have this long to read their errors.
 _READ_ERRORS_SECONDS = 5
+# A reply can hold two connections: its client's, and one to the engine.
+_NEEDED_FILES = 2 * MAX_GENERATIONS + 1024
+# Idle clients hold connections too. The hard limit can be infinite, which the soft one cannot.
+_WANTED_FILES = 65_536
+_log = logging.getLogger("tokenlane")
 
 
 def serve(model: ServedModel, http: HttpSettings, announce: Callable[[str], None]) -> None:
@@ -34,7 +44,7 @@ def serve(model: ServedModel, http: HttpSettings, announce: Callable[[str], None
 class Server(uvicorn.Server):
     def __init__(self, model: ServedModel, http: HttpSettings) -> None:
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-        logging.getLogger("tokenlane").setLevel(http.log_level.upper())
+        _log.setLevel(http.log_level.upper())
         app = App(model, http)
         self._model = model
         self._http = http
@@ -54,6 +64,14 @@ class Server(uvicorn.Server):
         super().__init__(config)
 
     async def run_on(self, listener: socket.socket, on_ready: Callable[[], None]) -> None:
+        if (files := _raise_file_limit()) < _NEEDED_FILES and self._model.link:
+            _log.warning(
+                "This process may open only %d files, so it may fail with fewer than %d replies "
+                "under way. Raise the hard limit (ulimit -Hn) to %d.",
+                files,
+                MAX_GENERATIONS,
+                _NEEDED_FILES,
+            )
         async with self._model:
             _settle_memory()
             with _as_flag_error(self._http):  # Another server may have bound the port too.
@@ -82,16 +100,39 @@ class Server(uvicorn.Server):
                 signal.signal(number, handler)
 
 
+class _Cors(CORSMiddleware):
+    def preflight_response(self, request_headers: Headers) -> Response:
+        response = super().preflight_response(request_headers)
+        if not self.is_allowed_origin(request_headers["origin"]):
+            response.status_code = 403  # As the request itself would get.
+        return response
+
+
 def _with_cors(app: App, origins: tuple[str, ...]) -> ASGIApp:
     if not origins:
         return app
-    return CORSMiddleware(
+    return _Cors(
         app,
         allow_origins=origins,
         allow_methods=("GET", "POST"),
         allow_headers=("*",),
         expose_headers=("x-request-id", "retry-after", IGNORED_TOOLS_HEADER),
     )
+
+
+def _raise_file_limit() -> int:
+    """Give the number of files that may now be open. Many systems start a process with 1,024."""
+    if sys.platform == "win32":
+        return _WANTED_FILES
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft == resource.RLIM_INFINITY:
+        return _WANTED_FILES
+    wanted = _WANTED_FILES if hard == resource.RLIM_INFINITY else min(hard, _WANTED_FILES)
+    with suppress(OSError, ValueError):  # macOS has a lower ceiling of its own.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 def _settle_memory() -> None:
@@ -114,9 +155,10 @@ def url_of(http: HttpSettings, listener: socket.socket) -> str:
 def bind(http: HttpSettings) -> socket.socket:
     with _as_flag_error(http), ExitStack() as on_failure:
         family = socket.AF_INET6 if ":" in http.host else socket.AF_INET
+        address = listening_address(http, family)
         listener = on_failure.enter_context(socket.socket(family))
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind((http.host, http.port))
+        listener.bind(address)
         on_failure.pop_all()
     return listener
 
@@ -125,7 +167,7 @@ def bind(http: HttpSettings) -> socket.socket:
 def _as_flag_error(http: HttpSettings) -> Iterator[None]:
     try:
         yield
-    except (OSError, OverflowError) as error:
+    except (OSError, OverflowError, UnicodeError) as error:
         raise TokenlaneError(
             f"Cannot listen on {http.host}:{http.port} ({error}). Choose another --host or --port."
         ) from error

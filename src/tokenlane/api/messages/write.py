@@ -15,6 +15,7 @@ from tokenlane.reply.events import Block, BlockEnd, BlockStart, BlockText, Delta
 _OVERLOADED = 529
 _ERROR_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",

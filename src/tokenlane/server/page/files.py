@@ -46,5 +46,13 @@ def _contents() -> dict[str, bytes]:
 
 ROUTES = [
     Route("GET", "/", page, public=True, media_types=("text/html",)),
-    Route("GET", "/static/{name}", page_file, public=True, media_types=(*_MEDIA_TYPES.values(),)),
+    # A browser names the page's origin when it asks for a script, and has no key to send yet.
+    Route(
+        "GET",
+        "/static/{name}",
+        page_file,
+        public=True,
+        any_origin=True,
+        media_types=(*_MEDIA_TYPES.values(),),
+    ),
 ]

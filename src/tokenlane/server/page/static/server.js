@@ -50,7 +50,7 @@ async function post(route, body, signal) {
     throw new PassingError("The server cannot be reached. Check that it still runs.");
   });
   if (response.ok) return response;
-  if (response.status === 401) {
+  if (response.status === 401 || response.headers.has("www-authenticate")) {
     $("key-field").hidden = false;
     throw new Error(key ? "This API key is wrong." : "This server needs its API key.");
   }
