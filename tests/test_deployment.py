@@ -154,5 +154,5 @@ def test_losing_a_pair_under_load_fails_only_its_streams(site, lost):
 
 def check_fails_clearly(stream, lost):
     """tokenlane names its lost engine. If it is lost too, the client sees that the body is cut."""
-    with pytest.raises(Exception, match="vllm at" if lost == "engine" else "incomplete|Connection"):
+    with pytest.raises(Exception, match="to vllm" if lost == "engine" else "incomplete|Connection"):
         list(stream)

@@ -51,7 +51,7 @@ def test_a_body_may_end_in_any_of_the_three_ways(rest):
         (b"", "closed before"),
         (b"HTTP/1.1 200 OK\r\ncontent-length: 99\r\n\r\n" + BODY, "closed before"),
         (b"SSH-2.0\r\n", "connection to vllm"),
-        (b"HTTP/1.1 401 No\r\n\r\nwrong key", "401: wrong key"),
+        (b"HTTP/1.1 401 No\r\n\r\nwrong key", "401: It wants another key"),
         (b"HTTP/1.1 200 OK\r\n\r\n<html>", "another program"),
     ],
 )

@@ -7,7 +7,7 @@ import time
 
 import httpx
 
-from tokenlane import Step
+from tokenlane import EngineError, Step
 
 CALL = '{"name": "weather", "arguments": {"city": "Oslo"}}'
 NATIVE_CALL = f"<tool_call>\n{CALL}\n</tool_call>"
@@ -92,3 +92,22 @@ class Endless:
 class Keyed(Endless):
     def __init__(self, api_key=None):
         self.api_key = api_key
+
+
+class Indiscreet(Endless):
+    """Its errors repeat what it was given, as those of HTTP libraries do."""
+
+    def __init__(self, url, api_key):
+        self.cause = f"Cannot reach {url} with {api_key}"
+        if "unmade" in url:
+            raise ValueError(self.cause)
+
+    async def generate(self, prompt, sampling):
+        yield Step(prompt.ids)
+        raise RuntimeError(self.cause)
+
+    async def probe(self):
+        raise EngineError(self.cause)
+
+    async def embed(self, prompts, adapter, headers):
+        raise RuntimeError("It failed.") from OSError(self.cause)

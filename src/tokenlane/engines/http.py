@@ -9,6 +9,7 @@ from typing import Generic, Self, TypeVar
 import httpx2
 import msgspec
 
+from tokenlane.engines.redaction import Redactor
 from tokenlane.engines.transport import Response, transport_to
 from tokenlane.errors import EngineError, InvalidInput, TokenlaneError, Unavailable
 
@@ -17,6 +18,8 @@ MAX_EVENT_BYTES = 64 * 2**20
 MAX_ANSWER_BYTES = 2**30
 # How long to wait for what follows a reply's last id. Engines send that at once.
 _SOON_SECONDS = 0.5
+# So much of an error is searched for secrets, which is far more than is quoted.
+_REDACTED_CHARS = 2**16
 
 
 class Unreachable(EngineError):
@@ -55,7 +58,9 @@ class Http:
             raise InvalidInput(
                 "--engine-url must look like http://127.0.0.1:8080. A key goes in --engine-api-key."
             )
-        self.name = f"{engine} at {url}"
+        # Errors reach callers, so they name no address.
+        self.name = engine
+        self._redact = Redactor(url, api_key)
         # Set when a connection fails, since whatever answers next may be another process.
         self.was_lost = False
         self._transport = transport_to(parsed)
@@ -108,8 +113,9 @@ class Http:
         except OSError as error:
             self.was_lost = True
             raise Unreachable(
-                f"The connection to {self.name} failed ({error}). Check that it is running."
-            ) from error
+                f"The connection to {self.name} failed ({self._redact(str(error))}). Check that it "
+                "is running at --engine-url."
+            ) from None
 
     async def _read_all(self, response: Response) -> bytearray:
         data = bytearray()
@@ -124,10 +130,19 @@ class Http:
         status = _error_field(data, "code")
         if type(status) is int:
             return self._refusal(data, status, None)
-        return EngineError(f"{self.name} failed, or is another program: {_cause(data)}")
+        return EngineError(f"{self.name} failed, or is another program: {self._cause(data)}")
 
     def _refusal(self, data: bytes | bytearray, status: int, retry_after: str | None) -> Refused:
-        return Refused(f"{self.name} answered {status}: {_cause(data)}", status, retry_after)
+        # Its words about a wrong key may hold any part of that key.
+        cause = "It wants another key." if status == 401 else self._cause(data)
+        return Refused(f"{self.name} answered {status}: {cause}", status, retry_after)
+
+    def _cause(self, body: bytes | bytearray) -> str:
+        """The message of an error in any engine's shape, or else the start of the body."""
+        message = _error_field(body, "message")
+        if type(message) is str:
+            return self._redact(message[:_REDACTED_CHARS])[:500]
+        return self._redact(body[:_REDACTED_CHARS].decode(errors="replace"))[:200].strip()
 
 
 class Events(Generic[T]):
@@ -181,16 +196,10 @@ class Events(Generic[T]):
         lines = (self._unfinished_line + data).split(b"\n")
         self._unfinished_line = lines.pop()
         if len(self._unfinished_line) > MAX_EVENT_BYTES:
-            raise self._not_understood(self._unfinished_line[:200])
+            raise self._not_understood(self._unfinished_line[:_REDACTED_CHARS])
         for line in lines:
             if line.startswith(b"data:") and (value := line[5:].strip()) and value != b"[DONE]":
                 self._ready.append(value)
-
-
-def _cause(body: bytes | bytearray) -> str:
-    """The message of an error in any engine's shape, or else the start of the body."""
-    message = _error_field(body, "message")
-    return message[:500] if type(message) is str else body[:200].decode(errors="replace").strip()
 
 
 def _error_field(body: bytes | bytearray, name: str) -> object:

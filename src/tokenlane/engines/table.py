@@ -2,9 +2,10 @@
 
 from pkgutil import resolve_name
 from types import new_class
-from typing import get_args
+from typing import cast, get_args
 
 from tokenlane.engines.engine import BaseEngine, Engine, Notation
+from tokenlane.engines.redaction import RedactedEngine, Redactor
 from tokenlane.errors import EngineError, InvalidInput
 from tokenlane.model.load import locate
 from tokenlane.model.modalities import folder_modalities
@@ -51,6 +52,7 @@ def _users_engine(kind: str, url: str | None, api_key: str | None) -> BaseEngine
     """The class gets `BaseEngine` as its last base, so it need declare only what differs."""
     arguments = [url] if url else []
     options = {"api_key": api_key} if api_key else {}
+    redact = Redactor(url, api_key)
     try:
         plain = resolve_name(kind)
         if not issubclass(plain, Engine):
@@ -58,9 +60,9 @@ def _users_engine(kind: str, url: str | None, api_key: str | None) -> BaseEngine
         engine: BaseEngine = new_class(plain.__name__, (plain, BaseEngine))(*arguments, **options)
     except Exception as error:
         raise EngineError(
-            f"Cannot make the engine {kind}: {error!r}. Check --engine. The class is given "
-            "--engine-url if there is one, and --engine-api-key as api_key."
-        ) from error
+            f"Cannot make the engine {kind}: {redact(repr(error))}. Check --engine. The class is "
+            "given --engine-url if there is one, and --engine-api-key as api_key."
+        ) from None
     if engine.call_grammar not in get_args(Notation):
         raise EngineError(f"{kind}.call_grammar must be one of: {', '.join(get_args(Notation))}.")
-    return engine
+    return cast(BaseEngine, RedactedEngine(engine, redact)) if url or api_key else engine

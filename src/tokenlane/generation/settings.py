@@ -86,7 +86,7 @@ def _in_lower_case(hosts: Iterable[str]) -> tuple[str, ...]:
 class EngineSettings:
     # A name from the table of engines, or "module:name" for a class of the user's.
     kind: str
-    url: str | None = None
+    url: str | None = field(default=None, repr=False)
     api_key: str | None = field(default=None, repr=False)
 
 
@@ -149,7 +149,7 @@ class Settings:
         "--engine",
         help="What generates: local, vllm, sglang, llama.cpp, or your module:Class.",
     )
-    engine_url: str | None = _engine(None, help="The address of a remote engine.")
+    engine_url: str | None = _engine(None, secret=True, help="The address of a remote engine.")
     engine_api_key: str | None = _engine(None, secret=True, help="The engine's bearer token.")
     waits_for_engine: bool = _engine(
         False, "--wait-for-engine", help="Serve while the engine is not there. See /ready."
