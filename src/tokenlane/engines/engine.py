@@ -81,6 +81,8 @@ Vector = list[float]
 Steps = AsyncGenerator[Step, None]
 Notation = Literal["lark", "gbnf", "structural_tag", "json_schema"]
 BANNED = float("-inf")
+# `embed` and `score` have no `Sampling`, so their salt is among the headers.
+SALT_HEADER = "x-tokenlane-cache-salt"
 
 
 @runtime_checkable
@@ -115,6 +117,8 @@ class BaseEngine(Engine):
     adapters: Sequence[str] = ()
     # Whether its steps are whole characters, and it cannot go on from inside one.
     whole_steps = False
+    # Whether requests with different values of `cache_salt` share nothing in its cache.
+    takes_cache_salt = True
 
     def check_request(self, prompt: Prompt, sampling: Sampling) -> None:
         """Refuse what it cannot honour, before a reply that may take several calls begins."""

@@ -93,6 +93,7 @@ _log = logging.getLogger("tokenlane")
 class LlamaCppEngine(RemoteEngine):
     name = "llama.cpp"
     whole_steps = True
+    takes_cache_salt = False
     call_grammar = "gbnf"
     _ids_by_bytes: Mapping[bytes, int] = {}
     _adapter_ids: Mapping[str, int] = {}

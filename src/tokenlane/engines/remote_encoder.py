@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
-from tokenlane.engines.engine import TextPair, Vector
+from tokenlane.engines.engine import SALT_HEADER, TextPair, Vector
 from tokenlane.engines.http import Http, Refused
 from tokenlane.errors import EngineError, InvalidInput
 
@@ -46,7 +46,9 @@ class RemoteEncoder:
 
     def __init__(self, http: Http, fields: Mapping[str, Any], headers: Mapping[str, str]) -> None:
         self._http = http
-        self._fields = fields
+        self._fields = dict(fields)
+        if SALT_HEADER in headers:  # vLLM reads this field, and the others ignore it.
+            self._fields["cache_salt"] = headers[SALT_HEADER]
         self._headers = headers
 
     async def embed(self, prompts: Sequence[list[int]]) -> list[Vector]:

@@ -192,6 +192,14 @@ def enforceable_schema(
     return enforced
 
 
+def with_own_caches(compiler: GrammarCompiler) -> GrammarCompiler:
+    """A compiler that shares only the vocabulary and the threads, which are costly."""
+    other = GrammarCompiler(compiler._tokenizer)
+    other._vocabulary = compiler._vocabulary
+    other._threads = compiler._threads
+    return other
+
+
 def threads_of(compiler: GrammarCompiler) -> ThreadPoolExecutor:
     return compiler._threads()
 
