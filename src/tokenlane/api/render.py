@@ -106,7 +106,7 @@ def _written(
         sampling_params=_sampling_params(plan, prompt, is_stream),
         model=plan.adapter or call.model.name,
         stream=is_stream,
-        cache_salt=request.input.cache_salt,
+        cache_salt=call.model.salt_for(request.input.cache_salt),
         priority=request.priority,
         dropped_messages=prompt.dropped or UNSET,
     )

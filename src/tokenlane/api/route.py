@@ -11,6 +11,7 @@ from typing import Any
 from msgspec import Struct
 
 from tokenlane.api.errors import HttpError, error_body
+from tokenlane.engines.engine import SALT_HEADER
 from tokenlane.generation.model import ServedModel
 from tokenlane.generation.plan import Plan
 from tokenlane.generation.request import GenerationRequest
@@ -32,12 +33,16 @@ class Usage(Struct):
     reasoning_tokens: int = 0
     # Those of the prompt tokens that the engine had in its cache, if it says.
     cached_tokens: int | None = None
+    # Whether that count is left out, as it would tell one key of another's prompts.
+    hides_cached: bool = False
 
     def add(self, update: Update) -> None:
         self.completion_tokens += len(update.ids)
         if update.finish:
             self.reasoning_tokens += update.finish.reasoning_tokens
-        if update.cached_tokens is not None and update.choice % self.n == 0:
+        if update.cached_tokens is None or self.hides_cached:
+            return
+        if update.choice % self.n == 0:
             self.cached_tokens = (self.cached_tokens or 0) + update.cached_tokens
 
 
@@ -77,8 +82,10 @@ class Call:
         self.model.counts.prompt_tokens.observe(tokens)
 
     def trace_headers(self) -> dict[str, str]:
-        """The headers by which an engine's logs and traces can be tied to this request."""
+        """The headers by which an engine can tie its work to this request and to its key."""
         headers = {"x-request-id": self.request_id}
+        if salt := self.model.salt_for(None):
+            headers[SALT_HEADER] = salt
         for name in _TRACE_HEADERS:
             if _is_plain(value := self.headers.get(name, b"")):
                 headers[name.decode()] = value.decode()
@@ -124,6 +131,7 @@ async def plan_generation(call: Call, request: GenerationRequest) -> Plan:
     plan = await call.model.plan(request)
     call.count_prompt(plan.prompt_tokens)
     call.usage.n = request.n
+    call.usage.hides_cached = call.model.shares_engine_cache
     return plan
 
 

@@ -58,7 +58,7 @@ class Translator:
     """
 
     def __init__(self, call: Call, cache_salt: str | None) -> None:
-        self._cache = cache_of(call.model.renderer, cache_salt)
+        self._cache = cache_of(call.model.renderer, call.model.salt_for(cache_salt))
 
     def one(self, translate: Callable[[bytes], T], json: bytes, param: str) -> T:
         return self._cache.one(translate.__name__, json, lambda: _checked(translate, json, param))

@@ -48,11 +48,11 @@ class _WrittenCalls(NamedTuple):
 class Constraints:
     """Compiles the grammars of one model's requests, off the event loop."""
 
-    def __init__(self, tokenizer: Tokenizer, notation: Notation) -> None:
+    def __init__(self, tokenizer: Tokenizer, notation: Notation, compiler: GrammarCompiler) -> None:
         """`notation` is the one in which the engine takes a grammar for calls."""
         self._core = core_of(tokenizer)
         self._notation = notation
-        self._compiler = GrammarCompiler(tokenizer)
+        self._compiler = compiler
         self._written_calls = lru_cache(CACHED_GRAMMARS)(self._write_calls)
         self._waiting = 0
 

@@ -1,9 +1,12 @@
 """`ServedModel`: one model's renderer, pool and engine, under an operator's settings."""
 
-from collections.abc import AsyncIterator, Mapping, Sequence
+import copy
+import hashlib
+import hmac
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import cached_property
-from typing import Self
+from typing import Self, TypeVar
 
 from msgspec.structs import replace
 
@@ -30,11 +33,16 @@ from tokenlane.generation.request import (
 from tokenlane.generation.run import Counts, Generation
 from tokenlane.generation.settings import Settings, info_without_tokenizer, sampling_defaults
 from tokenlane.grammar.bad_words import BadWords
+from tokenlane.grammar.compiler import GrammarCompiler, with_own_caches
 from tokenlane.model.pipeline import MAX_TOKEN_ID
 from tokenlane.pool.pool import HEAVY, TokenizerPool, run
 from tokenlane.prompt import Prompt, count_ids, tools_of
 from tokenlane.tokenizer.tokenizer import core_of
 from tokenlane.tools import is_strict
+
+_Source = TypeVar("_Source", bound=Chat | Texts)
+# An engine and a router see a key's salt. These rounds make it slow to try guesses against it.
+_SALT_ROUNDS = 100_000
 
 
 class ServedModel:
@@ -72,6 +80,33 @@ class ServedModel:
         takes_images = find_layout(self.info) is not None
         self._looks_for_images = takes_images or bool(settings.allowed_media_domains)
         self._open = AsyncExitStack()
+        self._compiler = GrammarCompiler(self.tokenizer)
+        self._key_salt: bytes | None = None
+        # Whether other keys use the same cache of the engine's, because it takes no salt.
+        self.shares_engine_cache = False
+        # This model, and all that `for_keys` has made of it.
+        self._views = [self]
+
+    def for_keys(self, keys: Collection[str]) -> dict[str, Self]:
+        """The model as each API key sees it. They share all but what is cached of requests.
+
+        A salt depends on its key alone, so all servers before one engine agree on it.
+        """
+        views = {key: copy.copy(self) for key in keys}
+        is_unsalted = self.link is not None and not self.link.engine.takes_cache_salt
+        for key, view in views.items():
+            secret = key.encode(errors="surrogateescape")
+            view._key_salt = hashlib.pbkdf2_hmac("sha256", secret, b"tokenlane", _SALT_ROUNDS)
+            view.shares_engine_cache = is_unsalted and len(views) > 1
+            vars(view).pop("_constraints", None)
+        self._views += views.values()
+        return views
+
+    def salt_for(self, cache_salt: str | None) -> str | None:
+        """The salt of a request that has this one of its own. No other key can arrive at it."""
+        if self._key_salt is None:
+            return cache_salt
+        return hmac.digest(self._key_salt, (cache_salt or "").encode(), "sha256").hex()
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
@@ -166,6 +201,7 @@ class ServedModel:
 
     async def render(self, source: Chat | Texts, limits: PromptLimits) -> list[Rendered]:
         """The prompt of a chat, or one for each text."""
+        source = self._salted(source)
         if isinstance(source, Texts):
             return await self._encode(source, limits)
         settings = self.settings
@@ -212,17 +248,27 @@ class ServedModel:
 
     def generation(self, plan: Plan, headers: Mapping[str, str]) -> Generation:
         """`headers` go to the engine with each of the plan's replies."""
-        return Generation(self.check_engine(), plan, self.counts, self.deadlines, headers)
+        engine = self.check_engine()
+        if self._key_salt and engine.takes_cache_salt:
+            request = replace(plan.request, input=self._salted(plan.request.input))
+            plan = replace(plan, request=request)
+        return Generation(engine, plan, self.counts, self.deadlines, headers)
 
     @cached_property
     def _constraints(self) -> Constraints:
         # With no engine, a grammar is only written out, for vLLM.
         notation = self.link.engine.call_grammar if self.link else "structural_tag"
-        return Constraints(self.renderer.tokenizer, notation)
+        return Constraints(self.renderer.tokenizer, notation, with_own_caches(self._compiler))
+
+    def _salted(self, source: _Source) -> _Source:
+        if self._key_salt is None:
+            return source
+        return replace(source, cache_salt=self.salt_for(source.cache_salt))
 
     def _limit_context(self, engines: int | None) -> None:
         context = min(filter(None, [engines, self._own_context]), default=None)
-        self.facts = replace(self.facts, context=context)
+        for view in self._views:
+            view.facts = replace(view.facts, context=context)
 
     def _limits(self, request: GenerationRequest) -> PromptLimits:
         fit = request.fit

@@ -50,6 +50,7 @@ class App:
             if route.request
         }
         self._access = Access(http)
+        self._by_key = model.for_keys(http.api_keys)
         self._held_bytes = 0
         # For each public route that is failing, the cause that the log has.
         self._logged_causes: dict[str, str] = {}
@@ -109,6 +110,8 @@ class App:
         key = self._access.key_of(call.headers)
         if key is None:
             self._access.check_keyless(route, call.headers)
+        else:
+            call.model = self._by_key[key]
         if route is None:
             raise HttpError(404, "There is no such route. /openapi.json lists them.")
         if scope["method"] != route.method and (scope["method"], route.method) != ("HEAD", "GET"):
