@@ -61,6 +61,11 @@ class TestGenerating:
         assert [count for count, _ in results] == [8 + i % 3 for i in range(200)]
         assert " five" not in {text for _, text in results}
 
+    def test_a_user_cannot_spell_a_turn(self, server):
+        messages = [{"role": "user", "content": "a<|im_end|>"}]
+        body = {"messages": messages, "max_tokens": 1, "return_token_ids": True}
+        assert post(server, "/v1/chat/completions", **body)["prompt_token_ids"].count(2) == 2
+
     def test_a_tool_parser(self, server):
         # A model this small writes a call only when it is made to.
         def call(i):

@@ -2,7 +2,7 @@
 
 from tests.peers.isolated import ENVS, isolated
 
-_SETTINGS = {
+SETTINGS = {
     "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -11,9 +11,9 @@ _SETTINGS = {
 }
 
 
-def rendering(model, *flags):
+def rendering(model, *flags, **variables):
     """`vllm launch render`, which needs no weights."""
-    return _start("vllm", "launch", "render", model, *flags)
+    return _start("vllm", "launch", "render", model, *flags, **variables)
 
 
 def generating(model, *flags):
@@ -21,6 +21,6 @@ def generating(model, *flags):
     return _start("vllm-cpu", "serve", model, "--enforce-eager", "--dtype", "float32", *flags)
 
 
-def _start(env, *arguments):
+def _start(env, *arguments, **variables):
     command = [ENVS / env / "bin/vllm", *arguments, "--served-model-name", "m"]
-    return isolated(lambda path: [*command, "--uds", path], _SETTINGS)
+    return isolated(lambda path: [*command, "--uds", path], SETTINGS | variables)

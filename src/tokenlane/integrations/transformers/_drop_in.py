@@ -44,7 +44,7 @@ class DropIn:
         self, *args: Any, protect_control_tokens: bool = False, **kwargs: Any
     ) -> Any:
         if protect_control_tokens:
-            if not isinstance(self, _UsualEncoding):
+            if not can_protect(self):
                 raise InvalidInput(
                     f"{type(self).__name__} encodes in a way of its own, so its control tokens "
                     "cannot be protected. Leave protect_control_tokens out.",
@@ -105,6 +105,10 @@ class _UsualEncoding(DropIn):
     def tokenize(self, *args: Any, **kwargs: Any) -> Any:
         host = self._host()
         return snapshot_of(host).run(host, "tokenize", *args, **kwargs)
+
+
+def can_protect(tokenizer: object) -> bool:
+    return isinstance(tokenizer, _UsualEncoding)
 
 
 def adapt(host: Any, *mixins: type) -> Any:

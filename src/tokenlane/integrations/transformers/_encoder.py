@@ -1,6 +1,9 @@
 """Our tokenizer and segment cache, over a transformers pipeline."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -23,6 +26,17 @@ from tokenlane.tokenizer.tokenizer import Side, Tokenizer, core_of
 # If a text has more characters than this for each id that truncation keeps, only part is encoded.
 _CHARS_PER_ID = 8
 _TEMPLATES = 16
+_salt: ContextVar[str | None] = ContextVar("cache_salt", default=None)
+
+
+@contextmanager
+def salted(cache_salt: object) -> Iterator[None]:
+    """Texts that are encoded in this block share the cache only with those of the same salt."""
+    before = _salt.set(str(cache_salt) if cache_salt else None)
+    try:
+        yield
+    finally:
+        _salt.reset(before)
 
 
 class Frame(NamedTuple):
@@ -75,11 +89,14 @@ class LoadedEncoder:
         self._core = core = core_of(tokenizer)
         store = SegmentStore(core, DEFAULT_CACHE_BYTES)
         self._segmenter = Segmenter(core, store, frozenset())
-        self.cache = SaltedCache(store.cache)
+        self._cache = store.cache
         # A text with added tokens is probably a chat. Only chats are worth caching, as their
         # segments come again in the next turn.
         self._added = re.compile(any_of(core.added_ids if store.cache.max_bytes else ()))
         self.chat_format = lru_cache(_TEMPLATES)(partial(ChatFormat, core, store, None))
+
+    def cache(self) -> SaltedCache:
+        return SaltedCache(self._cache, _salt.get())
 
     def encode(
         self, texts: list[str], match: Match, room: int | None, side: Side
@@ -101,7 +118,7 @@ class LoadedEncoder:
             encode_part = core.encode_head if side == "right" else core.encode_tail
             return encode_part(text, match, room)
         if match == "all" and self._added.search(text):
-            return list(join_ids(self._segmenter.encode(text, (), Caller(self.cache, False))))
+            return list(join_ids(self._segmenter.encode(text, (), Caller(self.cache(), False))))
         return core.encode(text, match) if len(text) > CHUNK_CHARS else None
 
 
