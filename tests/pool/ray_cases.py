@@ -5,7 +5,9 @@ import fcntl
 import os
 import socket
 import struct
+import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -16,6 +18,7 @@ from tests.pool.test_failures import BROKEN
 from tests.serving import serve
 from tokenlane import InvalidInput, PoolError, Renderer, Tokenizer, TokenizerPool
 from tokenlane.pool.pool import run, status_of
+from tokenlane.pool.ray_session import ray_session
 
 CHAT = [{"role": "user", "content": "Hi"}]
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
@@ -61,6 +64,37 @@ async def test_a_local_cluster_is_started_shared_and_ended(tok):
         os.kill(await run(pool, jobs.pid, chars=1), 9)
         assert await pool.encode("Hello") == tok.encode("Hello")
     await until(lambda: all(map(is_gone, descendants())))
+
+
+def joins(address, **variables):
+    """Whether another program can run a task on the cluster."""
+    program = (
+        f"import ray; ray.init({address!r}); print(ray.get(ray.remote(lambda: 6 * 7).remote()))"
+    )
+    command = [sys.executable, "-c", program]
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, timeout=200)
+    assert b"42" in done.stdout or b"uthenticat" in done.stderr, done.stderr
+    return b"42" in done.stdout
+
+
+@in_loop
+async def test_a_local_cluster_takes_work_only_from_who_has_its_token(tok, tmp_path):
+    async with ray_session(None, 150) as session:
+        address = session.ray.get_runtime_context().gcs_address
+        assert joins(address)
+        assert not joins(address, HOME=str(tmp_path), RAY_AUTH_MODE="disabled")
+        assert not joins(address, HOME=str(tmp_path), RAY_AUTH_TOKEN="guess")
+    assert not Path.home().joinpath(".ray/auth_token").stat().st_mode & 0o077
+
+
+@pytest.mark.parametrize("address", [[], ["--ray-address", "local"]])
+def test_no_local_cluster_starts_with_rays_token_turned_off(monkeypatch, address):
+    monkeypatch.setenv("RAY_AUTH_MODE", "disabled")
+    with (
+        pytest.raises(AssertionError, match="tokenlane: The pool does not start a local Ray"),
+        serve(os.environ["MODEL"], "--tokenizer-pool-type", "ray", *address),
+    ):
+        pass
 
 
 @in_loop

@@ -56,9 +56,21 @@ class Session:
         if self.address and "://" in self.address:
             self.ray.init(self.address, **quiet)
             return
+        self._check_closed()
         self.ray.init(self.address, include_dashboard=False, **quiet)
         # Ray has no public way to tell whether `init` started a cluster or found a running one.
         self.is_ours = bool(getattr(self.ray._private.worker._global_node, "head", False))
+
+    def _check_closed(self) -> None:
+        """A new cluster listens on every interface. Only Ray's token keeps strangers out of it."""
+        authentication = import_module("ray._private.authentication.authentication_utils")
+        if authentication.is_token_auth_enabled():
+            return
+        if self.ray._private.services.canonicalize_bootstrap_address(self.address) is None:
+            raise PoolError(
+                "The pool does not start a local Ray cluster while RAY_AUTH_MODE turns Ray's token "
+                "off, since anyone could run code on it. Unset that, or give a cluster's address."
+            )
 
 
 _current: Session | None = None
@@ -122,7 +134,9 @@ async def _connected(session: Session, seconds: float) -> None:
             f"The pool cannot start: {where} gave no answer in {seconds:g} seconds. Check it with "
             "`ray status`, or raise start_timeout."
         )
-    if error := ready.exception():
+    if isinstance(error := ready.exception(), PoolError):
+        raise error
+    if error:
         cause = " ".join(describe(error).split())
         raise PoolError(
             f"The pool cannot start: {where} cannot be joined ({cause}). Check the address, and "
