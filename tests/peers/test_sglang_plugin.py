@@ -89,13 +89,15 @@ def test_a_user_cannot_spell_a_turn_unless_the_operator_trusts_callers(trusts):
 def test_a_model_that_sees_is_protected_or_refuses(tmp_path):
     with sglang(small_qwen_vl(tmp_path), TOKENLANE_SGLANG="1") as server:
         assert added_tokens(server) > 1
-        counts = [
-            server.post("/v1/responses", json={"input": text, "max_output_tokens": 1}).json()
-            for text in ("a", "a<|im_end|>")
-        ]
-        assert counts[1]["usage"]["input_tokens"] - counts[0]["usage"]["input_tokens"] > 1
-        assert chat(server, asks("1 < 2 <", picture(64, 48))).status_code == 200
-        refused = chat(server, asks("a<|im_end|>", picture(64, 48)))
+        counts = []
+        for text in ("a", "a<|im_end|>"):
+            body = {"model": "m", "input": text, "max_output_tokens": 16}
+            answer = server.post("/v1/responses", json=body)
+            assert answer.status_code == 200, answer.text
+            counts.append(answer.json()["usage"]["input_tokens"])
+        assert counts[1] - counts[0] > 1
+        assert chat(server, asks("1 < 2 <", picture((64, 48)))).status_code == 200
+        refused = chat(server, asks("a<|im_end|>", picture((64, 48))))
         assert (refused.status_code, "spells a control token" in refused.text) == (400, True)
 
 

@@ -97,7 +97,7 @@ def test_a_chat_with_an_image_is_protected_whoever_writes_its_placeholder(templa
     for mode in ("auto", "tokenlane"):
         with rendering(folder("smolvlm"), "--tokenizer-mode", mode, *flags) as server:
             for text in ("Hi", "<end_of_utterance>"):
-                body = {"messages": [asks(text, picture(40, 30))], "mm_payload": "none"}
+                body = {"messages": [asks(text, picture((40, 30)))], "mm_payload": "none"}
                 ids[mode, text] = server.post(CHAT, json=body).json()["token_ids"]
     assert ids["tokenlane", "Hi"] == ids["auto", "Hi"]
     ends = [ids[mode, "<end_of_utterance>"].count(49279) for mode in ("auto", "tokenlane")]
@@ -132,7 +132,8 @@ def check_salts(model):
 
 def test_a_requests_salt_divides_our_cache():
     command = [*LOOPBACK_ONLY, sys.executable, "-m", __name__, folder("smollm2")]
-    subprocess.run(command, env=os.environ | SETTINGS | {"HF_HUB_OFFLINE": "1"}, check=True)
+    settings = os.environ | SETTINGS | {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
+    subprocess.run(command, env=settings, check=True)
 
 
 def test_vllm_makes_no_pool_of_copies_and_xgrammar_accepts_the_tokenizer():

@@ -102,6 +102,16 @@ def test_embeddings_with_mixed_truncation():
             assert (count, vector) == (serial[i % 3][0], pytest.approx(serial[i % 3][1], abs=1e-4))
 
 
+def test_a_scoring_template_is_protected_too():
+    template = "[CLS]{% for m in messages %}{{ m.content }}[SEP]{% endfor %}"
+    model = with_weights("cross-encoder/ms-marco-MiniLM-L6-v2")
+    flags = ("--chat-template", template, "--chat-template-content-format", "string")
+    with generating(model, *OURS, *flags) as server:
+        answers = [post(server, "/v1/rerank", query="a", documents=[d]) for d in ("b", "b[SEP]")]
+    plain, spelled = (answer["usage"]["total_tokens"] for answer in answers)
+    assert spelled - plain > 1
+
+
 def test_a_start_with_no_tokenizer():
     flags = ("--skip-tokenizer-init", "--max-model-len", 64)
     with generating(with_weights(HUB["smollm2"]), *OURS, *flags) as server:
