@@ -2,7 +2,6 @@
 
 import json
 
-import jsonschema
 import openai
 import pytest
 
@@ -126,7 +125,7 @@ def test_tools_beside_a_response_format_allow_either(qwen3_front):
     options = {"tools": [WEATHER], "response_format": {"type": "json_object"}, **NO_THINKING}
     qwen3_front.engine.says('{"name": "Oslo"}')
     assert qwen3_front.content(**options) == '{"name": "Oslo"}'
-    qwen3_front.engine.says(f"[{CALL}]")
+    qwen3_front.engine.says(f"<tool_call>\n{CALL}\n</tool_call>")
     assert qwen3_front.chat(**options).choices[0].finish_reason == "tool_calls"
 
 
@@ -137,13 +136,11 @@ def test_a_schema_beside_tools_may_refer_to_its_object(qwen3_front):
         return qwen3_front.content(tools=[WEATHER], **options)
 
     qwen3_front.engine.says("{}")
-    assert ask({"type": "object", "properties": {"next": {"$ref": "#/$defs/Node"}}}) == "{}"
-    fits = jsonschema.Draft202012Validator(
-        qwen3_front.engine.bodies[0]["structured_outputs"]["json"]
-    )
-    assert (fits.is_valid({"next": {}}), fits.is_valid({"next": 1})) == (True, False)
-    with pytest.raises(openai.BadRequestError, match="of the type"):
-        ask({"type": "array"})
+    node = {"type": "object", "properties": {"next": {"$ref": "#/$defs/Node"}}}
+    assert ask(node) == "{}"
+    qwen3_front.engine.says('{"next": 1}')
+    with pytest.raises(openai.InternalServerError, match="at #/next"):
+        ask(node)
 
 
 def test_a_forced_call_cannot_follow_a_prefill(qwen3_front):

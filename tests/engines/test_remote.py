@@ -97,8 +97,6 @@ def test_an_id_that_llama_cpp_did_not_score_has_no_logprob(replay):
         ({"min_tokens": 1}, "min_tokens"),
         ({"allowed_token_ids": [1]}, "allowed_token_ids"),
         ({"grammar": {"regex": "a"}}, "regex"),
-        ({"grammar": {"json_schema": {"items": {"type": "number", "minimum": 1}}}}, "json_schema"),
-        ({"grammar": {"json_schema": {"type": "string", "pattern": "a"}}}, "json_schema"),
         ({"grammar": {"json_object": True}, "bad_words": ["lantern fish"]}, "bad_words"),
     ],
 )

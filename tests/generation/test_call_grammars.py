@@ -2,7 +2,6 @@
 
 import json
 
-import jsonschema
 import openai
 import pytest
 
@@ -71,7 +70,7 @@ def test_an_engine_that_refuses_the_grammar_is_not_asked_again(vllm):
 
 def test_a_call_in_another_form_than_the_one_asked_for_is_an_error(front):
     front.engine.says(f"[{CALL}]")
-    with pytest.raises(openai.InternalServerError, match="does not fit the tools"):
+    with pytest.raises(openai.InternalServerError, match="where a call was due"):
         front.chat(tools=[WEATHER], tool_choice="required", **NO_THINKING)
 
 
@@ -79,7 +78,7 @@ def test_a_strict_call_that_the_engine_did_not_hold_is_an_error(front):
     front.engine.says(NATIVE_CALL)
     assert city_of(front.chat(tools=[STRICT])) == "Oslo"
     front.engine.says(WRONG_CALL)
-    with pytest.raises(openai.InternalServerError, match="does not fit the tools"):
+    with pytest.raises(openai.InternalServerError, match='at #/city, "Rome" is not'):
         front.chat(tools=[STRICT])
 
 
@@ -90,15 +89,16 @@ def test_a_strict_tool_is_refused_beside_what_would_undo_it(vllm, option):
         vllm.chat(chat, tools=[STRICT], **{option: True})
 
 
-def test_a_keyword_that_a_tag_would_skip_keeps_the_json_list(vllm):
+def test_a_keyword_that_the_engine_skips_is_still_checked(vllm):
     parameters = {"properties": {"n": {"type": "integer", "multipleOf": 5}}}
-    tool = {"type": "function", "function": {"name": "count", "parameters": parameters}}
-    vllm.engine.says('[{"name": "count", "arguments": {"n": 10}}]')
-    vllm.chat(tools=[tool], tool_choice="required", **NO_THINKING)
-    schema = vllm.engine.bodies[-1]["structured_outputs"]["json"]
-    fits = jsonschema.Draft202012Validator(schema).is_valid
-    assert fits([{"name": "count", "arguments": {"n": 10}}])
-    assert not any(map(fits, [[], [{"name": "count", "arguments": {"n": 11}}]]))
+    function = {"name": "count", "parameters": parameters, "strict": True}
+    options = {"tools": [{"type": "function", "function": function}], **NO_THINKING}
+    call = '<tool_call>\n{"name": "count", "arguments": {"n": %d}}\n</tool_call>'
+    vllm.engine.says(call % 10)
+    assert vllm.chat(**options).choices[0].finish_reason == "tool_calls"
+    vllm.engine.says(call % 11)
+    with pytest.raises(openai.InternalServerError, match="11 is not a multiple of 5"):
+        vllm.chat(**options)
 
 
 def serve_custom(engine):

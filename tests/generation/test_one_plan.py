@@ -77,6 +77,12 @@ def front():
         yield running
 
 
+@pytest.fixture(scope="module")
+def without_format():
+    with replayed("smollm2", "--chat-template", TEMPLATE) as running:
+        yield running
+
+
 def derender(front, path, body, ids, reason):
     choices = [
         {"index": index, "token_ids": ids, "finish_reason": reason}
@@ -131,19 +137,32 @@ def test_render_then_derender_gives_what_generation_gives(front, path):
 
 
 @pytest.mark.parametrize("tool_choice", ["required", FIND])
-@pytest.mark.parametrize(
-    ("keywords", "text"),
-    [({}, f"<tool_call>\n{CALL}\n</tool_call>"), ({"maxProperties": 1}, f"[{CALL}]")],
-)
-def test_every_route_takes_a_forced_call_in_the_one_form(front, tool_choice, keywords, text):
-    parameters = {"properties": {"q": {"type": "string"}}, "required": ["q"], **keywords}
+@pytest.mark.parametrize("is_list", [False, True])
+def test_every_route_takes_a_forced_call_in_the_one_form(request, front, tool_choice, is_list):
+    parameters = {"properties": {"q": {"type": "string"}}, "required": ["q"]}
     tools = [{"type": "function", "function": {"name": "find", "parameters": parameters}}]
     body = {"messages": QUESTION, "tools": tools, "tool_choice": tool_choice}
+    text = f"<tool_call>\n{CALL}\n</tool_call>"
+    if is_list:
+        front = request.getfixturevalue("without_format")
+        text = f"[{CALL}]"
     rendered, generated = assert_all_agree(front, CHAT, body, text)
     [call] = generated["choices"][0]["message"]["tool_calls"]
     assert call["function"] == {"name": "find", "arguments": '{"q": "owl"}'}
     [(kind, grammar)] = rendered["sampling_params"]["structured_outputs"].items()
-    assert (kind, "find" in json.dumps(grammar)) == ("json" if keywords else "structural_tag", True)
+    assert (kind, "find" in json.dumps(grammar)) == ("json" if is_list else "structural_tag", True)
+
+
+def test_derender_gives_no_misfit_as_a_success(front):
+    schema = {"type": "array", "uniqueItems": True}
+    body = {"messages": QUESTION, "structured_outputs": {"json": schema}}
+    for text, reason, status in [
+        ("[1, 2]", "stop", 200),
+        ("[1, 1]", "stop", 502),
+        ("[1", "length", 200),
+    ]:
+        ids = load("smollm2").encode(text)
+        assert derender(front, CHAT, body, ids, reason).status_code == status
 
 
 @pytest.mark.parametrize(
@@ -182,4 +201,4 @@ def test_what_only_we_cannot_honour_is_passed_on_by_render(front, fields):
     rendered = front.server.post(f"{CHAT}/render", json=body).json()
     assert rendered["sampling_params"].get("structured_outputs") == fields.get("structured_outputs")
     assert rendered["kv_transfer_params"] == fields.get("kv_transfer_params")
-    assert derender(front, CHAT, body, [5], "stop").status_code == 200
+    assert derender(front, CHAT, body, [5], "length").status_code == 200

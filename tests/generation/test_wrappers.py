@@ -63,7 +63,6 @@ def test_a_bad_word_under_a_grammar_is_never_a_success(front):
         ("<|im_end|>", None, 9, "{}"),
         ("a</think>b c", "Hm", 9, "a</think>{}"),
         ("a</think>b", "Hm", 2, "a</think>"),
-        ("a b<|im_end|>", "Hm", 9, "a b<|im_end|>"),
     ],
 )
 def test_a_grammar_is_passed_on_once_reasoning_has_ended(
@@ -117,9 +116,9 @@ def test_reasoning_ends_at_a_closer_of_several_tokens(closer, free, expected, tm
         ('{\n  "a" : "\\u00e9 \\/ \\" \\\\"\n}\n', None),
         ('{"a": "<tool_response>"}', None),
         ("Sure! Here it is.", "reasoning parser"),
-        ('{"a": 7}', "reasoning parser"),
-        ('{"a": "b"', "reasoning parser"),
-        ("{" + "\n" * 500, "whitespace"),
+        ('{"a": 7}', "at #/a, 7 is not"),
+        ('{"a": "b"', "not JSON"),
+        ("{" + "\n" * 1500, "whitespace"),
     ],
 )
 def test_a_reply_that_leaves_its_grammar_is_an_error(front, text, fault):
@@ -131,6 +130,12 @@ def test_a_reply_that_leaves_its_grammar_is_an_error(front, text, fault):
             front.chat(**options)
     else:
         assert front.content(**options) == text
+
+
+def test_a_reply_that_ends_inside_its_reasoning_gives_no_promised_answer(front):
+    front.engine.says("<think>Hm.")
+    with pytest.raises(openai.InternalServerError, match="does not fit its schema"):
+        front.chat(**JSON)
 
 
 def test_free_text_in_place_of_a_forced_call_is_an_error(front):

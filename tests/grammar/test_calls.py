@@ -133,7 +133,6 @@ def test_a_users_format_has_a_grammar_too():
         ("qwen_xml", function("a b"), "its name"),
         ("qwen_xml", function("f", **{"a>b": {}}), "the key 'a>b'"),
         ("glm", function("f", a={"const": "</arg_value>"}), "holds a marker"),
-        ("gemma_4", function("f", a={"type": "object", "minProperties": 1}), "minProperties"),
     ],
 )
 def test_what_a_format_cannot_hold_is_named(name, tool, cause):

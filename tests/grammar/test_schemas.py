@@ -116,7 +116,7 @@ def test_a_relaxed_schema_keeps_all_its_other_constraints():
 @pytest.mark.parametrize(
     ("schema", "good", "bad"),
     [
-        ({"type": "string", "pattern": r"\cJ"}, "\n", 1),
+        ({"type": "string", "pattern": r"(a)\1"}, "aa", 1),
         ({"type": "array", "contains": {"$ref": "#"}}, [1], 1),
         ({"type": "integer", "if": {"const": 1}, "then": {"minimum": 0}}, 1, "a"),
         ({"type": "object", "properties": {"a": {}, "b": {}}, "minProperties": 1}, {"b": 1}, 1),

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import PurePosixPath
 from typing import Any
@@ -17,7 +17,6 @@ from tokenlane.errors import EngineError, Unavailable
 from tokenlane.grammar.calls.call_grammar import schema_as_gbnf
 from tokenlane.grammar.matcher import Matcher
 from tokenlane.prompt import Prompt, ids_json
-from tokenlane.schemas import subschemas
 from tokenlane.tokenizer.tokenizer import Tokenizer
 
 _SAME_NAME = (
@@ -39,10 +38,6 @@ _FIXED = {
     # An empty list would bring the server's own stops back, so this has one that nothing says.
     "stop": ["\0\0 no stop \0\0"],
 }
-# Keywords of a schema that llama.cpp would skip in silence.
-_SKIPPED = ("multipleOf", "patternProperties", "minProperties", "maxProperties")
-_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
-_FORMATS = (None, "date", "time", "date-time", "uuid")
 
 
 class _Score(Struct):
@@ -147,8 +142,6 @@ class LlamaCppEngine(RemoteEngine):
         if grammar and grammar.kind in ("regex", "lark"):
             raise refuse(self.name, grammar.kind, f"a {grammar.kind} grammar")
         if grammar and grammar.kind == "json_schema":
-            for skipped in (word for part in subschemas(grammar.source) for word in _skipped(part)):
-                raise refuse(self.name, grammar.kind, f"{skipped} in a schema")
             schema_as_gbnf(grammar.source)
 
     async def _request(self, prompt: Prompt, sampling: Sampling) -> Steps:
@@ -258,23 +251,9 @@ def _scores(ids: list[int], given: list[_Scores], top: int) -> list[list[tuple[i
 
 def _grammar(grammar: Matcher) -> dict[str, Any]:
     if grammar.kind == "json_schema":
-        # Its own converter puts an object's keys in another order than the one that we check.
+        # Its own converter drops or loosens many schemas, and says nothing.
         return {"grammar": schema_as_gbnf(grammar.source)}
     if grammar.kind == "gbnf":
         return {"grammar": grammar.source}
     spelled = ("".join(f"\\U{ord(char):08x}" for char in text) for text in grammar.source)
     return {"grammar": "root ::= " + " | ".join(f'"{text}"' for text in spelled)}
-
-
-def _skipped(schema: dict[str, Any]) -> Iterator[str]:
-    yield from (key for key in _SKIPPED if key in schema)
-    if schema.get("type") != "integer":
-        yield from (f"{key} on anything but an integer" for key in _BOUNDS if key in schema)
-    if schema.get("format") not in _FORMATS:
-        yield f"the format {schema['format']!r}"
-    if (pattern := str(schema.get("pattern", ""))) and (pattern[0], pattern[-1]) != ("^", "$"):
-        yield "a pattern without ^ and $"
-    if "pattern" in schema and ("minLength" in schema or "maxLength" in schema):
-        yield "a length beside a pattern"
-    if "properties" in schema and ("anyOf" in schema or "oneOf" in schema):
-        yield "properties beside anyOf or oneOf"

@@ -7,42 +7,54 @@ has. The choice is made here, once, and the reply is read in that format alone.
 
 import asyncio
 import json
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from tokenlane.engines.engine import Notation
 from tokenlane.errors import InvalidInput, Unavailable
+from tokenlane.generation.check import Promise
 from tokenlane.generation.plan import Constraint
 from tokenlane.generation.request import Chat, GenerationRequest, Grammar
 from tokenlane.grammar.calls.call_grammar import CallGrammar
-from tokenlane.grammar.calls.json_list import list_schema, suits_a_structural_tag
+from tokenlane.grammar.calls.json_list import list_schema
 from tokenlane.grammar.compiler import (
-    CACHED_GRAMMARS,
     GrammarCompiler,
     enforceable_schema,
+    joint_matcher,
     threads_of,
+    try_together,
 )
 from tokenlane.grammar.from_gbnf import is_gbnf
-from tokenlane.grammar.matcher import Matcher
-from tokenlane.grammar.refusals import Unsupported
-from tokenlane.grammar.sources import Reasoning, reasoning_before
+from tokenlane.grammar.matcher import Matcher, prepared
+from tokenlane.grammar.refusals import Subject, Unsupported
+from tokenlane.grammar.sources import Reasoning, checked_source, for_llguidance, reasoning_before
+from tokenlane.grammar.validation import Validator
 from tokenlane.prompt import Prompt, last_ids, tools_of
 from tokenlane.reply.formats.format import ReplyFormat
 from tokenlane.reply.reader import ends_in_reasoning
-from tokenlane.schemas import Schema
+from tokenlane.schemas import Schema, located, resolved
 from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
 from tokenlane.tools import Tool, function_of, is_strict, tool_name
 
 MAX_WAITING_GRAMMARS = 256
+MAX_TOOLS = 1024
+_CACHED_CALL_GRAMMARS = 16
 # Enough for the longest closer of reasoning, and the whitespace after it.
 _TAIL_IDS = 16
 
 
-class _WrittenCalls(NamedTuple):
-    """One grammar in several notations, and the format whose reasoning may precede it."""
+class _Calls(NamedTuple):
+    """What a grammar for calls allows."""
 
-    by_notation: dict[str, str]
-    after_reasoning: ReplyFormat | None
+    # Those of the tools' arguments, by the tools' names.
+    schemas: dict[str, Schema]
+    # What the reply may be in place of calls.
+    answer: Schema | None
+    single: bool
+    # Whether the reply is free until a call opens.
+    lazy: bool
 
 
 class Constraints:
@@ -53,7 +65,8 @@ class Constraints:
         self._core = core_of(tokenizer)
         self._notation = notation
         self._compiler = GrammarCompiler(tokenizer)
-        self._written_calls = lru_cache(CACHED_GRAMMARS)(self._write_calls)
+        self._call_grammar = lru_cache(_CACHED_CALL_GRAMMARS)(self._make_call_grammar)
+        self._validator = lru_cache(2 * MAX_TOOLS)(_validator)
         self._waiting = 0
 
     async def of(self, request: GenerationRequest, prompt: Prompt) -> Constraint:
@@ -75,8 +88,10 @@ class Constraints:
                 constraint = self._for_calls(request, request.input, prompt, tools)
             else:
                 assert answer
+                matcher = self._compile(answer)
                 reasoning = self._reasoning(request, prompt, prompt.reply_format)
-                constraint = Constraint(answer, self._compile(answer), reasoning)
+                promise = Promise(check) if (check := self._answer_check(answer, matcher)) else None
+                constraint = Constraint(answer, matcher, reasoning, promise=promise)
             if request.stops.ignore_eos and (answer or constraint.calls == "lazy"):
                 raise Unsupported(
                     "A grammar ends a reply with EOS. Turn ignore_eos off.", param="ignore_eos"
@@ -101,29 +116,41 @@ class Constraints:
                 "continue_final_message off, or leave the calls free.",
                 param="continue_final_message",
             )
+        if len(tools) > MAX_TOOLS:
+            raise Unsupported(
+                f"There are {len(tools)} tools, and a grammar holds {MAX_TOOLS}. Send fewer.",
+                param="tools",
+            )
         answer = request.grammars[0] if request.grammars and not chat.must_call else None
         is_lazy = not (chat.must_call or answer)
-        single = _is_single(request)
-        schemas = {tool_name(tool): self._arguments(tool, is_lazy) for tool in tools}
-        if answer is None:
-            try:
-                return self._in_models_format(request, prompt, schemas, single, is_lazy)
-            except Unsupported:
-                if is_lazy:
-                    raise
-        answer_schema = self._answer_schema(answer) if answer else None
-        schema = list_schema(schemas, answer_schema, single=single)
-        grammar = Grammar("json_schema", schema, answer.param if answer else "tools")
-        reasoning = self._reasoning(request, prompt, prompt.reply_format)
-        return Constraint(grammar, self._compile(grammar), reasoning, calls="json_list")
+        held = [tool for tool in tools if not is_lazy or is_strict(tool)]
+        try_together(self._compiler, map(_parameters, held))
+        schemas = {tool_name(tool): {"type": "object"} for tool in tools}
+        checks: dict[str, Validator | None] = dict.fromkeys(schemas)
+        for tool in held:
+            schemas[tool_name(tool)], checks[tool_name(tool)] = self._arguments(tool)
+        answer_schema = None
+        answer_check = None
+        if answer:
+            matcher = self._compile(answer)
+            answer_check = self._answer_check(answer, matcher)
+            if answer_check is None:
+                raise Unsupported(
+                    'Beside tools, structured output must be JSON. Set tool_choice to "none".',
+                    param="tool_choice",
+                )
+            answer_schema = matcher.source
+        calls = _Calls(schemas, answer_schema, _is_single(request), is_lazy)
+        try:
+            constraint = self._in_models_format(request, prompt, calls)
+        except Unsupported:
+            if is_lazy:
+                raise
+            constraint = self._as_list(request, prompt, calls)
+        return replace(constraint, promise=Promise(answer_check, checks, chat.must_call))
 
     def _in_models_format(
-        self,
-        request: GenerationRequest,
-        prompt: Prompt,
-        schemas: dict[str, Schema],
-        single: bool,
-        is_lazy: bool,
+        self, request: GenerationRequest, prompt: Prompt, calls: _Calls
     ) -> Constraint:
         reply_format = prompt.reply_format
         if self._notation == "json_schema" or not (reply_format and reply_format.calls):
@@ -132,44 +159,63 @@ class Constraints:
                 'Set tool_choice to "required", or turn strict off.',
                 param="tools",
             )
-        is_tag = self._notation == "structural_tag"
-        if is_tag and not (is_lazy or all(map(suits_a_structural_tag, schemas.values()))):
-            raise Unsupported("A structural tag would skip a keyword.", param="tools")
-        written = self._written_calls(reply_format, json.dumps(schemas), single, is_lazy)
-        matcher = self._compile(Grammar("lark", written.by_notation["lark"], "tools"))
-        matcher.kind = self._notation
-        matcher.source = written.by_notation[self._notation]
+        grammar = self._call_grammar(reply_format, json.dumps(calls))
+
+        def write() -> str:
+            return for_llguidance("lark", grammar.written("lark"), None, {})
+
+        source = grammar.written(self._notation)
+        matcher = joint_matcher(self._compiler, self._notation, source, write)
         return Constraint(
-            Grammar("structural_tag", written.by_notation["structural_tag"], "tools"),
-            matcher,
-            self._reasoning(request, prompt, written.after_reasoning),
-            calls="lazy" if is_lazy else "forced",
+            Grammar("structural_tag", grammar.written("structural_tag"), "tools"),
+            prepared(matcher) if self._notation == "lark" else matcher,
+            self._reasoning(request, prompt, grammar.after_reasoning),
+            calls="lazy" if calls.lazy else "own",
         )
 
-    def _write_calls(
-        self, reply_format: ReplyFormat, schemas_json: str, single: bool, lazy: bool
-    ) -> _WrittenCalls:
-        schemas = json.loads(schemas_json)
-        grammar = CallGrammar(self._core, reply_format, schemas, single=single, lazy=lazy)
-        # Our matcher runs Lark, and the render routes give a structural tag.
-        notations = {"lark", "structural_tag", self._notation}
-        return _WrittenCalls({n: grammar.written(n) for n in notations}, grammar.after_reasoning)
+    def _as_list(self, request: GenerationRequest, prompt: Prompt, calls: _Calls) -> Constraint:
+        schema = list_schema(calls.schemas, calls.answer, single=calls.single)
+        write = partial(for_llguidance, "json_schema", schema, None, {})
+        return Constraint(
+            Grammar("json_schema", schema, "tools"),
+            prepared(joint_matcher(self._compiler, "json_schema", schema, write)),
+            self._reasoning(request, prompt, prompt.reply_format),
+            calls="json_list",
+        )
 
-    def _arguments(self, tool: Tool, is_lazy: bool) -> Schema:
-        """The schema that a tool's arguments are held to."""
-        if is_lazy and not is_strict(tool):
-            return {"type": "object"}
-        subject = f"The parameters of the tool {tool_name(tool)!r:.130}"
+    def _make_call_grammar(self, reply_format: ReplyFormat, calls_json: str) -> CallGrammar:
+        schemas, answer, single, lazy = json.loads(calls_json)
+        return CallGrammar(
+            self._core, reply_format, schemas, single=single, lazy=lazy, answer=answer
+        )
+
+    def _arguments(self, tool: Tool) -> tuple[Schema, Validator | None]:
+        """The schema for the grammar of a tool's arguments, and their check."""
+        subject = Subject(f"The parameters of the tool {tool_name(tool)!r:.130}", "tools")
+        whole = _parameters(tool)
+        enforced = enforceable_schema(self._compiler, whole, is_strict(tool), subject)
+        _check_references(enforced, subject)
+        return enforced, self._check(whole, enforced, not is_strict(tool), subject)
+
+    def _answer_check(self, answer: Grammar, matcher: Matcher) -> Validator | None:
+        """None for a grammar that is not about JSON."""
+        if matcher.kind != "json_schema":
+            return None
+        subject = Subject("This json_schema", answer.param)
+        whole = matcher.source
+        if answer.kind == "json_schema":
+            whole = checked_source("json_schema", answer.source, subject)
+        return self._check(whole, matcher.source, answer.is_best_effort, subject)
+
+    def _check(
+        self, whole: Schema, enforced: Schema, is_best_effort: bool, subject: Subject
+    ) -> Validator:
+        if not is_best_effort:
+            return self._validator(json.dumps(whole), subject)
         try:
-            return enforceable_schema(self._compiler, _parameters(tool), is_strict(tool), subject)
-        except InvalidInput as error:
-            error.param = "tools"
-            raise
-
-    def _answer_schema(self, answer: Grammar) -> Schema:
-        """Another kind of grammar counts as a schema that takes any value."""
-        matcher = self._compile(answer)
-        return matcher.source if matcher.kind == "json_schema" else {}
+            return self._validator(json.dumps(enforced), subject)
+        except Unsupported:  # A grammar takes some schemas that are not valid by any draft.
+            return self._validator("{}", subject)
 
     def _compile(self, grammar: Grammar) -> Matcher:
         if grammar.kind == "structural_tag":
@@ -201,6 +247,21 @@ class Constraints:
         if is_over and not is_open:
             return None
         return reasoning_before(self._core, reply_format, is_open)
+
+
+def _validator(schema_json: str, subject: Subject) -> Validator:
+    return Validator(json.loads(schema_json), subject)
+
+
+def _check_references(schema: Schema, subject: Subject) -> None:
+    """Among other tools, a schema keeps only those references that are pointers into itself."""
+    for pointer, inner in located(schema):
+        if resolved(inner, schema) is None:
+            raise Unsupported(
+                f"{subject.name} cannot be used at {pointer:.200}: $ref is no JSON pointer into "
+                'them. Write it as "#/$defs/NAME".',
+                param=subject.param,
+            )
 
 
 def _parameters(tool: Tool) -> Schema:

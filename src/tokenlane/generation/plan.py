@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from tokenlane.engines.engine import Sampling
 from tokenlane.errors import InvalidInput
+from tokenlane.generation.check import JsonCheck, Promise
 from tokenlane.generation.prompts import Rendered
 from tokenlane.generation.request import Chat, GenerationRequest, Grammar
 from tokenlane.grammar.bad_words import BadWords
@@ -46,9 +47,11 @@ class Constraint(Struct, frozen=True):
     # The same, compiled. It holds once the `reasoning` is over, if the model may reason.
     matcher: Matcher | None = None
     reasoning: Reasoning | None = None
-    # What it makes of calls. It forces them in the model's own format, or lazily leaves the reply
-    # free until one opens, or has them written as a JSON list.
-    calls: Literal["forced", "lazy", "json_list"] | None = None
+    # What it makes of calls. They come in the model's own format, where a lazy grammar leaves the
+    # reply free until one opens, or else as a JSON list.
+    calls: Literal["own", "lazy", "json_list"] | None = None
+    # What its JSON must fit, if it is about JSON.
+    promise: Promise | None = None
     # Why tokenlane cannot hold a reply to the grammar, which another server may.
     refusal: InvalidInput | None = None
 
@@ -148,6 +151,16 @@ class Plan(Struct, frozen=True):
             include_reasoning=request.include_reasoning,
         )
         return ReplyReader(core_of(tokenizer), prompt, stops, rules)
+
+    def json_check(self) -> JsonCheck | None:
+        """A new check for one reply, if the request was promised JSON."""
+        promise = self.constraint.promise
+        stops = self.request.stops
+        if promise is None or self.facts.tokenizer is None:
+            return None
+        shows_end = stops.include_stop_str_in_output and not stops.skip_special_tokens
+        spelling = core_of(self.facts.tokenizer).spelling
+        return JsonCheck(promise, list(map(spelling, self.facts.end_ids)) if shows_end else [])
 
     def _stop_ids(self, prompt: Prompt) -> frozenset[int]:
         stops = self.request.stops

@@ -54,12 +54,14 @@ async def replay(
     stream = reader.stream if isinstance(reader, TextReader) else reader
     if sampled.state is not None:
         resume(stream, sampled.state)
-    choice = ChoiceReader(sampled.choice, reader)
+    # A state holds none of the text that has been sent, so only a whole reply can be checked.
+    is_whole = sampled.state is None and sampled.finish_reason is not None
+    choice = ChoiceReader(sampled.choice, reader, plan.json_check() if is_whole else None)
     for start in range(0, len(ids) or 1, IDS_AT_A_TIME):
         if start:
             await asyncio.sleep(0)
         part = ids[start : start + IDS_AT_A_TIME]
-        deliver(choice.read(part, list(islice(sampled.logprobs, len(part)))))
+        deliver(_sound(choice.read(part, list(islice(sampled.logprobs, len(part))))))
         if stream.finish_reason:
             break
     if sampled.finish_reason and not stream.finish_reason:
@@ -82,10 +84,16 @@ def _calls(plan: Plan, prompt: Prompt, state: str | None) -> Calls:
     return calls_of(state) if has_own_format else "json_list"
 
 
+def _sound(update: Update) -> Update:
+    if update.error:
+        raise update.error
+    return update
+
+
 def _ending(choice: ChoiceReader, given: str, stop_reason: str | int | None) -> Update:
     """The engine's reasons stand where the reader has none of its own."""
     known = next((reason for reason in REASONS if reason == given), None)
-    update = choice.read([], reason=known or "abort")
+    update = _sound(choice.read([], reason=known or "abort"))
     assert update.finish
     reason = update.finish.reason if known else given
     finish_as(update, reason, update.finish.stop_reason or stop_reason)

@@ -88,8 +88,10 @@ class Grammar(Struct, frozen=True):
     source: Any
     # The field that the client wrote it in, for errors.
     param: str
-    # Whether a schema must be enforced whole, or else refused.
+    # Whether a schema is refused unless a grammar can enforce all of it.
     strict: bool = False
+    # Whether a reply need fit only those keywords that a grammar can enforce.
+    is_best_effort: bool = False
 
 
 class GenerationRequest(Struct, frozen=True, kw_only=True):

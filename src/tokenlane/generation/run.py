@@ -17,6 +17,7 @@ from msgspec import Struct
 
 from tokenlane.engines.engine import BaseEngine, Sampling, Step, first_ids
 from tokenlane.errors import EngineError, InvalidInput, TokenlaneError, Unavailable
+from tokenlane.generation.check import JsonCheck
 from tokenlane.generation.engine_link import Deadlines
 from tokenlane.generation.plan import Plan
 from tokenlane.generation.wrappers import Generate, wrapped
@@ -30,6 +31,7 @@ _TOKENS = tuple(4**power for power in range(2, 11))
 # So many ids are read at a time. Then other requests get their turn.
 IDS_AT_A_TIME = 64
 MAX_GENERATIONS = 4096
+_CUT_SHORT = ("length", "abort", "error")
 _log = logging.getLogger("tokenlane")
 
 
@@ -87,9 +89,10 @@ class Update(Struct):
 
 
 class ChoiceReader:
-    __slots__ = ("index", "reader")
+    __slots__ = ("_check", "index", "reader")
 
-    def __init__(self, index: int, reader: Reader) -> None:
+    def __init__(self, index: int, reader: Reader, check: JsonCheck | None) -> None:
+        self._check = check
         self.index = index
         self.reader = reader
 
@@ -113,6 +116,8 @@ class ChoiceReader:
             update.ids = ids[:taken]
         if logprobs:
             update.scores = self.spelled(logprobs[:taken])
+        if self._check:
+            _end_at_fault(update, self._check)
         return update
 
     def spelled(self, logprobs: Iterable[Iterable[tuple[int, float]]]) -> Scores:
@@ -121,6 +126,18 @@ class ChoiceReader:
             [Score(token_id, spell(token_id), logprob) for token_id, logprob in scores]
             for scores in logprobs
         ]
+
+
+def _end_at_fault(update: Update, check: JsonCheck) -> None:
+    """The event that shows a fault is not sent, so no client takes its block for whole."""
+    events = update.events
+    is_cut = update.finish is not None and update.finish.reason in _CUT_SHORT
+    for index, event in enumerate(events):
+        if fault := check.fault(event, is_cut_short=is_cut and index >= len(events) - 2):
+            update.error = EngineError(fault)
+            update.finish = Finish("error", fault)
+            events[index:] = [update.finish]
+            return
 
 
 def finish_as(update: Update, reason: str, stop_reason: str | int | None) -> None:
@@ -162,7 +179,7 @@ class Generation:
             for index in range(request.n):
                 reader = plan.reader(prompt, request.stops)
                 generate = wrapped(engine, plan, reader) if plan.is_steered else engine.generate
-                choice = ChoiceReader(len(self._replies), reader)
+                choice = ChoiceReader(len(self._replies), reader, plan.json_check())
                 sampling = plan.sampling(prompt, index, headers)
                 self._replies.append(_Reply(choice, generate, prompt, sampling, counts))
 
@@ -278,6 +295,9 @@ class _Reply:
         if step.cached_tokens is not None:
             update.cached_tokens = min(step.cached_tokens, count_ids(self.prompt))
         self._counts.generated_tokens += len(update.ids)
+        if update.error:
+            _log.error("A reply did not fit its schema.")
+            self._counts.engine_failures += 1
         return update
 
 

@@ -11,7 +11,7 @@ from functools import partial
 
 from tokenlane.engines.engine import BaseEngine, Sampling, Step, Steps, banning, first_ids
 from tokenlane.errors import EngineError
-from tokenlane.generation.grammar_check import checked
+from tokenlane.generation.check import matched
 from tokenlane.generation.plan import Plan
 from tokenlane.grammar.sources import Reasoning
 from tokenlane.prompt import Prompt, continued
@@ -31,10 +31,10 @@ def wrapped(engine: BaseEngine, plan: Plan, reader: Reader) -> Generate:
     constraint = plan.constraint
     generate: Generate = engine.generate
     if matcher := constraint.matcher:
+        generate = partial(_with_own_matcher, generate)
         # Our matcher reads some recursive GBNF more narrowly than an engine whose notation it is.
-        is_engines_own = not constraint.calls and matcher.kind == engine.call_grammar == "gbnf"
-        if not is_engines_own:
-            generate = partial(checked, generate, core, constraint.calls in ("forced", "lazy"))
+        if not (constraint.promise or matcher.kind == engine.call_grammar == "gbnf"):
+            generate = partial(matched, generate, core)
     if plan.bad_words:
         generate = partial(_without_words, generate, engine.whole_steps)
     begin = generate
@@ -50,6 +50,11 @@ def wrapped(engine: BaseEngine, plan: Plan, reader: Reader) -> Generate:
     if constraint.reasoning and constraint.reasoning.closer != closer.strip():
         closer = constraint.reasoning.closer
     return _Budget(budget, core.encode(closer), reader, begin, generate).generate
+
+
+def _with_own_matcher(generate: Generate, prompt: Prompt, sampling: Sampling) -> Steps:
+    """An engine may move its matcher along, and a reply may ask it more than once."""
+    return generate(prompt, replace(sampling, grammar=sampling.grammar and sampling.grammar.copy()))
 
 
 async def _resumed(

@@ -19,9 +19,9 @@ _WALL_SECONDS = 30
 _STACK_BYTES = 2 * 2**20
 
 
-def survives(grammar: str, vocab_size: int, added_ids: Mapping[str, int]) -> bool:
-    """Whether compiling ends in time. It may end in a refusal: the real compile explains that."""
-    given = json.dumps([sys.path, grammar, vocab_size, dict(added_ids)], default=str).encode()
+def survives(grammars: list[str], vocab_size: int, added_ids: Mapping[str, int]) -> bool:
+    """Whether each compiles in time. It may end in a refusal: the real compile explains that."""
+    given = json.dumps([sys.path, grammars, vocab_size, dict(added_ids)], default=str).encode()
     command = [sys.executable, "-I", "-S", __file__]
     try:
         done = subprocess.run(command, input=given, capture_output=True, timeout=_WALL_SECONDS)
@@ -47,7 +47,7 @@ class _Bytes:
 
 
 def _main() -> None:
-    sys.path[:], grammar, vocab_size, added_ids = json.load(sys.stdin)
+    sys.path[:], grammars, vocab_size, added_ids = json.load(sys.stdin)
     from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
     if sys.platform != "win32":
@@ -56,14 +56,19 @@ def _main() -> None:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     vocabulary = LLTokenizer(TokenizerWrapper(_Bytes(vocab_size, added_ids)), slices=[])
     threading.stack_size(_STACK_BYTES)
-    work = threading.Thread(
-        target=lambda: LLMatcher(vocabulary, grammar, log_level=0).compute_bitmask()
-    )
-    limit = time.process_time() + CPU_SECONDS
-    work.start()
-    while work.is_alive() and time.process_time() < limit:
-        work.join(0.05)
-    os._exit(work.is_alive())
+
+    def compile_one(grammar: str) -> None:
+        LLMatcher(vocabulary, grammar, log_level=0).compute_bitmask()
+
+    for grammar in grammars:
+        work = threading.Thread(target=compile_one, args=(grammar,))
+        limit = time.process_time() + CPU_SECONDS
+        work.start()
+        while work.is_alive() and time.process_time() < limit:
+            work.join(0.05)
+        if work.is_alive():
+            os._exit(1)
+    os._exit(0)
 
 
 if __name__ == "__main__":

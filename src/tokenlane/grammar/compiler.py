@@ -1,16 +1,18 @@
 """`GrammarCompiler`: a schema, a regex, choices or a grammar in Lark or GBNF to a `Matcher`."""
 
 import asyncio
+import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from tokenlane.errors import InvalidInput
 from tokenlane.grammar import compile_guard, enforceable
-from tokenlane.grammar.matcher import Matcher, check_state
-from tokenlane.grammar.refusals import Unsupported
+from tokenlane.grammar.matcher import Matcher, MatcherKind, check_state, prepared
+from tokenlane.grammar.refusals import Subject, Unsupported
 from tokenlane.grammar.sources import (
     Kind,
     Reasoning,
@@ -30,7 +32,17 @@ if TYPE_CHECKING:
 
 CACHED_GRAMMARS = 64
 # Each tool has a schema, and only its JSON is kept.
-_CACHED_SCHEMAS = 1024
+_CACHED_SCHEMAS = 2048
+# llguidance's own limits suit one schema. These are for many, each of which has passed those.
+_LIMITS_FOR_MANY = {
+    "initial_lexer_fuel": 10**8,
+    "step_lexer_fuel": 10**7,
+    "max_grammar_size": 10**7,
+    "max_items_in_row": 10**5,
+    "step_max_items": 10**6,
+}
+_ANY_SCHEMA = Subject.of_kind("json_schema")
+_TOOLS = Subject("These tools", "tools")
 # With one, a slow grammar would hold up every other.
 _THREADS = 2
 
@@ -66,6 +78,8 @@ class GrammarCompiler:
         self._vocabulary = Once(lambda: _vocabulary(self._core()))
         self._threads = Once(lambda: ThreadPoolExecutor(_THREADS, "tokenlane-grammar"))
         self._cached_start = lru_cache(CACHED_GRAMMARS)(self._start)
+        # The hashes of large grammars that a child process has compiled together.
+        self._survivors: frozenset[bytes] = frozenset()
         self._cached_schema = lru_cache(_CACHED_SCHEMAS)(self._enforceable)
 
     def compile(
@@ -102,10 +116,12 @@ class GrammarCompiler:
                 "Give exactly one of json_schema, json_object, regex, choice, lark, gbnf."
             )
         [(kind, value)] = given
-        source = checked_source(kind, value)
+        subject = Subject.of_kind(kind)
+        source = checked_source(kind, value, subject)
         reasoning = reasoning_before(core, resolve_format(reply_format), in_reasoning)
-        start, enforced = self._cached_start(kind, json.dumps(source), reasoning, strict)
-        return Matcher(start.deep_copy(), core, kind, json.loads(enforced))
+        grammar, enforced = self._cached_start(kind, json.dumps(source), reasoning, strict)
+        build = partial(self._new_state, grammar, subject)
+        return prepared(Matcher(build, core, kind, json.loads(enforced), subject))
 
     async def compile_async(self, **options: Unpack[GrammarOptions]) -> Matcher:
         """`compile`, on a thread of the compiler's own."""
@@ -122,30 +138,31 @@ class GrammarCompiler:
 
     def _start(
         self, kind: Kind, source_json: str, reasoning: Reasoning | None, strict: bool
-    ) -> tuple["LLMatcher", str]:
-        """The state before any token, and the JSON of the source that it enforces."""
+    ) -> tuple[str, str]:
+        """A grammar that llguidance takes, and the JSON of the source that it enforces."""
         source = json.loads(source_json)
+        subject = Subject.of_kind(kind)
         if kind != "json_schema":
-            return self._build(kind, source, reasoning), source_json
+            return self._build(kind, source, reasoning, subject), source_json
         enforceable.simplify(source)
-        return self._build_schema(source, reasoning, strict, "This json_schema"), json.dumps(source)
+        return self._build_schema(source, reasoning, strict, subject), json.dumps(source)
 
-    def _enforceable(self, schema_json: str, strict: bool, subject: str) -> str:
-        schema = checked_source("json_schema", schema_json)
+    def _enforceable(self, schema_json: str, strict: bool, subject: Subject) -> str:
+        schema = checked_source("json_schema", schema_json, subject)
         enforceable.simplify(schema)
         self._build_schema(schema, None, strict, subject)
         return json.dumps(schema)
 
     def _build_schema(
-        self, schema: Schema, reasoning: Reasoning | None, strict: bool, subject: str
-    ) -> "LLMatcher":
+        self, schema: Schema, reasoning: Reasoning | None, strict: bool, subject: Subject
+    ) -> str:
         """A schema that compiles as it is, is never relaxed."""
         try:
-            return self._build("json_schema", schema, reasoning)
+            return self._build("json_schema", schema, reasoning, subject)
         except _TooComplex:
             raise
         except InvalidInput as error:
-            if error.param != "json_schema":
+            if error.param != subject.param:
                 raise
             if strict:
                 fault = enforceable.first_fault(schema, self._compiles)
@@ -155,45 +172,88 @@ class GrammarCompiler:
 
     def _compiles(self, schema: Schema) -> bool:
         try:
-            self._build("json_schema", schema, None)
+            self._build("json_schema", schema, None, _ANY_SCHEMA)
         except _TooComplex:
             raise
         except InvalidInput:
             return False
         return True
 
-    def _build(self, kind: Kind, source: Any, reasoning: Reasoning | None) -> "LLMatcher":
-        from llguidance import LLMatcher, LLParserLimits
-
+    def _build(self, kind: Kind, source: Any, reasoning: Reasoning | None, subject: Subject) -> str:
         core = self._core()
         grammar = for_llguidance(kind, source, reasoning, core.added_ids)
-        is_small = len(grammar) <= enforceable.SAFE_CHARS
-        if not (is_small or compile_guard.survives(grammar, core.vocab_size, core.added_ids)):
+        if self._needs_trial(grammar) and not self._survive([grammar]):
             raise _TooComplex(
-                f"This {kind} is too complex: it refers too deeply, or takes over "
-                f"{compile_guard.CPU_SECONDS} seconds to compile. Simplify it.",
-                param=kind,
+                f"{subject.name} cannot be used, being too complex: it refers too deeply, or "
+                f"takes over {compile_guard.CPU_SECONDS} seconds to compile. Simplify it.",
+                param=subject.param,
             )
-        limits = LLParserLimits(verbose_errors=False)
-        try:
-            state = LLMatcher(self._vocabulary(), grammar, log_level=0, limits=limits)
-        except ValueError as error:
-            raise InvalidInput(f"This {kind} cannot be used: {error}.", param=kind) from None
+        state = self._new_state(grammar, subject)
         state.compute_bitmask()  # Some grammars are found too complex only here.
-        check_state(state, kind)
-        return state
+        check_state(state, subject)
+        return grammar
+
+    def _needs_trial(self, grammar: str) -> bool:
+        return len(grammar) > enforceable.SAFE_CHARS and _digest(grammar) not in self._survivors
+
+    def _survive(self, grammars: list[str]) -> bool:
+        core = self._core()
+        if not compile_guard.survives(grammars, core.vocab_size, core.added_ids):
+            return False
+        kept = self._survivors if len(self._survivors) < 4 * _CACHED_SCHEMAS else frozenset()
+        self._survivors = kept.union(map(_digest, grammars))
+        return True
+
+    def _new_state(self, grammar: str, subject: Subject, **limits: int) -> "LLMatcher":
+        from llguidance import LLMatcher, LLParserLimits
+
+        all_limits = LLParserLimits(verbose_errors=False, **limits)  # type: ignore[arg-type]
+        try:
+            return LLMatcher(self._vocabulary(), grammar, log_level=0, limits=all_limits)
+        except ValueError as error:
+            raise subject.refusal(str(error)) from None
 
 
 def enforceable_schema(
-    compiler: GrammarCompiler, schema: Schema, strict: bool, subject: str
+    compiler: GrammarCompiler, schema: Schema, strict: bool, subject: Subject
 ) -> Schema:
-    """For the rest of the package: a schema as it would be enforced. Errors call it `subject`."""
+    """For the rest of the package: a schema as it would be enforced."""
     enforced: Schema = json.loads(compiler._cached_schema(json.dumps(schema), strict, subject))
     return enforced
 
 
+def try_together(compiler: GrammarCompiler, schemas: Iterable[Schema]) -> None:
+    """Spare `enforceable_schema` a child process for each large one of these."""
+    grammars = []
+    for schema in schemas:
+        with suppress(InvalidInput):  # It is raised again where the schema has a name.
+            source = checked_source("json_schema", schema, _ANY_SCHEMA)
+            enforceable.simplify(source)
+            grammars.append(for_llguidance("json_schema", source, None, {}))
+    if len(large := list(filter(compiler._needs_trial, grammars))) > 1:
+        compiler._survive(large)
+
+
+def joint_matcher(
+    compiler: GrammarCompiler, kind: MatcherKind, source: Any, grammar: Callable[[], str]
+) -> Matcher:
+    """For a grammar that we have made of tools' schemas, which were each checked.
+
+    `grammar` writes it for llguidance. That waits for a first use, which most engines never make.
+    """
+
+    def build() -> "LLMatcher":
+        return compiler._new_state(grammar(), _TOOLS, **_LIMITS_FOR_MANY)
+
+    return Matcher(build, compiler._core(), kind, source, _TOOLS)
+
+
 def threads_of(compiler: GrammarCompiler) -> ThreadPoolExecutor:
     return compiler._threads()
+
+
+def _digest(grammar: str) -> bytes:
+    return hashlib.sha256(grammar.encode()).digest()
 
 
 class _Tokens:

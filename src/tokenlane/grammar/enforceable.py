@@ -11,22 +11,23 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tokenlane.errors import InvalidInput
-from tokenlane.grammar.refusals import Unsupported, in_brief, is_lack
+from tokenlane.grammar.javascript_patterns import portable
+from tokenlane.grammar.refusals import Subject, Unsupported, in_brief, is_lack
 from tokenlane.schemas import NESTED, Schema, located, resolved, subschemas
 
 # Up to this size, llguidance's own limits bound its stack and its time.
 SAFE_CHARS = 2048
 # A schema is searched for faults only until this many different keywords have been tried.
 _MAX_TRIALS = 2000
-_NOTES = ("title", "description", "examples")
+NOTES = ("title", "description", "examples")
 # These hold other schemas or plain values, and mean nothing by themselves.
 _NOT_TRIED = {
     *("properties", "$defs", "definitions", "$ref", "$id", "default", "enum", "const", "required"),
-    *_NOTES,
+    *NOTES,
     *NESTED,
 } - {"propertyNames"}
 _NEVER: Schema = {"not": {}}
-# Other patterns that Rust refuses, such as `\cJ`, may be sound in JavaScript.
+# Other patterns that Rust refuses, such as a lookahead, may be sound in JavaScript.
 _BROKEN_PATTERN = re.compile("error: (unclosed|unopened|repetition operator missing)")
 
 
@@ -45,22 +46,26 @@ class Fault(NamedTuple):
             return not _BROKEN_PATTERN.search(self.cause)
         return is_lack(self.cause)
 
-    def error(self, subject: str) -> InvalidInput:
-        start = f"{subject} cannot be used at {self.pointer:.200}: {self.keyword:.60}"
+    def error(self, subject: Subject) -> InvalidInput:
+        start = f"{subject.name} cannot be used at {self.pointer:.200}: {self.keyword:.60}"
         cause = in_brief(self.cause)
         if not self.is_lack:
-            return InvalidInput(f"{start} is malformed ({cause}). Change it.", param="json_schema")
+            return InvalidInput(f"{start} is malformed ({cause}). Change it.", param=subject.param)
         return Unsupported(
             f"{start} cannot be enforced ({cause}). Change it, or turn strict off.",
-            param="json_schema",
+            param=subject.param,
         )
 
 
 def simplify(schema: Schema) -> None:
-    """Remove what constrains nothing. To JSON Schema, a format that is not known is a note."""
+    """Remove what constrains nothing, such as a format that is not known. Respell patterns."""
     for part in reversed(list(subschemas(schema))):
         if isinstance(name := part.get("format"), str) and _refusal_of({"format": name[:64]}):
             del part["format"]
+        if isinstance(part.get("pattern"), str):
+            part["pattern"] = portable(part["pattern"])
+        if isinstance(by_pattern := part.get("patternProperties"), dict):
+            part["patternProperties"] = {portable(key): by_pattern[key] for key in by_pattern}
         if part.get("uniqueItems") is False:
             del part["uniqueItems"]
         if "propertyNames" in part and _takes_any_name(part["propertyNames"]):
@@ -162,7 +167,7 @@ def _as_any_of(part: Schema) -> None:
 def _takes_any_name(names: Any) -> bool:
     if not isinstance(names, dict):
         return names is True
-    return {key: names[key] for key in names if key not in _NOTES} in ({}, {"type": "string"})
+    return {key: names[key] for key in names if key not in NOTES} in ({}, {"type": "string"})
 
 
 def _list_names(part: Schema, names: Any) -> None:

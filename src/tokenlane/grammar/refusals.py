@@ -1,6 +1,7 @@
 """llguidance's refusals, as our errors."""
 
 import re
+from typing import NamedTuple
 
 from tokenlane.errors import InvalidInput
 
@@ -16,13 +17,23 @@ class Unsupported(InvalidInput):
     """A grammar that may be sound, and that is beyond llguidance or our limits."""
 
 
+class Subject(NamedTuple):
+    """How errors name a grammar, and the field that it came in."""
+
+    name: str
+    param: str
+
+    @classmethod
+    def of_kind(cls, kind: str) -> "Subject":
+        return cls(f"This {kind}", kind)
+
+    def refusal(self, cause: str) -> InvalidInput:
+        error = Unsupported if is_lack(cause) else InvalidInput
+        return error(f"{self.name} cannot be used: {in_brief(cause)}. Change it.", param=self.param)
+
+
 def is_lack(cause: str) -> bool:
     return _LACKS.search(cause) is not None
-
-
-def refusal(kind: str, cause: str) -> InvalidInput:
-    error = Unsupported if is_lack(cause) else InvalidInput
-    return error(f"This {kind} cannot be used: {in_brief(cause)}. Change it.", param=kind)
 
 
 def in_brief(cause: str) -> str:

@@ -7,10 +7,11 @@ from typing import Any, Literal, NamedTuple
 
 from tokenlane.errors import InvalidInput
 from tokenlane.grammar import from_gbnf
-from tokenlane.grammar.refusals import Unsupported
+from tokenlane.grammar.enforceable import NOTES
+from tokenlane.grammar.refusals import Subject, Unsupported
 from tokenlane.plain import check_strings, plain_copy
 from tokenlane.reply.formats.format import ReplyFormat
-from tokenlane.schemas import subschemas
+from tokenlane.schemas import Schema, subschemas
 from tokenlane.tokenizer.checks import check_list, check_text
 from tokenlane.tokenizer.core import Core
 from tokenlane.tokenizer.literals import any_of
@@ -53,14 +54,17 @@ def reasoning_before(
     return Reasoning(opener, closer, is_open, bypass)
 
 
-def checked_source(kind: Kind, given: Any) -> Any:
+def checked_source(kind: Kind, given: Any, subject: Subject) -> Any:
     """A private copy: a schema as a dict, choices as a list, and the rest as text."""
     source = plain_copy(_parsed(given) if kind == "json_schema" else given, kind)
     if len(json.dumps(source, ensure_ascii=False)) > MAX_CHARS:
-        raise Unsupported(f"{kind} is over {MAX_CHARS} characters. Simplify it.", param=kind)
+        raise Unsupported(
+            f"{subject.name} cannot be used: it is over {MAX_CHARS} characters. Simplify it.",
+            param=subject.param,
+        )
     check_strings(source, kind)
     if kind == "json_schema":
-        _check_schema(source)
+        _check_schema(source, subject)
     elif kind == "choice":
         source = check_list(source, kind, "strings")
         if not source or not all(isinstance(item, str) for item in source):
@@ -79,6 +83,15 @@ def for_llguidance(
     return json.dumps({"grammars": grammars})
 
 
+def without_notes(schema: Schema) -> Schema:
+    """Descriptions are most of a tool's schema, and mean nothing to a grammar."""
+    bare: Schema = json.loads(json.dumps(schema))
+    for inner in subschemas(bare):
+        for keyword in NOTES:
+            inner.pop(keyword, None)
+    return bare
+
+
 def _parsed(schema: Any) -> Any:
     try:
         return json.loads(schema) if isinstance(schema, str) else schema
@@ -86,7 +99,7 @@ def _parsed(schema: Any) -> Any:
         raise InvalidInput(f"json_schema is not JSON: {error}.", param="json_schema") from None
 
 
-def _check_schema(schema: Any) -> None:
+def _check_schema(schema: Any, subject: Subject) -> None:
     if not isinstance(schema, dict):
         raise InvalidInput(
             f"json_schema must be an object, not {type(schema).__name__}.", param="json_schema"
@@ -95,8 +108,9 @@ def _check_schema(schema: Any) -> None:
     counts = [len(names) if isinstance(names, dict | list) else 0 for names in lists]
     if (count := max(sum(counts[::2]), sum(counts[1::2]))) > MAX_PROPERTIES:
         raise Unsupported(
-            f"The schema has {count} properties, and the limit is {MAX_PROPERTIES}. Simplify it.",
-            param="json_schema",
+            f"{subject.name} cannot be used: it has {count} properties, and the limit is "
+            f"{MAX_PROPERTIES}. Simplify it.",
+            param=subject.param,
         )
 
 
@@ -106,7 +120,7 @@ def _answer(kind: Kind, source: Any) -> dict[str, Any]:
     match kind:
         case "json_schema":
             # With free whitespace, a model can write blank lines until it runs out of tokens.
-            return {"json_schema": source | {"x-guidance": _JSON_OPTIONS}}
+            return {"json_schema": without_notes(source) | {"x-guidance": _JSON_OPTIONS}}
         case "regex":
             source = f"start: /{regex_to_lark(source, '')}/" if source else 'start: ""'
         case "gbnf":

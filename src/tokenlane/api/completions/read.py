@@ -271,7 +271,8 @@ def _response_format(given: Object) -> Grammar | None:
         case {"type": "json_object"}:
             return Grammar("json_object", True, "response_format")
         case {"type": "json_schema", "json_schema": {"schema": dict(schema)} as named}:
-            return Grammar("json_schema", schema, "response_format", named.get("strict") is True)
+            strict = named.get("strict") is True
+            return Grammar("json_schema", schema, "response_format", strict, not strict)
     raise InvalidInput(
         'response_format must have the type "text", "json_object", or "json_schema" with a '
         '"json_schema" that has a "schema".',

@@ -138,9 +138,8 @@ def _grammars(text_format: Object | None) -> tuple[Grammar, ...]:
         case {"type": "json_object"}:
             return (Grammar("json_object", True, "text.format"),)
         case {"type": "json_schema", "schema": dict(schema)}:
-            return (
-                Grammar("json_schema", schema, "text.format", text_format.get("strict") is True),
-            )
+            strict = text_format.get("strict") is True
+            return (Grammar("json_schema", schema, "text.format", strict, not strict),)
     raise InvalidInput(
         'text.format must have the type "text", "json_object", or "json_schema" with a "schema".',
         param="text.format",

@@ -1,17 +1,17 @@
 """One tool's arguments, in each of the ways that formats write them."""
 
-import json
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from tokenlane.grammar.calls import regexes
-from tokenlane.grammar.calls.shapes import members, shapes, standalone
+from tokenlane.grammar.calls.json_values import JsonValues
+from tokenlane.grammar.calls.shapes import closed, members, shapes, standalone
 from tokenlane.grammar.calls.tree import (
     EMPTY,
     SPACES,
     Fixed,
+    Free,
     Inexpressible,
     Json,
     Node,
@@ -26,9 +26,10 @@ from tokenlane.grammar.calls.values import (
     ElementValues,
     PythonValues,
     QuotedValues,
+    bare_constants,
     bare_key,
+    bare_spellings,
     bare_string,
-    check_object,
     in_order,
     tag_key,
     unlisted_key,
@@ -37,7 +38,8 @@ from tokenlane.reply.formats.format import ReplyFormat
 from tokenlane.reply.formats.patterns import AT_START, SLOT, Pattern, split
 from tokenlane.schemas import Schema
 
-_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+# Beside a string, only the check of the finished value holds these to their schemas.
+_BRACKETED = {"array": regexes.regex(r"\[[\s\S]*\]"), "object": regexes.regex(r"\{[\s\S]*\}")}
 _WHITESPACE = re.compile(r"(\s+)")
 _NEWLINE = Fixed("\n")
 _SPACE = Fixed(" ")
@@ -45,8 +47,9 @@ _SPACE = Fixed(" ")
 
 def arguments(form: ReplyFormat, body: str, schema: Schema, root: Schema) -> Node:
     """`body` names the slot of the call's pattern. The schema's references lead into `root`."""
+    schema = closed(schema)
     if body in ("call", "arguments"):
-        return Json(standalone(_closed(schema), root))
+        return Json(standalone(schema, root))
     objects = [shape for shape in shapes(schema, root) if shape.get("type") == "object"]
     if body == "object":
         values = QuotedValues(root, form.quote) if form.quote else PythonValues(root)
@@ -58,17 +61,7 @@ def arguments(form: ReplyFormat, body: str, schema: Schema, root: Schema) -> Nod
     return choice(map(_Pairs(form, root).of_object, objects))
 
 
-def _closed(schema: Schema) -> Schema:
-    """Arguments get no key that the tool does not list, unless its schema invites others."""
-    listed = schema.get("properties")
-    is_plain = not schema.keys() & {"$ref", "allOf", "anyOf", "oneOf", "patternProperties"}
-    if listed and is_plain and all(key in listed for key in schema.get("required", ())):
-        return {"additionalProperties": False, **schema}
-    return schema
-
-
 def _keywords(shape: Schema, root: Schema) -> Node:
-    check_object(shape)
     values = PythonValues(root)
     listed, others = members(shape)
     items = [
@@ -94,7 +87,6 @@ class _Pairs:
         self._markers = _ending_a_value(form)
 
     def of_object(self, shape: Schema) -> Node:
-        check_object(shape)
         listed, others = members(shape)
         items = [
             (self._pair(tag_key(key), schema), is_required) for key, schema, is_required in listed
@@ -108,22 +100,17 @@ class _Pairs:
         found = shapes(schema, self._root)
         texts = [shape for shape in found if _is_string(shape)]
         others = [shape for shape in found if not _is_string(shape)]
-        closer = self._for_text.tail.replace(" ", "")
         is_typed = self._for_text is not self._for_json
-        values: dict[Pattern, list[Node]] = {self._for_text: [], self._for_json: []}
-        for shape in texts:
-            values[self._for_text].append(self._text(shape, closer, [] if is_typed else others))
-        if others:
-            closer = self._for_json.tail.replace(" ", "")
-            ways = [self._json(shape) for shape in others]
-            if not (texts or is_typed):
-                ways += self._printed(others)
-            values[self._for_json].append(sequence(choice(ways), Fixed(closer, True)))
-        ways = [
-            sequence(self._heads(pattern, key), choice(nodes))
-            for pattern, nodes in values.items()
-            if nodes
-        ]
+        ways = []
+        if texts:
+            value = self._as_text(texts if is_typed else found)
+            ways.append(sequence(self._heads(self._for_text, key), value))
+        if others and (is_typed or not texts):
+            values = [self._json(shape) for shape in others]
+            if not is_typed:
+                values += self._printed(others)
+            closer = Fixed(self._for_json.tail.replace(" ", ""), True)
+            ways.append(sequence(self._heads(self._for_json, key), choice(values), closer))
         return sequence(choice(ways), SPACES)
 
     def _heads(self, like: Pattern, key: Node) -> Node:
@@ -133,17 +120,23 @@ class _Pairs:
         ]
         return choice(_head(each.head, key) for each in alike)
 
-    def _text(self, shape: Schema, closer: str, rivals: list[Schema]) -> Node:
-        """`rivals` are the other types that the parser could take this text for."""
-        if "const" in shape:
-            if any(marker in shape["const"] for marker in self._markers):
-                raise Inexpressible(f"the value {shape['const']!r:.60} holds a marker")
-            return sequence(Fixed(shape["const"]), Fixed(closer, True))
-        text = bare_string(shape, self._markers, closer)
-        starts = "".join(map(_starts_of_unchecked_text, rivals))
-        if starts and text.shape is None:
-            return replace(text, shape=regexes.regex(rf"\s*([^\s{starts}][\s\S]*)?"))
-        return text
+    def _as_text(self, found: list[Schema]) -> Node:
+        """A value that may be a string. A lexer cannot go back, so its other types are text too."""
+        closer = self._for_text.tail.replace(" ", "")
+        ways = []
+        constants = []
+        for shape in found:
+            if "const" in shape:
+                constants += bare_spellings(shape["const"])
+            elif shape["type"] == "string":
+                ways.append(bare_string(shape, self._markers, closer))
+            elif shape["type"] in _BRACKETED:
+                ways.append(Free(self._markers, closer, _BRACKETED[shape["type"]]))
+            else:
+                ways.append(Free((), closer, JsonValues(self._root).number(shape)))
+        if constants:
+            ways.append(bare_constants(constants, self._markers, closer))
+        return choice(ways)
 
     def _printed(self, found: list[Schema]) -> list[Node]:
         """A template that prints a list or an object writes it as Python does."""
@@ -154,13 +147,9 @@ class _Pairs:
             return []
 
     def _json(self, shape: Schema) -> Node:
-        if "const" not in shape:
-            return Json(standalone(shape, self._root))
-        value = shape["const"]
-        spellings = {json.dumps(value, ensure_ascii=False)}
-        if value is None or isinstance(value, bool):
-            spellings.add(repr(value))  # A template that prints the value writes it as Python does.
-        return choice(map(Fixed, sorted(spellings)))
+        if "const" in shape:
+            return choice(map(Fixed, bare_spellings(shape["const"])))
+        return Json(standalone(shape, self._root))
 
 
 def _head(head: str, key: Node) -> Node:
@@ -172,18 +161,6 @@ def _head(head: str, key: Node) -> Node:
 
 def _is_string(shape: Schema) -> bool:
     return shape.get("type") == "string" or isinstance(shape.get("const"), str)
-
-
-def _starts_of_unchecked_text(shape: Schema) -> str:
-    """How a string begins that would be read as this type, and might then break its schema."""
-    match shape.get("type"):
-        case "array" if shape.keys() - {"type"}:
-            return r"\["
-        case "object" if shape.keys() - {"type"}:
-            return "{"
-        case "integer" | "number" if any(key in shape for key in _BOUNDS):
-            return r"\d\-"
-    return ""
 
 
 def _ending_a_value(form: ReplyFormat) -> tuple[str, ...]:

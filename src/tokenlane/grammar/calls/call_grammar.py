@@ -19,10 +19,21 @@ class CallGrammar:
     """Making one, or writing it, raises `Unsupported` for a tool that is beyond it."""
 
     def __init__(
-        self, core: Core, form: ReplyFormat, schemas: dict[str, Schema], *, single: bool, lazy: bool
+        self,
+        core: Core,
+        form: ReplyFormat,
+        schemas: dict[str, Schema],
+        *,
+        single: bool,
+        lazy: bool,
+        answer: Schema | None = None,
     ) -> None:
-        """`schemas` has those of the tools' arguments, by the tools' names. They are changed."""
+        """`schemas` has those of the tools' arguments, by the tools' names. They are changed.
+
+        With an `answer`, a reply that is not `lazy` may be that in place of calls.
+        """
         self._core = core
+        self._written: dict[str, str] = {}
         tools = []
         for index, (name, schema) in enumerate(schemas.items()):
             move_under(schema, f"tool{index}")
@@ -33,7 +44,7 @@ class CallGrammar:
         ends = [end for end in form.ends if end in core.added_ids and end not in end_tokens]
         with _refusing():
             replies = Replies(form, tools, single, end_tokens)
-            self._reply = replies.lazy() if lazy else replies.forced(ends)
+            self._reply = replies.lazy() if lazy else replies.forced(ends, answer)
         # The format whose reasoning may come before this grammar. A lazy grammar takes reasoning
         # as it takes any text, unless a call may follow it with no marker.
         self.after_reasoning: ReplyFormat | None = None
@@ -42,6 +53,11 @@ class CallGrammar:
             self.after_reasoning = replace(form, reasoning=sorted(form.reasoning, key=len)[:1])
 
     def written(self, notation: str) -> str:
+        if notation not in self._written:
+            self._written[notation] = self._write(notation)
+        return self._written[notation]
+
+    def _write(self, notation: str) -> str:
         added_ids = self._core.added_ids
         with _refusing():
             if notation == "lark":

@@ -6,10 +6,7 @@ from copy import deepcopy
 from tokenlane.grammar.calls.shapes import shapes
 from tokenlane.grammar.calls.tree import Inexpressible
 from tokenlane.grammar.refusals import Unsupported
-from tokenlane.schemas import Schema, move_under, subschemas
-
-# In a JSON schema an engine may enforce these, and inside a structural tag it would skip them.
-_SKIPPED = ("multipleOf", "patternProperties", "minProperties", "maxProperties")
+from tokenlane.schemas import Schema, move_under
 
 
 def list_schema(tools: Mapping[str, Schema], answer: Schema | None, *, single: bool) -> Schema:
@@ -27,10 +24,6 @@ def list_schema(tools: Mapping[str, Schema], answer: Schema | None, *, single: b
     for key, inner in definitions.items():
         move_under(inner, key)
     return schema | {"$defs": definitions}
-
-
-def suits_a_structural_tag(schema: Schema) -> bool:
-    return not any(map(_has_skipped_keyword, subschemas(schema)))
 
 
 def _call(name: str, key: str) -> Schema:
@@ -56,12 +49,3 @@ def _check_gives_objects(answer: Schema) -> None:
             'set tool_choice to "none".',
             param="tool_choice",
         )
-
-
-def _has_skipped_keyword(schema: Schema) -> bool:
-    has_length = "minLength" in schema or "maxLength" in schema
-    return (
-        any(keyword in schema for keyword in _SKIPPED)
-        or len(schema.get("allOf", ())) > 1
-        or (has_length and ("pattern" in schema or "format" in schema))
-    )

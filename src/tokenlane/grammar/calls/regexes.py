@@ -91,23 +91,32 @@ def with_chars(node: Node, change: Callable[[Chars], Node]) -> Node:
 
 def integers(low: int, high: int) -> str:
     """A regular expression for the integers from `low` to `high`."""
-    ways = []
-    if low < 0:
-        ways += [f"-{digits}" for digits in _naturals(max(-high, 1), -low)]
-    return "|".join(ways + _naturals(max(low, 0), high))
+    return "|".join(decimals(low, high, 0))
 
 
-def _naturals(low: int, high: int) -> list[str]:
+def decimals(low: int, high: int, places: int) -> list[str]:
+    """Regular expressions for the integers in a range, with a point before their last `places`."""
+    negative = [f"-{way}" for way in _naturals(max(-high, 1), -low, places)]
+    return negative + _naturals(max(low, 0), high, places)
+
+
+def _naturals(low: int, high: int, places: int) -> list[str]:
     """Each step takes the largest run of numbers that differ only in their last digits."""
     ways = []
     while low <= high:
-        places = 0
-        while low and low % 10 ** (places + 1) == 0 and low + 10 ** (places + 1) - 1 <= high:
-            places += 1
-        lead, first = divmod(low // 10**places, 10)
-        last = min(9, first + (high - low + 1) // 10**places - 1)
-        ways.append(f"{lead or ''}[{first}-{last}]" + (rf"\d{{{places}}}" if places else ""))
-        low += (last - first + 1) * 10**places
+        free = 0
+        while low % 10 ** (free + 1) == 0 and low + 10 ** (free + 1) - 1 <= high:
+            if not low and free == places:  # No zero leads the whole part.
+                break
+            free += 1
+        lead, first = divmod(low // 10**free, 10)
+        last = min(9, first + (high - low + 1) // 10**free - 1)
+        digits = [*str(lead or ""), f"[{first}-{last}]", *[r"\d"] * free]
+        digits[:0] = "0" * (places + 1 - len(digits))
+        if places:
+            digits.insert(-places, r"\.")
+        ways.append("".join(digits))
+        low += (last - first + 1) * 10**free
     return ways
 
 

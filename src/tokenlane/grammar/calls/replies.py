@@ -15,6 +15,7 @@ from tokenlane.grammar.calls.tree import (
     Fixed,
     Free,
     Inexpressible,
+    Json,
     Lexeme,
     Node,
     OtherToken,
@@ -66,8 +67,11 @@ class Replies:
         self._body = split(form.calls[0]).body
         self._forms = self._call_forms({tool.name: self._arguments(tool) for tool in tools})
 
-    def forced(self, ends: Collection[str]) -> Node:
-        """Calls and nothing else. `ends` are the tokens that may end them, besides the end ids."""
+    def forced(self, ends: Collection[str], answer: Schema | None) -> Node:
+        """Calls and nothing else, or else the `answer` if there is one.
+
+        `ends` are the tokens that may end the reply, besides the end ids.
+        """
         form = self._format
         # Where reasoning is a message of its own, the calls begin another.
         before = [start for start in form.turn_starts if start in form.ignore]
@@ -77,12 +81,14 @@ class Replies:
             before = [marker for marker in form.ignore if not SLOT.search(marker)]
             after = [marker for marker in before if not marker.startswith(AT_START)]
         endings = [Fixed(end, True) for end in ends]
+        starts = [[spelled(s, self._slots) for s in self._starts(each)] for each in self._forms]
+        ways = [self._calls_after(starts)]
+        if answer is not None:
+            ways.append(sequence(spelled(self._answer_opener(before)), Json(answer)))
         return sequence(
             *(optional(spelled(marker)) for marker in before),
             SPACES,
-            self._calls_after(
-                [[spelled(s, self._slots) for s in self._starts(each)] for each in self._forms]
-            ),
+            choice(ways),
             optional(Fixed("\n")),
             *(optional(spelled(marker)) for marker in after),
             optional(choice(endings)) if endings else EMPTY,
@@ -125,6 +131,14 @@ class Replies:
         """Whether a call can begin with no marker, at the start or right after reasoning."""
         starts = (start for each in self._forms for start in self._starts(each))
         return any(start.startswith(AT_START) and _is_weak(start) for start in starts)
+
+    def _answer_opener(self, before: list[str]) -> str:
+        """What a longer closer of reasoning has beyond the shortest, and those markers."""
+        closers = sorted((split(pattern).tail for pattern in self._format.reasoning), key=len)
+        opener = closers[-1].removeprefix(closers[0]) if closers else ""
+        for marker in before:
+            opener = opener.removeprefix(marker)
+        return opener
 
     def _arguments(self, tool: ToolSchema) -> Node:
         try:

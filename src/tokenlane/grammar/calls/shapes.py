@@ -1,4 +1,8 @@
-"""A JSON schema, as alternatives that each have one type or one value."""
+"""A JSON schema, as alternatives that each have one type or one value.
+
+Where a grammar cannot be exact it takes more than the schema does, and never less. The finished
+value is then validated.
+"""
 
 from typing import Any, NamedTuple
 
@@ -16,6 +20,8 @@ _CONSTRAINTS = frozenset(
         *("minProperties", "maxProperties"),
     }
 )
+_LOWER_BOUNDS = ("minimum", "exclusiveMinimum", "minLength", "minItems")
+_UPPER_BOUNDS = ("maximum", "exclusiveMaximum", "maxLength", "maxItems")
 _MAX_DEPTH = 16
 _MAX_SHAPES = 256
 
@@ -45,16 +51,24 @@ def shapes(schema: Any, root: Schema) -> list[Schema]:
 
 
 def members(shape: Schema) -> tuple[list[Member], Any]:
-    """An object's listed members, and the schema of any others, which is False for none.
-
-    An object that lists its properties gets no others, unless its schema invites them.
-    """
-    properties, required = shape.get("properties", {}), shape.get("required", ())
-    others = shape.get("additionalProperties", not properties)
-    unlisted = {key: shape.get("additionalProperties", True) for key in required}
-    schemas = properties | {key: unlisted[key] for key in unlisted if key not in properties}
+    """An object's listed members, and the schema of any others, which is False for none."""
+    properties = shape.get("properties", {})
+    required = shape.get("required", ())
+    others = shape.get("additionalProperties", True)
+    if by_pattern := shape.get("patternProperties"):
+        others = {"anyOf": [*by_pattern.values(), others]}
+    schemas = properties | {key: others for key in required if key not in properties}
     listed = [Member(key, schema, key in required) for key, schema in schemas.items()]
     return [member for member in listed if member.schema is not False], others
+
+
+def closed(schema: Schema) -> Schema:
+    """An object gets no key that it does not list, unless its schema invites others."""
+    listed = schema.get("properties")
+    is_plain = not schema.keys() & {"$ref", "allOf", "anyOf", "oneOf", "patternProperties"}
+    if listed and is_plain and all(key in listed for key in schema.get("required", ())):
+        return {"additionalProperties": False, **schema}
+    return schema
 
 
 def standalone(schema: Any, root: Schema) -> Schema:
@@ -83,17 +97,33 @@ def _without_unions(schema: Any, root: Schema, depth: int) -> list[Schema]:
 
 
 def _both(first: Schema, second: Schema) -> Schema:
+    """Of two keywords that cannot be joined, such as patterns, the second is kept."""
     merged = first | second
     for key in first.keys() & second.keys():
+        values = first[key], second[key]
         if key == "required":
             merged[key] = [*first[key], *second[key]]
         elif key == "properties":
             shared = first[key].keys() & second[key].keys()
             joined = {name: {"allOf": [first[key][name], second[key][name]]} for name in shared}
             merged[key] = first[key] | second[key] | joined
-        elif first[key] != second[key]:
-            raise Inexpressible(f"it combines two values of {key}")
+        elif key == "type":
+            merged[key] = _common_types(*values)
+        elif key == "enum":
+            merged[key] = [value for value in first[key] if value in second[key]]
+        elif key in _LOWER_BOUNDS + _UPPER_BOUNDS:
+            merged[key] = max(values) if key in _LOWER_BOUNDS else min(values)
+        elif key in ("items", "additionalProperties") and list not in map(type, values):
+            merged[key] = False if False in values else {"allOf": list(values)}
     return merged
+
+
+def _common_types(first: str | list[str], second: str | list[str]) -> list[str]:
+    names = [[each] if isinstance(each, str) else each for each in (first, second)]
+    # Every integer is a number.
+    wide = [{*each, "integer"} if "number" in each else set(each) for each in names]
+    common = wide[0] & wide[1]
+    return sorted(common - {"integer"} if "number" in common else common)
 
 
 def _has_type(value: object, types: Any) -> bool:

@@ -24,7 +24,9 @@ from tokenlane.grammar.calls.tree import (
 LLAMA_CPP_TOKEN = "<[{}]>"
 XGRAMMAR_TOKEN = "Token({})"
 # llama.cpp writes a repeat out, and refuses a long one.
-_MAX_REPEATS = 500
+_REPEATS_A_RULE = 500
+# A bound above this is left to the check of the finished value.
+_LONGEST_REPEAT = 100_000
 # Up to this length, a bare string is held to its limit at the price of the markers' characters.
 _SHORT_TEXT = 128
 
@@ -52,11 +54,7 @@ class _Writer:
             name = self._by_node[node] = f"rule{len(self._by_node)}"
             self.lines.append(f"{name} ::= {self.name(node.node)}")
             return name
-        body = self._body(node)
-        if body not in self._by_body:
-            self._by_body[body] = f"r{len(self._by_body)}"
-            self.lines.append(f"{self._by_body[body]} ::= {body}")
-        return self._by_node.setdefault(node, self._by_body[body])
+        return self._by_node.setdefault(node, self._rule(self._body(node)))
 
     def _body(self, node: Node) -> str:
         match node:
@@ -69,9 +67,7 @@ class _Writer:
             case Alternatives(nodes):
                 return " | ".join(self.name(p) for p in nodes if type(p) is not OtherToken)
             case Repeat(inner, least, most):
-                limit = "" if most is None or most > _MAX_REPEATS else most
-                name = self.name(inner)
-                return '""' if most == 0 else f"{name}{{{min(least, _MAX_REPEATS)},{limit}}}"
+                return self._repeated(self.name(inner), least, most)
             case Lexeme(inner):
                 return self.name(inner)
             case Json(schema):
@@ -81,6 +77,30 @@ class _Writer:
                 text = self.name(shape) if shape else self._text_without(node.excluded)
                 return f"{text} {self._marker(node.closer)}"
         raise AssertionError(f"{node} stands only in a choice")
+
+    def _repeated(self, name: str, least: int, most: int | None) -> str:
+        """A long repeat is a chain of rules, each of which takes a few and hands on the rest."""
+        if most is not None and most > _LONGEST_REPEAT:
+            most = None
+        least = min(least, _LONGEST_REPEAT)
+        if max(least, most or 0) <= _REPEATS_A_RULE:
+            return '""' if most == 0 else f"{name}{{{least},{'' if most is None else most}}}"
+        whole, least = divmod(least, _REPEATS_A_RULE)
+        full = self._rule(f"{name}{{{_REPEATS_A_RULE}}}")
+        required = [full] * whole + ([f"{name}{{{least}}}"] if least else [])
+        if most is None:
+            return " ".join([*required, f"{name}*"])
+        links, rest = divmod(most - whole * _REPEATS_A_RULE - least, _REPEATS_A_RULE)
+        tail = f"{name}{{0,{rest}}}" if rest else '""'
+        for _ in range(links):
+            tail = self._rule(f"{full} {tail} | {name}{{0,{_REPEATS_A_RULE - 1}}}")
+        return " ".join([*required, tail])
+
+    def _rule(self, body: str) -> str:
+        if body not in self._by_body:
+            self._by_body[body] = f"r{len(self._by_body)}"
+            self.lines.append(f"{self._by_body[body]} ::= {body}")
+        return self._by_body[body]
 
     def _marker(self, marker: str) -> str:
         spelled = [

@@ -29,6 +29,9 @@ from tokenlane.grammar.calls.tree import (
 from tokenlane.grammar.sources import quoted
 
 _ANY_TEXT = "/(?s:.*)/"
+# llguidance sees at once that nothing is outside this. For any text it would have to search, and
+# beside a bound on the length it gives up.
+_ANY_BYTES = r"(~/[^\s\S]/)"
 
 
 def as_lark(node: Node, added_ids: Mapping[str, int], end_ids: Collection[int]) -> str:
@@ -65,7 +68,7 @@ class _Writer:
     def _body(self, node: Node) -> str:
         match node:
             case Fixed(text, is_marker):
-                return _literal(pieces(text, self._added_ids) if is_marker else [text]) or '""'
+                return self._literal(pieces(text, self._added_ids) if is_marker else [text]) or '""'
             case Sequence(nodes):
                 return " ".join(map(self.name, nodes))
             case Alternatives(nodes):
@@ -81,11 +84,18 @@ class _Writer:
                 return self._tokens(excluded)
         return self._define("T", _regex(node))
 
+    def _literal(self, runs: list[str | int]) -> str:
+        """A grammar may have only 65,000 symbols, and each use of an unnamed one counts."""
+        symbols: list[str] = []
+        for run in runs:
+            symbols += [f"<[{run}]>"] if isinstance(run, int) else map(quoted, run)
+        return " ".join(self._define("r", symbol) for symbol in symbols)
+
     def _free(self, free: Free) -> str:
         markers = " | ".join(map(quoted, free.excluded))
         conditions = [_ANY_TEXT]
         if markers:
-            conditions.append(f"~({_ANY_TEXT} ({markers}) {_ANY_TEXT})")
+            conditions.append(f"~({_ANY_BYTES} ({markers}) {_ANY_BYTES})")
         if free.shape:
             conditions.append(f"({_regex(free.shape)})")
         if free.shortest or free.longest is not None:
@@ -97,7 +107,7 @@ class _Writer:
             del closer[0]
         tokens = self._tokens(free.excluded) if free.has_tokens else ""
         earlier = f"({text} {tokens})* " if tokens else ""
-        return f"{earlier}{last} {_literal(closer)}"
+        return f"{earlier}{last} {self._literal(closer)}"
 
     def _tokens(self, excluded: tuple[str, ...]) -> str:
         banned = {piece for marker in excluded for piece in pieces(marker, self._added_ids)}
@@ -118,12 +128,6 @@ def _json_options() -> dict[str, object]:
     if allows_unicode_escapes():
         options["json_allow_general_unicode_escapes"] = True
     return options
-
-
-def _literal(runs: list[str | int]) -> str:
-    return " ".join(
-        f"<[{run}]>" if isinstance(run, int) else " ".join(map(quoted, run)) for run in runs
-    )
 
 
 def _repeated(item: str, least: int, most: int | None) -> str:

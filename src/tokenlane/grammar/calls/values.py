@@ -4,6 +4,7 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from tokenlane.grammar.calls import regexes
@@ -47,7 +48,6 @@ _NUMBER_KEYWORDS = (
 )
 _BARE_KEY = re.compile(r"""[^][(){},:=<>"'\n]{1,128}""")
 _TAG_KEY = re.compile(r'[^<>"\n]{1,128}')
-_OBJECT_KEYWORDS = ("patternProperties", "minProperties", "maxProperties")
 _MAX_KEY_CHARS = 64
 
 
@@ -66,7 +66,10 @@ class Values(ABC):
         key = json.dumps(schema)
         if key not in self._rules:
             rule = self._rules[key] = Recursive(EMPTY)
-            rule.node = choice(map(self.of_shape, shapes(schema, self.root)))
+            found = shapes(schema, self.root)
+            texts = [shape["const"] for shape in found if isinstance(shape.get("const"), str)]
+            ways = [self.of_shape(s) for s in found if not isinstance(s.get("const"), str)]
+            rule.node = choice([*ways, self.string_constants(texts)] if texts else ways)
         return self._rules[key]
 
     def of_shape(self, shape: Schema) -> Node:
@@ -84,7 +87,7 @@ class Values(ABC):
     def constant(self, value: object) -> Node:
         match value:
             case str():
-                return self.string_constant(value)
+                return self.string_constants([value])
             case list():
                 items = [(self.item(self.constant(item)), True) for item in value]
                 return self.bracketed("[", in_order(items, None, self.comma), "]")
@@ -94,10 +97,9 @@ class Values(ABC):
                     for key, item in value.items()
                 ]
                 return self.bracketed("{", in_order(items, None, self.comma), "}")
-        return Fixed(json.dumps(value))
+        return choice(map(Fixed, _json_spellings(value)))
 
     def members(self, shape: Schema) -> Node:
-        self.check_object(shape)
         listed, others = members(shape)
         items = {
             key: (self.member(self.key(key), self.value(schema)), is_required)
@@ -120,14 +122,11 @@ class Values(ABC):
     def orders(self, keys: list[str]) -> list[list[str]]:
         return [keys]
 
-    def check_object(self, shape: Schema) -> None:
-        check_object(shape)
-
     def number(self, shape: Schema) -> Node:
         return Json({key: shape[key] for key in _NUMBER_KEYWORDS if key in shape})
 
     def key(self, key: str) -> Node:
-        return self.string_constant(key)
+        return self.string_constants([key])
 
     def other_key(self, shape: Schema) -> Node:
         return sequence(Fixed('"'), unlisted_key(shape, STRING_CHARS), Fixed('"'))
@@ -136,7 +135,8 @@ class Values(ABC):
     def string(self, shape: Schema) -> Node: ...
 
     @abstractmethod
-    def string_constant(self, text: str) -> Node: ...
+    def string_constants(self, texts: list[str]) -> Node:
+        """Any of the texts, as one lexeme, since an enum can have thousands."""
 
     def _items(self, shape: Schema) -> Node:
         rest = shape.get("items", True)
@@ -179,9 +179,9 @@ class PythonValues(Values):
             return choice([double_quoted, self._single_quoted])
         return choice([double_quoted, sequence(Fixed("'"), bare_string(shape, ("'", "\\"), "'"))])
 
-    def string_constant(self, text: str) -> Node:
-        spellings = {json.dumps(text, ensure_ascii=False), repr(text)}
-        return choice(map(Fixed, sorted(spellings)))
+    def string_constants(self, texts: list[str]) -> Node:
+        in_json = [json.dumps(text, ensure_ascii=False) for text in texts]
+        return Lexeme(choice(map(Fixed, dict.fromkeys([*in_json, *map(repr, texts)]))))
 
     def other_key(self, shape: Schema) -> Node:
         key = unlisted_key(shape, STRING_CHARS.without("'"))
@@ -208,10 +208,9 @@ class QuotedValues(Values):
     def string(self, shape: Schema) -> Node:
         return sequence(Fixed(self._quote, True), bare_string(shape, (self._quote,), self._quote))
 
-    def string_constant(self, text: str) -> Node:
-        if self._quote in text:
-            raise Inexpressible(f"one of its values holds {self._quote}")
-        return sequence(Fixed(self._quote, True), Fixed(text), Fixed(self._quote, True))
+    def string_constants(self, texts: list[str]) -> Node:
+        quote = self._quote
+        return sequence(Fixed(quote, True), bare_constants(texts, (quote,), quote))
 
     def key(self, key: str) -> Node:
         return bare_key(key)
@@ -243,7 +242,7 @@ class ElementValues(Values):
     def constant(self, value: object) -> Node:
         if isinstance(value, str | list | dict):
             return super().constant(value)
-        return sequence(super().constant(value), self._end)
+        return self.string_constants(_json_spellings(value))
 
     def number(self, shape: Schema) -> Node:
         return sequence(super().number(shape), self._end)
@@ -251,10 +250,8 @@ class ElementValues(Values):
     def string(self, shape: Schema) -> Node:
         return bare_string(shape, (self._prefix,), self._prefix)
 
-    def string_constant(self, text: str) -> Node:
-        if self._prefix in text:
-            raise Inexpressible(f"one of its values holds {self._prefix}")
-        return sequence(Fixed(text), self._end)
+    def string_constants(self, texts: list[str]) -> Node:
+        return bare_constants(texts, (self._prefix,), self._prefix)
 
     def key(self, key: str) -> Node:
         if key.startswith("/"):
@@ -268,6 +265,9 @@ class ElementValues(Values):
 
 def in_order(items: Sequence[tuple[Node, bool]], other: Node | None, separator: Node) -> Node:
     """Items in their order, each required or not, and then any number of the `other`."""
+    if separator is EMPTY:
+        listed = [item if is_required else optional(item) for item, is_required in items]
+        return sequence(*listed, Repeat(other) if other else EMPTY)
     later = [sequence(separator, item) for item, _ in items]
     later = [node if items[at][1] else optional(node) for at, node in enumerate(later)]
     others = Repeat(sequence(separator, other)) if other else EMPTY
@@ -280,12 +280,6 @@ def in_order(items: Sequence[tuple[Node, bool]], other: Node | None, separator: 
     if other:
         ways.append(sequence(other, others))
     return optional(choice(ways)) if ways else EMPTY
-
-
-def check_object(shape: Schema) -> None:
-    for keyword in _OBJECT_KEYWORDS:
-        if keyword in shape:
-            raise Inexpressible(f"it has {keyword}")
 
 
 def bare_key(key: str) -> Node:
@@ -311,10 +305,34 @@ def string_shape(shape: Schema) -> Node | None:
     """The regular expression that a string must match."""
     # Libraries write a format's own pattern beside it, so the pattern is enough.
     if "pattern" in shape:
-        return regexes.pattern(shape["pattern"])
+        with suppress(Inexpressible):  # Only the check of the finished value then holds to it.
+            return regexes.pattern(shape["pattern"])
     if shape.get("format") in regexes.FORMATS:
         return regexes.regex(regexes.FORMATS[shape["format"]])
     return None
+
+
+def _json_spellings(value: object) -> list[str]:
+    spellings = [json.dumps(value, ensure_ascii=False)]
+    if isinstance(value, float) and value.is_integer():
+        spellings.append(str(int(value)))
+    return spellings
+
+
+def bare_spellings(value: object) -> list[str]:
+    """How a constant may stand between markers. A template that prints it writes it as Python."""
+    if isinstance(value, str):
+        return [value]
+    if value is None or isinstance(value, bool):
+        return [json.dumps(value), repr(value)]
+    return _json_spellings(value)
+
+
+def bare_constants(texts: list[str], excluded: tuple[str, ...], closer: str) -> Free:
+    for text in texts:
+        if any(marker in text for marker in excluded):
+            raise Inexpressible(f"the value {text!r:.60} holds a marker")
+    return Free((), closer, choice(map(Fixed, texts)))
 
 
 def bare_string(shape: Schema, excluded: tuple[str, ...], closer: str) -> Free:
