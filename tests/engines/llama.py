@@ -40,6 +40,23 @@ def write_gguf(path):
     _finish(writer)
 
 
+def write_lora_gguf(path, seed):
+    """A random adapter for SmolLM2, strong enough to change what it says."""
+    import gguf
+    import numpy
+
+    random = numpy.random.default_rng(seed)
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_type(gguf.GGUFType.ADAPTER)
+    writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
+    writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, 8.0)
+    for layer in range(8):
+        for part, shape in (("a", (8, 576)), ("b", (192, 8))):
+            tensor = random.normal(size=shape).astype("float32")
+            writer.add_tensor(f"blk.{layer}.attn_v.weight.lora_{part}", tensor)
+    _finish(writer)
+
+
 def write_bert_gguf(path, hub_id):
     import gguf
     from huggingface_hub import hf_hub_download

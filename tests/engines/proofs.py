@@ -153,6 +153,18 @@ class Proofs:
         assert front.complete(**options).choices[0].text == " two one" * 3
         assert front.complete(**options, repetition_penalty=2).choices[0].text != " two one" * 3
 
+    def test_a_frequency_penalty_counts_only_the_reply(self, front):
+        prompt = "one two " * 20 + "one"
+        options = {"temperature": 0, "max_tokens": 2, "frequency_penalty": 2}
+        assert front.complete(prompt, **options).choices[0].text == " two one"
+        options["max_tokens"] = 16
+        assert front.complete(prompt, **options).choices[0].text != " two one" * 8
+
+    def test_bytes_that_are_no_utf_8_become_replacement_characters(self, front):
+        [stray] = [i for i in range(300) if load("smollm2").token_bytes(i) == b"\x80"]
+        options = {"temperature": 0, "max_tokens": 2, "logit_bias": {str(stray): 100}}
+        assert front.complete("Red", **options).choices[0].text == "\ufffd" * 2
+
     def test_aborted_streams_free_the_engine(self, front):
         for _ in range(4):
             with front.chat(stream=True, ignore_eos=True, max_tokens=1500) as stream:

@@ -3,6 +3,7 @@
 import asyncio
 import ssl
 import subprocess
+import sys
 
 import pytest
 
@@ -119,6 +120,25 @@ def test_the_proxy_variables_are_followed(monkeypatch):
     assert calls(server, 1) == [7]
     targets = [head.split()[1] for head in server.heads]
     assert targets == [b"http://127.0.0.1:9/v1/models", b"/v1/models"]
+
+
+@pytest.mark.parametrize("no_proxy", ["127.0.0.0/8", "example.com, 127.0.0.1", "*"])
+@pytest.mark.parametrize("proxy", ["http://127.0.0.1:9", "socks5://127.0.0.1:9"])
+def test_an_engine_that_no_proxy_names_is_reached_directly(monkeypatch, no_proxy, proxy):
+    monkeypatch.setenv("all_proxy", proxy)
+    monkeypatch.setenv("no_proxy", no_proxy)
+    assert calls(Answering(SEVEN), 1) == [7]
+
+
+@pytest.mark.parametrize(("scheme", "fix"), [("socks5", "Install httpx2"), ("ftp", "Mend")])
+def test_a_proxy_that_cannot_be_used_is_named(monkeypatch, scheme, fix):
+    monkeypatch.setitem(sys.modules, "socksio", None)
+    monkeypatch.setenv("http_proxy", f"{scheme}://me:secret@127.0.0.1:9")
+    monkeypatch.setenv("no_proxy", "::1")
+    with pytest.raises(InvalidInput, match=f"http_proxy.*{fix}") as raised:
+        engine_named("vllm", "http://127.0.0.1:1")
+    assert "secret" not in str(raised.value)
+    engine_named("vllm", "http://[::1]:1")
 
 
 def test_tls_trusts_a_private_ca_only_if_it_is_named(tmp_path, monkeypatch):

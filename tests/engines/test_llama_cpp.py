@@ -1,10 +1,13 @@
 """A real llama-server, with real weights."""
 
+import json
+
 import httpx
+import jsonschema
 import openai
 import pytest
 
-from tests.engines.llama import llama_server, write_gguf
+from tests.engines.llama import llama_server, write_gguf, write_lora_gguf
 from tests.engines.proofs import GREEDY, Proofs
 from tests.engines.serving import QUESTION, Front, eventually, free_port
 from tests.serving import NO_REUSE, serve
@@ -59,6 +62,31 @@ class TestSmolLM2(Proofs):
         theirs = llama.post("/completion", json=body | {"temperature": 0}).json()
         assert (choice.token_ids, choice.text) == (theirs["tokens"], theirs["content"])
 
+    def test_an_id_that_it_does_not_score_has_a_null_logprob(self, front):
+        options = {"temperature": 0, "max_tokens": 8, "logprobs": 0}
+        scores = front.complete("你好世界" * 8, **options).choices[0].logprobs.token_logprobs
+        assert None in scores
+        assert all(-20 < score <= 0 for score in scores if score is not None)
+
+    @pytest.mark.parametrize(
+        "value",
+        [
+            {"type": "string", "pattern": r"^\d{5}$"},
+            {"type": "string", "pattern": "^[a-z[\\]]{3}$"},
+            {"type": "string", "maxLength": 2000},
+            {"allOf": [{"type": "integer", "minimum": 700}, {"maximum": 709}]},
+            {"$ref": "#/$defs/whole", "minimum": 700, "maximum": 709},
+            {"anyOf": [{"type": "number"}], "exclusiveMinimum": 0.25, "maximum": 0.3},
+        ],
+    )
+    def test_a_schema_that_its_own_converter_would_loosen_holds(self, front, value):
+        schema = {"type": "object", "properties": {"v": value}, "required": ["v"]}
+        schema["$defs"] = {"whole": {"type": "integer"}}
+        named = {"name": "answer", "schema": schema, "strict": True}
+        response_format = {"type": "json_schema", "json_schema": named}
+        text = front.content(response_format=response_format, temperature=0, max_tokens=60)
+        jsonschema.validate(json.loads(text), schema)
+
     def test_leaving_stops_its_work(self, front, llama):
         def is_busy():
             return any(slot["is_processing"] for slot in llama.get("/slots").json())
@@ -85,6 +113,39 @@ def test_a_killed_server_fails_its_stream_and_serving_resumes(gguf):
             assert (
                 front.complete("One, two,", temperature=0, max_tokens=1).choices[0].text == " three"
             )
+
+
+def test_a_restart_with_a_larger_context_is_noticed(gguf):
+    port = free_port()
+    with llama_server(gguf, port, "-c", 256) as process, in_front(HUB["smollm2"], port) as server:
+        front = Front(server)
+        with pytest.raises(openai.BadRequestError, match="256"):
+            front.complete([504] * 300, max_tokens=1)
+        process.kill()
+        process.wait()
+        with llama_server(gguf, port, "-c", 512):
+            assert front.complete([504] * 300, max_tokens=1).usage.prompt_tokens == 300
+
+
+def test_only_the_adapter_that_a_request_names_is_used(gguf, tmp_path):
+    port = free_port()
+    flags = []
+    for seed, name in enumerate("ab"):
+        write_lora_gguf(tmp_path / f"{name}.gguf", seed)
+        flags += ["--lora", tmp_path / f"{name}.gguf"]
+    with llama_server(gguf, port, *flags), in_front(HUB["smollm2"], port) as server:
+
+        def reply(model, count):
+            body = {"model": model, "prompt": count * 12, "temperature": 0, "max_tokens": 4}
+            return server.post("/v1/completions", json=body).json()["choices"][0]["text"]
+
+        seen = {}
+        # Another prompt comes between, since llama.cpp then keeps the last one aside for later.
+        for model in ("", "a", "", "b", "a", "b", ""):
+            for count in (" one two three four", " red green blue"):
+                assert seen.setdefault((model, count), text := reply(model, count)) == text
+    assert seen["", " one two three four"] == " one two three four"
+    assert len({seen[model, " red green blue"] for model in ("", "a", "b")}) == 3
 
 
 def test_its_own_stops_and_samplers_give_way_to_the_request(gguf):

@@ -96,6 +96,8 @@ def test_an_id_that_llama_cpp_did_not_score_has_no_logprob(replay):
     [
         ({"min_tokens": 1}, "min_tokens"),
         ({"allowed_token_ids": [1]}, "allowed_token_ids"),
+        ({"presence_penalty": 0.5}, "presence_penalty"),
+        ({"frequency_penalty": 0.5, "repetition_penalty": 1.1}, "frequency_penalty"),
         ({"grammar": {"regex": "a"}}, "regex"),
         ({"grammar": {"json_object": True}, "bad_words": ["lantern fish"]}, "bad_words"),
     ],
@@ -133,6 +135,7 @@ def test_an_engine_that_is_not_there_fails_start_up():
     [
         ("vllm", None, "needs --engine-url"),
         ("vllm", "127.0.0.1:1", "must look like"),
+        ("vllm", "http://127.0.0.1:1/v1?key=1", "no query"),
         ("local", "http://127.0.0.1:1", "takes no"),
         ("other", None, "no engine"),
         ("no_such_module:Engine", None, "Cannot make"),
@@ -163,6 +166,14 @@ def test_a_refusal_inside_the_stream_is_the_callers_fault(replay):
     replay.script = lambda body: [b'data: {"error": {"message": "Too many", "code": 400}}\n\n']
     with pytest.raises(InvalidInput, match="Too many"):
         generate("vllm", replay)
+
+
+@pytest.mark.parametrize("kind", ["vllm", "sglang", "llama.cpp"])
+@pytest.mark.parametrize("status", [413, 422])
+def test_what_an_engine_will_never_take_is_not_worth_a_retry(replay, kind, status):
+    replay.script = lambda body: [status, b"Too much"]
+    with pytest.raises(InvalidInput, match="Too much"):
+        generate(kind, replay)
 
 
 def test_an_engine_that_returns_busy_has_its_vocabulary_checked_later(replay, monkeypatch):

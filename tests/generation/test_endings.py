@@ -156,10 +156,10 @@ def test_a_reader_that_stalls_holds_the_engine_back_and_loses_nothing(endless):
     assert json.loads(error)["error"]["code"] == 504
 
 
-def test_an_impossible_token_has_openais_lowest_logprob(endless):
+def test_an_impossible_token_has_openais_lowest_logprob_and_an_unscored_one_has_none(endless):
     [choice] = Front(endless).chat(logprobs=True, top_logprobs=1, max_tokens=1).choices
     [entry] = choice.logprobs.content
-    assert entry.logprob == entry.top_logprobs[0].logprob == -9999.0
+    assert (entry.logprob, entry.top_logprobs[0].logprob) == (-9999.0, None)
 
 
 def test_a_users_engine_is_given_the_api_key_or_refuses_it():

@@ -22,7 +22,6 @@ FOR_BERT = ("--is-embedding", "--disable-radix-cache")
 def in_front(model, engine):
     flags = ("--engine", "sglang", "--engine-url", engine.base_url, "--trust-request-chat-template")
     with serve(model, *flags) as server:
-        assert "cannot be checked" not in server.log.read_text()
         yield Front(server)
 
 

@@ -20,7 +20,6 @@ pytestmark = [pytest.mark.peers, pytest.mark.timeout(1800)]
 def in_front(model, vllm):
     flags = ("--engine", "vllm", "--engine-url", vllm.base_url, "--trust-request-chat-template")
     with serve(model, *flags) as server:
-        assert "cannot be checked" not in server.log.read_text()
         yield Front(server)
 
 

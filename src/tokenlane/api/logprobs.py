@@ -7,7 +7,7 @@ from tokenlane.api.fields import Object
 from tokenlane.api.json_parts import LongList
 from tokenlane.generation.run import Score, Scores
 
-# OpenAI's number for a token that is impossible, or that has no score. Its type allows no null.
+# OpenAI's number for a token that is impossible.
 _LOWEST = -9999.0
 
 
@@ -84,14 +84,17 @@ def _entry(score: Score) -> Object:
     return {"token": text, "logprob": _number(score.logprob), "bytes": list(score.token)}
 
 
-def _by_name(scores: Sequence[Score]) -> dict[str, float]:
-    by_name: dict[str, float] = {}
+def _by_name(scores: Sequence[Score]) -> dict[str, float | None]:
+    by_name: dict[str, float | None] = {}
     for score in scores:
         by_name.setdefault(_name(score.token), _number(score.logprob))
     return by_name
 
 
-def _number(logprob: float) -> float:
+def _number(logprob: float) -> float | None:
+    """A token whose score the engine did not give has none."""
+    if math.isnan(logprob):
+        return None
     return logprob if math.isfinite(logprob) else _LOWEST
 
 

@@ -118,9 +118,10 @@ class Answer(Struct):
 
 
 async def plan_generation(call: Call, request: GenerationRequest) -> Plan:
-    call.model.check_engine()
-    if not call.model.serves(request.model):
-        await call.model.refresh()  # It may be an adapter that was loaded since.
+    engine = call.model.check_engine()
+    # A name that is not known may be that of an adapter which was loaded since.
+    if engine.needs_probe() or not call.model.serves(request.model):
+        await call.model.refresh()
     plan = await call.model.plan(request)
     call.count_prompt(plan.prompt_tokens)
     call.usage.n = request.n

@@ -116,6 +116,10 @@ class BaseEngine(Engine):
     # Whether its steps are whole characters, and it cannot go on from inside one.
     whole_steps = False
 
+    def needs_probe(self) -> bool:
+        """Whether it may have been replaced, so that `probe` must come before the next plan."""
+        return False
+
     def check_request(self, prompt: Prompt, sampling: Sampling) -> None:
         """Refuse what it cannot honour, before a reply that may take several calls begins."""
 

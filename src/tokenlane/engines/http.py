@@ -33,7 +33,7 @@ class Refused(EngineError):
 
     def for_client(self) -> TokenlaneError:
         """What this means for the request that was passed on."""
-        if self.status == 400:
+        if self.status in (400, 413, 422):
             return InvalidInput(str(self))
         if self.status in (429, 503):
             wait = self.retry_after
@@ -51,19 +51,28 @@ class Http:
             parsed = httpx2.URL(url)
         except httpx2.InvalidURL:
             parsed = httpx2.URL()
-        if parsed.scheme not in ("http", "https") or not parsed.host or parsed.userinfo:
+        has_more = parsed.userinfo or "?" in url or "#" in url
+        if parsed.scheme not in ("http", "https") or not parsed.host or has_more:
             raise InvalidInput(
-                "--engine-url must look like http://127.0.0.1:8080. A key goes in --engine-api-key."
+                "--engine-url must look like http://127.0.0.1:8080, with no query. A key goes in "
+                "--engine-api-key."
             )
         self.name = f"{engine} at {url}"
-        # Set when a connection fails, since whatever answers next may be another process.
+        # Whether the connections have had a gap since the engine was checked. Whatever answers
+        # after a gap may be another process.
         self.was_lost = False
-        self._transport = transport_to(parsed)
+        self._under_way = 0
+        self._transport = transport_to(parsed, self._lose)
         self._headers = {"content-type": "application/json"}
         if api_key:
             if not (api_key.isascii() and api_key.isprintable()):
                 raise InvalidInput("--engine-api-key must be printable ASCII. Check for a newline.")
             self._headers["authorization"] = f"Bearer {api_key}"
+
+    @property
+    def may_be_another(self) -> bool:
+        """Whether the next request could reach another process than the one that was checked."""
+        return self.was_lost or not (self._under_way or self._transport.has_idle_connection())
 
     async def call(
         self, path: str, body: object, kind: type[T], headers: Mapping[str, str] | None = None
@@ -91,15 +100,22 @@ class Http:
     async def aclose(self) -> None:
         await self._transport.aclose()
 
+    def _lose(self) -> None:
+        self.was_lost = True
+
     @asynccontextmanager
     async def _open(
         self, path: str, body: object, headers: Mapping[str, str] | None
     ) -> AsyncIterator[Response]:
         json = None if body is None else msgspec.json.encode(body)
+        self.was_lost = self.may_be_another
+        self._under_way += 1
         try:
             response = await self._transport.send(path, {**self._headers, **(headers or {})}, json)
             try:
                 if response.status != 200:
+                    # So a proxy answers for an engine that is down.
+                    self.was_lost |= response.status in (502, 503, 504)
                     data = await self._read_all(response)
                     raise self._refusal(data, response.status, response.retry_after)
                 yield response
@@ -110,6 +126,8 @@ class Http:
             raise Unreachable(
                 f"The connection to {self.name} failed ({error}). Check that it is running."
             ) from error
+        finally:
+            self._under_way -= 1
 
     async def _read_all(self, response: Response) -> bytearray:
         data = bytearray()

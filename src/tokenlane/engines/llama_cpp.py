@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import PurePosixPath
@@ -13,7 +14,7 @@ from msgspec import Struct
 from tokenlane.engines.engine import BANNED, Sampling, Step, Steps, TextPair, refuse
 from tokenlane.engines.http import Events, Refused
 from tokenlane.engines.remote import RemoteEngine
-from tokenlane.errors import EngineError, Unavailable
+from tokenlane.errors import EngineError, Unavailable, UnknownModel
 from tokenlane.grammar.calls.call_grammar import schema_as_gbnf
 from tokenlane.grammar.matcher import Matcher
 from tokenlane.prompt import Prompt, ids_json
@@ -37,6 +38,8 @@ _FIXED = {
     "dynatemp_range": 0,
     # An empty list would bring the server's own stops back, so this has one that nothing says.
     "stop": ["\0\0 no stop \0\0"],
+    # Its own parser of replies fails on bytes that are not UTF-8. This one reads nothing.
+    "chat_parser": '{"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0}',
 }
 
 
@@ -121,14 +124,23 @@ class LlamaCppEngine(RemoteEngine):
         self.context = props.default_generation_settings.n_ctx or None
         with suppress(EngineError):  # A proxy may not offer this route.
             adapters = await self._http.call("/lora-adapters", None, list[_Adapter])
-            self._adapter_ids = {PurePosixPath(each.path).stem: each.id for each in adapters}
+            self._adapter_ids = _by_name(adapters)
             self.adapters = list(self._adapter_ids)
 
     async def _detokenize(self, ids: list[int]) -> str:
         return (await self._http.call("/detokenize", {"tokens": ids}, _Text)).content
 
-    def _adapter_fields(self, adapter: str) -> dict[str, Any]:
-        return {"lora": [{"id": self._adapter_ids[adapter], "scale": 1.0}]}
+    def _adapter_fields(self, adapter: str | None) -> dict[str, Any]:
+        if adapter and adapter not in self._adapter_ids:
+            raise UnknownModel(f"The engine no longer has the adapter {adapter!r}.", param="model")
+        if not self._adapter_ids:
+            return {}
+        # With no list it uses all its adapters. Its cache gives one adapter's work to another.
+        scales = [
+            {"id": number, "scale": float(name == adapter)}
+            for name, number in self._adapter_ids.items()
+        ]
+        return {"lora": scales, "cache_prompt": False}
 
     def check_request(self, prompt: Prompt, sampling: Sampling) -> None:
         super().check_request(prompt, sampling)
@@ -138,6 +150,12 @@ class LlamaCppEngine(RemoteEngine):
         for name in ("min_tokens", "allowed_token_ids", "cache_salt", "priority"):
             if getattr(sampling, name):
                 raise refuse(self.name, name)
+        # Its penalties count the prompt too, and only a frequency penalty alone can be mended.
+        if sampling.presence_penalty:
+            raise refuse(self.name, "presence_penalty")
+        if sampling.frequency_penalty and sampling.repetition_penalty != 1:
+            both = "frequency_penalty unless repetition_penalty is set to 1"
+            raise refuse(self.name, "frequency_penalty", both)
         grammar = sampling.grammar
         if grammar and grammar.kind in ("regex", "lark"):
             raise refuse(self.name, grammar.kind, f"a {grammar.kind} grammar")
@@ -174,16 +192,14 @@ class LlamaCppEngine(RemoteEngine):
         body["prompt"] = msgspec.Raw(ids_json(prompt))
         body["n_predict"] = sampling.max_tokens or -1
         body["repeat_penalty"] = sampling.repetition_penalty
-        # A repetition penalty counts the whole context. The other two keep llama.cpp's window.
-        is_penalized = sampling.repetition_penalty != 1
-        body["repeat_last_n"] = (self.context or 64) if is_penalized else 64
+        is_penalized = sampling.repetition_penalty != 1 or sampling.frequency_penalty
+        body["repeat_last_n"] = (self.context or -1) if is_penalized else 0
         # Its seeds have 32 bits, and the highest means none.
         body["seed"] = -1 if sampling.seed is None else sampling.seed % (2**32 - 1)
-        biases = sampling.logit_bias.items()
+        biases = _biases(prompt, sampling).items()
         body["logit_bias"] = [[key, False if bias == BANNED else bias] for key, bias in biases]
         body["n_probs"] = 0 if sampling.logprobs is None else max(sampling.logprobs, 1)
-        if sampling.adapter:
-            body |= self._adapter_fields(sampling.adapter)
+        body |= self._adapter_fields(sampling.adapter)
         return body | _grammar(sampling.grammar) if sampling.grammar else body
 
     def _omitted_ids(self, event: _Event, count: int) -> list[int]:
@@ -199,6 +215,24 @@ class LlamaCppEngine(RemoteEngine):
         # The omitted ids spelled invalid UTF-8, which llama.cpp has replaced by U+FFFD, so they
         # cannot be known. The id of a stray byte stands in for them, since it gives the same text.
         return [self._ids_by_bytes[b"\x80"]] if b"\x80" in self._ids_by_bytes else []
+
+
+def _by_name(adapters: list[_Adapter]) -> dict[str, int]:
+    """An adapter has its file's name. Later files of the same name add their number."""
+    ids: dict[str, int] = {}
+    for adapter in adapters:
+        name = PurePosixPath(adapter.path).stem
+        ids[f"{name}-{adapter.id}" if name in ids else name] = adapter.id
+    return ids
+
+
+def _biases(prompt: Prompt, sampling: Sampling) -> dict[int, float]:
+    """The request's, and others that take back the frequency penalty of the prompt's own ids."""
+    biases = dict(sampling.logit_bias)
+    if penalty := sampling.frequency_penalty:
+        for token_id, count in Counter(prompt.ids).items():
+            biases[token_id] = biases.get(token_id, 0.0) + penalty * count
+    return biases
 
 
 def _split(data: bytes, count: int, ids_by_bytes: Mapping[bytes, int]) -> list[int] | None:

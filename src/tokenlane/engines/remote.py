@@ -1,7 +1,6 @@
 """What the engines behind a URL share: checking the model, and banning single tokens."""
 
 import asyncio
-import logging
 import sys
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -23,7 +22,6 @@ START_SECONDS = 120
 _PROBED_IDS = 256
 # The answers of an engine that is loading or busy, or of a proxy before it.
 _NOT_NOW = (429, 502, 503, 504)
-_log = logging.getLogger("tokenlane")
 
 
 class RemoteEngine(BaseEngine):
@@ -31,11 +29,12 @@ class RemoteEngine(BaseEngine):
     # The most entries of logit_bias that it takes.
     max_biases: ClassVar[int] = sys.maxsize
 
-    def __init__(self, url: str, api_key: str | None = None) -> None:
+    def __init__(self, url: str, api_key: str | None, trusts_vocabulary: bool) -> None:
+        """`trusts_vocabulary` lets an engine that cannot decode go unchecked."""
         self._http = Http(self.name, url, api_key)
         self._core: Core | None = None
         self._probed_ids: list[int] = []
-        self._has_warned = False
+        self._trusts_vocabulary = trusts_vocabulary
         self.context: int | None = None
 
     async def start(self, tokenizer: Tokenizer | None) -> int | None:
@@ -50,12 +49,17 @@ class RemoteEngine(BaseEngine):
             raise EngineError(
                 f"{self._http.name} was not ready in {START_SECONDS} seconds. Start it first."
             ) from None
+        self._http.was_lost = False
         return self.context
+
+    def needs_probe(self) -> bool:
+        return self._http.may_be_another
 
     async def probe(self) -> int | None:
         """Raise unless the engine answers and has our vocabulary. Give its context length."""
         await self._look_at_model()
         await self._check_vocabulary()
+        self._http.was_lost = False
         return self.context
 
     def check_request(self, prompt: Prompt, sampling: Sampling) -> None:
@@ -98,8 +102,8 @@ class RemoteEngine(BaseEngine):
         """One request to the engine. A `Refused` leaves it as `error.for_client()`."""
 
     @abstractmethod
-    def _adapter_fields(self, adapter: str) -> dict[str, Any]:
-        """What a body needs in order to use a LoRA adapter."""
+    def _adapter_fields(self, adapter: str | None) -> dict[str, Any]:
+        """What a body needs in order to use a LoRA adapter, or to use none."""
 
     def _needs_watching(self, words: BadWords) -> bool:
         """Whether the engine could say one of the words, for all that a request can tell it."""
@@ -110,13 +114,15 @@ class RemoteEngine(BaseEngine):
         return self.max_biases - len(sampling.stop_ids)
 
     async def _encoder(self, adapter: str | None, headers: Mapping[str, str]) -> RemoteEncoder:
-        if self._http.was_lost:
+        if self.needs_probe():
             await self._probe_for_client()
-        return RemoteEncoder(self._http, self._adapter_fields(adapter) if adapter else {}, headers)
+        return RemoteEncoder(self._http, self._adapter_fields(adapter), headers)
 
     async def _probe_for_client(self) -> None:
+        """`needs_probe` stays as it is, so that the server still learns of a new context."""
         try:
-            await self.probe()
+            await self._look_at_model()
+            await self._check_vocabulary()
         except Refused as error:
             raise error.for_client() from None
 
@@ -144,20 +150,21 @@ class RemoteEngine(BaseEngine):
                 f"{self._http.name} has another vocabulary than {self._core.info.name}. Serve the "
                 "same model in both."
             )
-        self._http.was_lost = False
 
     async def _shares_vocabulary(self, core: Core) -> bool:
-        """An engine that cannot decode at all is believed."""
         ids = self._probed_ids
         try:
             await self._detokenize(ids[:1])
         except Refused as error:
             if error.status in _NOT_NOW:
                 raise
-            if not self._has_warned:
-                self._has_warned = True
-                _log.warning("The engine's vocabulary cannot be checked: %s", error)
-            return True
+            if self._trusts_vocabulary:
+                return True
+            self._http.was_lost = True
+            raise EngineError(
+                f"The engine's vocabulary cannot be checked. Asked to decode, {error} Let it serve "
+                "/detokenize, or pass --trust-engine-vocabulary if it has this very model."
+            ) from None
         try:
             theirs = await self._detokenize(ids)
         except Refused as error:

@@ -75,8 +75,8 @@ class SglangEngine(RemoteEngine):
     scores_prompts = True
     call_grammar = "structural_tag"
 
-    def __init__(self, url: str, api_key: str | None = None) -> None:
-        super().__init__(url, api_key)
+    def __init__(self, url: str, api_key: str | None, trusts_vocabulary: bool) -> None:
+        super().__init__(url, api_key, trusts_vocabulary)
         self._aborts: set[asyncio.Task[None]] = set()
 
     async def close(self) -> None:
@@ -99,8 +99,8 @@ class SglangEngine(RemoteEngine):
         body = {"tokens": ids, "skip_special_tokens": False}
         return (await self._http.call("/detokenize", body, _Text)).text
 
-    def _adapter_fields(self, adapter: str) -> dict[str, Any]:
-        return {"lora_path": adapter}
+    def _adapter_fields(self, adapter: str | None) -> dict[str, Any]:
+        return {"lora_path": adapter} if adapter else {}
 
     def check_request(self, prompt: Prompt, sampling: Sampling) -> None:
         super().check_request(prompt, sampling)
@@ -156,8 +156,7 @@ class SglangEngine(RemoteEngine):
             body["return_logprob"] = True
             body["top_logprobs_num"] = max(sampling.logprobs or 0, sampling.prompt_logprobs or 0)
             body["logprob_start_len"] = -1 if sampling.prompt_logprobs is None else 0
-        if sampling.adapter:
-            body |= self._adapter_fields(sampling.adapter)
+        body |= self._adapter_fields(sampling.adapter)
         if sampling.cache_salt:
             body["cache_salt"] = sampling.cache_salt
         return body

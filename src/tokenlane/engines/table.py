@@ -19,7 +19,12 @@ NAMES = ", ".join(["local", *REMOTE_ENGINES])
 
 
 def make_engine(
-    kind: str, url: str | None, api_key: str | None, source: str, revision: str | None
+    kind: str,
+    url: str | None,
+    api_key: str | None,
+    source: str,
+    revision: str | None,
+    trusts_vocabulary: bool = False,
 ) -> BaseEngine:
     """`source` and `revision` say where the model's files are."""
     if kind == "local":
@@ -29,7 +34,7 @@ def make_engine(
     if kind in REMOTE_ENGINES:
         if not url:
             raise InvalidInput(f"--engine {kind} needs --engine-url, the address of that server.")
-        engine: BaseEngine = resolve_name(REMOTE_ENGINES[kind])(url, api_key)
+        engine: BaseEngine = resolve_name(REMOTE_ENGINES[kind])(url, api_key, trusts_vocabulary)
         return engine
     if ":" not in kind:
         raise InvalidInput(f"There is no engine {kind!r}. Use {NAMES}, or module:Class for yours.")

@@ -6,13 +6,14 @@ Either raises `OSError` for any failure.
 """
 
 import asyncio
-import urllib.request
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from time import monotonic
 from typing import Protocol
 
 import httptools
 import httpx2
+
+from tokenlane.errors import InvalidInput
 
 CONNECT_SECONDS = 10.0
 # vLLM, SGLang and llama.cpp close a connection that has been idle for five seconds.
@@ -37,20 +38,38 @@ class Transport(Protocol):
     async def send(self, path: str, headers: Mapping[str, str], body: bytes | None) -> Response:
         """A POST, or with no body a GET."""
 
+    def has_idle_connection(self) -> bool: ...
+
     async def aclose(self) -> None: ...
 
 
-def transport_to(url: httpx2.URL) -> Transport:
-    proxies = urllib.request.getproxies()
-    proxy = proxies.get(url.scheme) or proxies.get("all")
-    if proxy and not urllib.request.proxy_bypass(url.netloc.decode()):
-        return Proxied(url, proxy if "://" in proxy else f"http://{proxy}")
-    return Direct(url)
+def transport_to(url: httpx2.URL, on_lost: Callable[[], None]) -> Transport:
+    """`on_lost` is called when the engine drops a connection that it would have kept."""
+    proxy = _proxy_for(url)
+    if proxy is None:
+        return Direct(url, on_lost)
+    try:
+        return Proxied(url, proxy)
+    except (ImportError, ValueError, httpx2.InvalidURL) as error:
+        fix = "Install httpx2[socks]" if isinstance(error, ImportError) else "Mend that variable"
+        raise InvalidInput(
+            f"The proxy in {url.scheme}_proxy or all_proxy cannot be used. {fix}, or put the "
+            "engine's host in no_proxy."
+        ) from None
+
+
+def _proxy_for(url: httpx2.URL) -> str | None:
+    """The choice that an httpx2 client would make, for which it has no public name."""
+    from httpx2._utils import URLPattern, get_environment_proxies
+
+    proxies = {URLPattern(pattern): proxy for pattern, proxy in get_environment_proxies().items()}
+    return next((proxies[pattern] for pattern in sorted(proxies) if pattern.matches(url)), None)
 
 
 class Direct:
-    def __init__(self, url: httpx2.URL) -> None:
+    def __init__(self, url: httpx2.URL, on_lost: Callable[[], None]) -> None:
         self._url = url
+        self._on_lost = on_lost
         self._prefix = url.raw_path.rstrip(b"/")
         self._tls = httpx2.create_ssl_context() if url.scheme == "https" else None
         # The newest is last.
@@ -73,7 +92,11 @@ class Direct:
                 # The engine may have closed it just as the request left.
                 if connection.has_answered:
                     raise
+                self._on_lost()
         return await (await self._connect()).exchange(request)
+
+    def has_idle_connection(self) -> bool:
+        return bool(self._idle) and self._idle[-1].is_fresh()
 
     async def aclose(self) -> None:
         while self._idle:
@@ -92,7 +115,10 @@ class Direct:
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
                 _, connection = await asyncio.get_running_loop().create_connection(
-                    lambda: _Connection(self._idle), self._url.host, port, ssl=self._tls
+                    lambda: _Connection(self._idle, self._on_lost),
+                    self._url.host,
+                    port,
+                    ssl=self._tls,
                 )
         except TimeoutError:
             raise ConnectionError("it timed out") from None
@@ -104,7 +130,8 @@ class _Connection(asyncio.Protocol):
 
     _transport: asyncio.Transport
 
-    def __init__(self, idle: list["_Connection"]) -> None:
+    def __init__(self, idle: list["_Connection"], on_lost: Callable[[], None]) -> None:
+        self._on_lost = on_lost
         self._idle = idle
         self._loop = asyncio.get_running_loop()
         self._idle_since = 0.0
@@ -180,10 +207,12 @@ class _Connection(asyncio.Protocol):
     def connection_lost(self, error: Exception | None) -> None:
         if self.status and not (self._is_framed or error or self._failure):
             self._is_done = True
-        self._failure = self._failure or ConnectionError("it closed before the answer's end")
-        self._is_paused = False
         if self in self._idle:
             self._idle.remove(self)
+            if self.is_fresh() or not self._idle:
+                self._on_lost()
+        self._failure = self._failure or ConnectionError("it closed before the answer's end")
+        self._is_paused = False
         self._wake()
 
     def on_header(self, name: bytes, value: bytes) -> None:
@@ -219,7 +248,7 @@ class _Connection(asyncio.Protocol):
 
 
 class Proxied:
-    def __init__(self, url: httpx2.URL, proxy: str | None) -> None:
+    def __init__(self, url: httpx2.URL, proxy: str) -> None:
         self._client = httpx2.AsyncClient(
             base_url=url,
             proxy=proxy,
@@ -235,6 +264,10 @@ class Proxied:
             return _ProxiedResponse(await self._client.send(request, stream=True))
         except httpx2.HTTPError as error:
             raise ConnectionError(f"through the proxy: {error!r}") from error
+
+    def has_idle_connection(self) -> bool:
+        """A connection to a proxy says nothing of the engine behind it."""
+        return False
 
     async def aclose(self) -> None:
         await self._client.aclose()

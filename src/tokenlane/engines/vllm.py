@@ -163,8 +163,8 @@ class VllmEngine(RemoteEngine):
     async def _detokenize(self, ids: list[int]) -> str:
         return (await self._http.call("/detokenize", {"tokens": ids}, _Text)).prompt
 
-    def _adapter_fields(self, adapter: str) -> dict[str, Any]:
-        return {"model": adapter}
+    def _adapter_fields(self, adapter: str | None) -> dict[str, Any]:
+        return {"model": adapter} if adapter else {}
 
     def _needs_watching(self, words: BadWords) -> bool:
         _, covered = self._own_words(words)
@@ -248,8 +248,7 @@ class VllmEngine(RemoteEngine):
             "cache_salt": sampling.cache_salt,
             "priority": sampling.priority,
         }
-        if sampling.adapter:
-            body |= self._adapter_fields(sampling.adapter)
+        body |= self._adapter_fields(sampling.adapter)
         if not prompt.media:
             body |= {"prompt": msgspec.Raw(ids_json(prompt)), "return_tokens_as_token_ids": True}
             return "/v1/completions", body | params

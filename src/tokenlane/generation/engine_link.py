@@ -77,6 +77,7 @@ class EngineLink:
         # Why the engine has not started. It is None once it has.
         self._obstacle: str | None = "It is starting."
         self._starting: asyncio.Task[None] | None = None
+        self._probing: asyncio.Task[str | None] | None = None
 
     async def start(self) -> None:
         self._on_context(await self.engine.start(self._tokenizer))
@@ -86,9 +87,9 @@ class EngineLink:
         self._starting = asyncio.create_task(self._keep_trying())
 
     async def close(self) -> None:
-        if self._starting:
-            self._starting.cancel()
-            await asyncio.wait([self._starting])
+        for task in filter(None, [self._starting, self._probing]):
+            task.cancel()
+            await asyncio.wait([task])
         await self.engine.close()
 
     def started(self) -> BaseEngine:
@@ -98,15 +99,23 @@ class EngineLink:
 
     async def probe(self) -> None:
         """Raise unless the engine can generate now. That also brings what we know up to date."""
-        engine = self.started()
+        self.started()
+        # Requests that come together share one probe.
+        if self._probing is None or self._probing.done():
+            self._probing = asyncio.create_task(self._find_obstacle())
+        if obstacle := await asyncio.shield(self._probing):
+            raise Unavailable(obstacle)
+
+    async def _find_obstacle(self) -> str | None:
         try:
             async with asyncio.timeout(PROBE_SECONDS):
-                if context := await engine.probe():
+                if context := await self.engine.probe():
                     self._on_context(context)
         except TimeoutError:
-            raise Unavailable(f"The engine did not answer in {PROBE_SECONDS:g} seconds.") from None
+            return f"The engine did not answer in {PROBE_SECONDS:g} seconds."
         except EngineError as error:
-            raise Unavailable(f"The engine is not ready. {error}") from None
+            return f"The engine is not ready. {error}"
+        return None
 
     async def _keep_trying(self) -> None:
         while True:

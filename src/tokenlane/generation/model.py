@@ -65,7 +65,14 @@ class ServedModel:
         self._own_context = self.facts.context
         self.link: EngineLink | None = None
         if chosen := settings.engine:
-            engine = make_engine(chosen.kind, chosen.url, chosen.api_key, source, settings.revision)
+            engine = make_engine(
+                chosen.kind,
+                chosen.url,
+                chosen.api_key,
+                source,
+                settings.revision,
+                settings.trust_engine_vocabulary,
+            )
             self.link = EngineLink(engine, self.tokenizer, self._limit_context)
         self.counts = Counts()
         self.deadlines = Deadlines(settings.request_seconds)

@@ -154,6 +154,9 @@ class Settings:
     waits_for_engine: bool = _engine(
         False, "--wait-for-engine", help="Serve while the engine is not there. See /ready."
     )
+    trust_engine_vocabulary: bool = _engine(
+        False, help="Take it that an engine which cannot decode has this model's vocabulary."
+    )
     request_seconds: float = _engine(
         600.0,
         "--request-timeout",
