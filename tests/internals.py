@@ -10,10 +10,11 @@ from tokenlane.chat.messages import conversation
 from tokenlane.chat.renderer import chat_format_of, control_ids, store_of
 from tokenlane.chat.templates import budget
 from tokenlane.engines.table import make_engine
+from tokenlane.grammar.calls.call_grammar import schema_as_gbnf
 from tokenlane.stored import states
 from tokenlane.tokenizer.tokenizer import core_of
 
-__all__ = ["control_ids", "conversation", "core_of", "store_of"]
+__all__ = ["control_ids", "conversation", "core_of", "schema_as_gbnf", "store_of"]
 
 
 def added_tokens(tokenizer):

@@ -100,7 +100,6 @@ def test_template_kwargs_are_the_callers_text_too():
     assert (prompt.text, prompt.ids.count(2)) == (END * 2, 1)
 
 
-@pytest.mark.xfail(strict=True, reason="the guard tags the variable's name, and so hides it")
 def test_a_variable_named_like_a_control_token_reaches_the_template():
     assert load("smollm2").token_id("<filename>") is not None
     options = {"chat_template": "<{{ filename }}>", "template_kwargs": {"filename": "a"}}

@@ -1,6 +1,7 @@
 """A real llama-server, with real weights."""
 
 import json
+from collections import Counter
 
 import httpx
 import jsonschema
@@ -8,10 +9,12 @@ import openai
 import pytest
 
 from tests.engines.llama import llama_server, write_gguf, write_lora_gguf
-from tests.engines.proofs import GREEDY, Proofs
+from tests.engines.proofs import GREEDY, SIGNS_OF_CALLS, Proofs
 from tests.engines.serving import QUESTION, Front, eventually, free_port
+from tests.generation.puppet import inside_a_tool
+from tests.reply.replies import template_holding
 from tests.serving import NO_REUSE, serve
-from tests.support import HUB
+from tests.support import HUB, data
 
 pytestmark = pytest.mark.full
 
@@ -166,6 +169,36 @@ def test_slots_that_run_out_of_their_shared_context_say_so(gguf):
         response = server.post("/v1/completions", json=body)
     assert response.status_code == 503
     assert "slots share" in response.text
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_each_public_schema_is_enforced_or_refused_by_name(gguf):
+    schemas = []
+    for path in sorted(data("schemas", "json-schema-test-suite").glob("*.json")):
+        schemas += [group["schema"] for group in json.loads(path.read_text())]
+    for path in sorted(data("schemas", "kimi-vendor-verifier").glob("*.jsonl")):
+        schemas += map(json.loads, path.read_text().splitlines())
+    options = {"tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 48}
+    options |= {"chat_template": template_holding(SIGNS_OF_CALLS["hermes"]), "temperature": 0}
+    options |= {"messages": QUESTION, "truncate_prompt_tokens": 32}
+    seen = Counter()
+    port = free_port()
+    with llama_server(gguf, port), in_front(HUB["smollm2"], port) as server:
+        for schema in schemas:
+            tool = inside_a_tool(schema)
+            response = server.post("/v1/chat/completions", json=options | {"tools": [tool]})
+            if response.is_error:
+                assert "the tool 'f'" in response.text.lower(), schema
+                seen[response.status_code] += 1
+                continue
+            [choice] = response.json()["choices"]
+            seen[choice["finish_reason"]] += 1
+            if choice["finish_reason"] == "tool_calls":
+                arguments = json.loads(choice["message"]["tool_calls"][0]["function"]["arguments"])
+                jsonschema.validate(arguments, tool["function"]["parameters"])
+    print(seen)
+    assert seen["tool_calls"] > 10 * seen[502]
 
 
 def test_a_router_is_refused_at_start(gguf):

@@ -7,24 +7,9 @@ from contextlib import ExitStack
 
 import pytest
 
+from tests.generation.puppet import PUPPET, as_json, as_xml, inside_a_tool, many_tools
 from tests.serving import serve
 from tests.support import data, folder
-
-PUPPET = "tests.generation.puppet"
-
-
-def as_json(name, arguments):
-    call = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
-    return f"<tool_call>\n{call}\n</tool_call>"
-
-
-def as_xml(name, arguments):
-    texts = {
-        key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        for key, value in arguments.items()
-    }
-    pairs = "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in texts.items())
-    return f"<tool_call>\n<function={name}>\n{pairs}</function>\n</tool_call>"
 
 
 @pytest.fixture(scope="module")
@@ -37,13 +22,6 @@ def servers():
             )
             for form, engine in kinds
         ]
-
-
-def tool(parameters, name="f"):
-    return {
-        "type": "function",
-        "function": {"name": name, "parameters": parameters, "strict": True},
-    }
 
 
 def outcome(server, text, tools, **fields):
@@ -64,14 +42,7 @@ def outcome(server, text, tools, **fields):
     return "refused"
 
 
-def inside_a_tool(schema):
-    """The schema as that of the one argument, with its references to match."""
-    moved = json.loads(json.dumps(schema).replace('"$ref": "#', '"$ref": "#/properties/v'))
-    if isinstance(moved, dict):
-        moved.pop("$schema", None)
-    return tool({"type": "object", "properties": {"v": moved}, "required": ["v"]})
-
-
+@pytest.mark.extended
 def test_the_standards_own_suite(servers):
     in_json, in_xml, unheld = servers
     seen = Counter()
@@ -105,6 +76,7 @@ def test_the_standards_own_suite(servers):
     assert seen["refused"] < 210
 
 
+@pytest.mark.extended
 def test_schemas_that_a_vendors_api_takes(servers):
     seen = Counter()
     for path in sorted(data("schemas", "kimi-vendor-verifier").glob("*.jsonl")):
@@ -151,25 +123,11 @@ def test_a_string_beside_other_types_leaves_them_allowed(servers, string):
     assert outcome(servers[1], as_xml("f", {"v": -1}), tools) == "forbidden"
 
 
-def many_tools(count):
-    kinds = [
-        {"type": "string", "description": "A few words about it. " * 10},
-        {"type": "integer", "minimum": 0},
-        {"enum": ["low", "high"]},
-        {"type": "array", "items": {"type": "string"}},
-        {"type": "boolean"},
-        {"type": "string", "maxLength": 100},
-    ]
-    return [
-        tool({"properties": {f"p{at}_{n}": kinds[n % 6] for n in range(14)}}, f"tool_{at}")
-        for at in range(count)
-    ]
-
-
+@pytest.mark.extended
 @pytest.mark.parametrize("tool_choice", ["auto", "required"])
 def test_five_hundred_strict_tools(servers, tool_choice):
     # The prompt leaves the tools out, since they would not fit this model's context.
-    options = {"tool_choice": tool_choice, "chat_template": None, "truncate_prompt_tokens": 64}
+    options = {"tool_choice": tool_choice, "truncate_prompt_tokens": 64}
     for server, write in zip(servers[:2], (as_json, as_xml), strict=True):
         for value, expected in ((3, {"p499_1": 3}), (-3, "forbidden")):
             text = write("tool_499", {"p499_1": value})

@@ -82,7 +82,8 @@ class ChatFormat:
         if not conversation.trusted:
             messages = guard.messages(messages)
             tools = tools and guard.value(tools)
-            variables = variables and guard.value(variables)
+            # A template cannot print a variable's name, and a tag in it would hide the variable.
+            variables = {name: guard.value(value) for name, value in variables.items()}
         if conversation.continue_final_message:
             sentinel = f"{secrets.randbits(90)} "
             messages = [*messages[:-1], _with_sentinel(messages[-1], sentinel)]
