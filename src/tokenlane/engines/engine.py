@@ -120,6 +120,10 @@ class BaseEngine(Engine):
     # Whether requests with different values of `cache_salt` share nothing in its cache.
     takes_cache_salt = True
 
+    def needs_probe(self) -> bool:
+        """Whether it may have been replaced, so that `probe` must come before the next plan."""
+        return False
+
     def check_request(self, prompt: Prompt, sampling: Sampling) -> None:
         """Refuse what it cannot honour, before a reply that may take several calls begins."""
 
