@@ -12,6 +12,7 @@ from huggingface_hub.errors import HfHubHTTPError
 
 from tests import makers
 from tests.model.mock_hub import serving
+from tests.model.sentence_files import modules
 from tests.model.writers import safetensors, tiny_gguf, tiny_tokenizer, write_folder
 from tests.support import HUB
 from tokenlane import LoadError, Renderer, Tokenizer, inspect_model
@@ -262,6 +263,15 @@ def test_mirror_that_lists_no_files_loads(hub, gguf):
     tokenizer = Tokenizer.load(NAME)
     assert (tokenizer.end_ids, Renderer(tokenizer).render(CHAT).text) == ({258}, "T")
     assert Tokenizer.load(f"{NAME}/tiny.gguf").encode("ab") == [256]
+
+
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_settings_of_an_embedder_are_fetched_and_its_weights_are_not(hub, is_mirror):
+    hub.is_mirror = is_mirror
+    settings = {"sentence_bert_config.json": {}, "1_Dense/config.json": {"bias": True}}
+    hub.files |= {**modules("Dense"), **settings, "1_Dense/model.safetensors": ""}
+    Tokenizer.load(NAME)
+    assert hub.fetched == ["config.json", "modules.json", *settings, "tokenizer.json"]
 
 
 def test_file_that_a_mirror_refuses_is_not_taken_for_absent(hub):

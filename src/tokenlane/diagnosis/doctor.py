@@ -10,6 +10,7 @@ from packaging.requirements import Requirement
 
 from tokenlane.diagnosis.inspection import USES, inspect_model
 from tokenlane.errors import TokenlaneError
+from tokenlane.model.encoder_config import ROUTES, read_encoder_config
 from tokenlane.model.load import locate
 from tokenlane.pool.jobs import encode
 from tokenlane.pool.keywords import PoolOptions
@@ -73,6 +74,7 @@ def examine(source: str, revision: str | None, pools: Sequence[PoolOptions]) -> 
         return
     yield Finding("ok", "model", f"{source} loads, with {tokenizer.vocab_size:,} ids.")
     yield from _uses(source, revision)
+    yield from _sentence_files(tokenizer)
     yield _backend(tokenizer)
     yield _against_transformers(tokenizer, source, revision)
     for options in pools:
@@ -131,6 +133,19 @@ def _uses(source: str, revision: str | None) -> Iterator[Finding]:
             yield Finding("warning", use, _CANNOT[use], reason)
         else:
             yield Finding("ok", use, f"{_CANNOT[use]} {reason}")
+
+
+def _sentence_files(tokenizer: Tokenizer) -> Iterator[Finding]:
+    """Only for an embedding model or a reranker."""
+    config = read_encoder_config(core_of(tokenizer).info, guesses_pooling=False)
+    topic = "embeddings"
+    if config.unknown:
+        yield Finding("warning", topic, "Its vectors or scores are refused.", config.refusal)
+    elif config.task:
+        text = f"It is a model for {ROUTES[config.task]}."
+        if config.extras:
+            text += f" It has {config.extras[0]}, which not every engine computes."
+        yield Finding("ok", topic, text)
 
 
 def _backend(tokenizer: Tokenizer) -> Finding:

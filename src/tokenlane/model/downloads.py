@@ -78,6 +78,7 @@ class Repository:
         """The `usual` files are looked for one by one, on a mirror that lists no files."""
         self._name = name
         self._revision = revision
+        self._is_listed = False
         if constants.HF_HUB_OFFLINE:
             raise DownloadError(
                 f"{name!r} is no file or folder, its files are not all in the cache, and "
@@ -87,6 +88,12 @@ class Repository:
         self.commit, self.names = self._within(seconds, lambda: self._list(usual))
         if not (self.commit.isascii() and self.commit.isalnum()):
             raise self._explain(ValueError("its reply names no commit"))
+
+    def existing(self, files: list[str]) -> list[str]:
+        """Those that the commit has, of files that were not among the usual ones."""
+        if self._is_listed:
+            return [file for file in files if file in self.names]
+        return list(self._within(DOWNLOAD_DEADLINE, lambda: self._look_for(files)))
 
     def download(self, file: str) -> None:
         def download() -> None:
@@ -114,6 +121,7 @@ class Repository:
                 return max(commits.values()), set(commits)
             raise
         self._revision = listing.sha
+        self._is_listed = True
         return listing.sha, {file.rfilename for file in listing.siblings}
 
     def _look_for(self, files: Iterable[str]) -> dict[str, str]:

@@ -13,7 +13,7 @@ from tokenlane.model import layout
 from tokenlane.model.downloads import DownloadError, Repository, store
 from tokenlane.model.files import Config, Folder
 from tokenlane.model.gguf.header import header_bytes
-from tokenlane.model.info import read_templates
+from tokenlane.model.info import read_sentence_files, read_templates
 from tokenlane.model.loaders import LOADERS, refuse_unread_vocabulary, vocabulary_files
 from tokenlane.model.mistral_files import TEKKEN
 from tokenlane.model.modalities import safetensors_header
@@ -53,6 +53,8 @@ def fetch(repository: str, revision: str | None, *, inspecting: bool = False) ->
             if wanted == "tokenizer.json" and TEKKEN in remote.names:
                 _download_tekken_if_needed(remote, new.folder)
             _download(remote, wanted, new.folder)
+            if wanted == layout.SENTENCE_MODULES:
+                _download_sentence_files(remote, new.folder)
     except DownloadError as failure:
         if cached is None:
             raise
@@ -154,10 +156,11 @@ def _wanted(repository: str, names: set[str], file: str | None, inspecting: bool
         projector = layout.projector_of(vocabulary[0], names) if inspecting else None
         return [projector, *vocabulary] if projector else vocabulary
     wanted = [*layout.CONFIGS, *filter(layout.NAMED_TEMPLATE.fullmatch, names)]
+    wanted.append(layout.SENTENCE_MODULES)
     if "tokenizer.json" not in names:
         wanted.append(_ADDED_TOKENS)
     if inspecting:
-        wanted += [_VIDEO_CONFIG, layout.SENTENCE_MODULES]
+        wanted.append(_VIDEO_CONFIG)
         wanted += [name for name in (*layout.WEIGHT_INDEXES, layout.WEIGHTS) if name in names][:1]
     return [name for name in wanted if name in names] + vocabulary
 
@@ -166,6 +169,12 @@ def _download_tekken_if_needed(remote: Repository, folder: Folder) -> None:
     """Beside a tokenizer.json, it is read only to choose a template for a model that has none."""
     if not read_templates(folder, folder.json("tokenizer_config.json")):
         _download(remote, TEKKEN, folder)
+
+
+def _download_sentence_files(remote: Repository, folder: Folder) -> None:
+    modules = read_sentence_files(folder).get(layout.SENTENCE_MODULES, "")
+    for name in remote.existing(layout.sentence_files(modules)):
+        _download(remote, name, folder)
 
 
 def _download(remote: Repository, name: str, folder: Folder) -> None:

@@ -1,10 +1,11 @@
 """What a model's configs say, apart from its tokenizer pipeline."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from tokenlane.errors import LoadError
-from tokenlane.model import built_in
+from tokenlane.model import built_in, layout
 from tokenlane.model.added_tokens import named_tokens
 from tokenlane.model.files import Config, Folder, read_text
 from tokenlane.model.pipeline import AddedToken
@@ -41,6 +42,8 @@ class ModelInfo:
     generation_config: Config = field(default_factory=dict)
     # The settings of the processor and of its image processor, in one flat mapping.
     processor_config: Config = field(default_factory=dict)
+    # The text of each file of sentence-transformers, by name. A fault in one stops no tokenizer.
+    sentence_files: dict[str, str] = field(default_factory=dict)
 
 
 def read_info(
@@ -74,7 +77,21 @@ def read_info(
         config=config,
         generation_config=generation_config,
         processor_config=read_processor_config(folder),
+        sentence_files=read_sentence_files(folder),
     )
+
+
+def read_sentence_files(folder: Folder) -> dict[str, str]:
+    def text_of(name: str) -> str:
+        with suppress(LoadError):
+            return read_text(folder.path / name)
+        return ""
+
+    if not folder.has(layout.SENTENCE_MODULES):
+        return {}
+    modules = text_of(layout.SENTENCE_MODULES)
+    others = {name: text_of(name) for name in layout.sentence_files(modules) if folder.has(name)}
+    return {layout.SENTENCE_MODULES: modules, **others}
 
 
 def _further_end_tokens(tokenizer_config: Config) -> list[object]:

@@ -4,6 +4,8 @@ import re
 from collections.abc import Collection
 from pathlib import PurePosixPath
 
+import msgspec
+
 from tokenlane.errors import LoadError
 
 CONFIGS = (
@@ -19,8 +21,14 @@ CONFIGS = (
 )
 NAMED_TEMPLATE = re.compile(r"additional_chat_templates/[\w.-]+\.jinja")
 WEIGHT_INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
-# An embedding model lists its layers here, for sentence-transformers.
+# sentence-transformers lists a model's modules in the first, and its prompts in the second.
 SENTENCE_MODULES = "modules.json"
+SENTENCE_SETTINGS = "config_sentence_transformers.json"
+# Of these, the first that a model has holds the settings of its transformer.
+TRANSFORMER_SETTINGS = tuple(
+    f"sentence_{family}_config.json"
+    for family in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+)
 WEIGHTS = "model.safetensors"
 # In the hub cache, the metadata of a large file that was not downloaded has its name plus this.
 HEADER = ".header"
@@ -32,6 +40,34 @@ _DRAFT = re.compile(r"^(mtp|draft)[-_]|(^|[-_.])(eagle3|dflash)[-_.]", re.I)
 _FROM_QUANTIZATION_ON = re.compile(
     r"(^|[-._])((UD|i1)-)?([IT]?Q\d|B?FP?(8|16|32)|MXFP4|NVFP4|00001-of-|gguf).*", re.I
 )
+_MODULE_CONFIG = re.compile(r"\w[\w.-]*/config\.json")
+
+
+class Module(msgspec.Struct):
+    """An entry of modules.json."""
+
+    type: str
+    path: str = ""
+
+    @property
+    def kind(self) -> str:
+        """The library's own classes have moved between its releases, so they go by name alone."""
+        is_own = self.type.startswith("sentence_transformers.")
+        return self.type.rpartition(".")[2] if is_own else self.type
+
+    @property
+    def config_file(self) -> str:
+        return f"{self.path}/config.json"
+
+
+def sentence_files(modules_json: str) -> list[str]:
+    """The files with the settings of a model that has this modules.json. It may lack any."""
+    try:
+        modules = msgspec.json.decode(modules_json, type=list[Module])
+    except (ValueError, RecursionError):
+        modules = []
+    configs = filter(_MODULE_CONFIG.fullmatch, (module.config_file for module in modules))
+    return [SENTENCE_SETTINGS, *TRANSFORMER_SETTINGS, *configs]
 
 
 def only_gguf_model(names: Collection[str]) -> str | None:
