@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from tokenlane.chat.cache import SaltedCache, new_kind
+from tokenlane.chat.cache import NO_CACHE, SaltedCache, new_kind
 from tokenlane.chat.encoding.guard import Guard, MarkerFinder, find_control_tokens
 from tokenlane.chat.encoding.segments import Caller, Segmenter, SegmentStore
 from tokenlane.chat.media.slots import without_urls
@@ -18,7 +18,7 @@ from tokenlane.chat.templates.budget import Overrun
 from tokenlane.chat.templates.probe import REASONING_FIELDS, SIMPLE_TOOL, Message, Traits, probe
 from tokenlane.chat.templates.template import Template
 from tokenlane.errors import Avoidable, InvalidInput, TooMuchHistory
-from tokenlane.prompt import Run
+from tokenlane.prompt import Run, join_ids
 from tokenlane.reply.formats.detect import detect_format
 from tokenlane.reply.formats.format import ReplyFormat
 from tokenlane.tokenizer.core import Core
@@ -109,6 +109,24 @@ class ChatFormat:
         if conversation.continue_final_message:
             return [_cut_at("".join(pieces), sentinel)]
         return pieces
+
+    def encode_unrepaired(
+        self, messages: list[Message], variables: dict[str, Any], trusted: bool
+    ) -> list[int]:
+        """The ids of messages that are no conversation, such as a query and a document."""
+        guard = self.guard()
+        if not trusted:
+            messages = guard.messages(messages)
+            variables = guard.value(variables)
+        given = {"tools": None, "add_generation_prompt": False, **variables, "messages": messages}
+        try:
+            text = self._template.render(self._constants | given)
+        except InvalidInput as error:
+            raise InvalidInput(guard.untag(str(error))[0]) from None
+        return join_ids(self.encode_tagged(text, guard, Caller(NO_CACHE, not trusted)))
+
+    def reads(self, variable: str) -> bool:
+        return variable in self._template.names
 
     def _run(self, variables: dict[str, Any], cache: SaltedCache) -> list[str]:
         try:

@@ -9,6 +9,7 @@ from tokenlane import stored
 from tokenlane.errors import InvalidInput
 from tokenlane.grammar.bad_words import BadWords
 from tokenlane.grammar.matcher import Matcher
+from tokenlane.model.encoder_config import EncoderConfig
 from tokenlane.prompt import Prompt
 from tokenlane.tokenizer.tokenizer import Tokenizer
 
@@ -77,6 +78,19 @@ class TextPair(NamedTuple):
     type_ids: list[int]
 
 
+class EncoderCall(NamedTuple):
+    """All that decides a call's vectors or scores, besides its inputs."""
+
+    config: EncoderConfig
+    adapter: str | None
+    headers: Mapping[str, str]
+    cache_salt: str | None
+    # How many ids at the start of each input are left out of its vector.
+    unpooled_ids: int = 0
+    # Whether a score is wanted as it is before the model's activation.
+    is_raw: bool = False
+
+
 Vector = list[float]
 Steps = AsyncGenerator[Step, None]
 Notation = Literal["lark", "gbnf", "structural_tag", "json_schema"]
@@ -132,6 +146,19 @@ class BaseEngine(Engine):
         self, pairs: Sequence[TextPair], adapter: str | None, headers: Mapping[str, str]
     ) -> list[float]:
         raise _lacks("reranking", "score")
+
+    async def run_embedder(self, prompts: Sequence[list[int]], call: EncoderCall) -> list[Vector]:
+        """Our own engines override this and the next, since they need all of the call."""
+        if call.unpooled_ids:
+            raise refuse(type(self).__name__, "prompt_name", "a prompt with include_prompt: false")
+        if call.cache_salt:
+            raise refuse(type(self).__name__, "cache_salt")
+        return await self.embed(prompts, call.adapter, call.headers)
+
+    async def run_reranker(self, pairs: Sequence[TextPair], call: EncoderCall) -> list[float]:
+        if call.is_raw or call.cache_salt:
+            raise refuse(type(self).__name__, "use_activation" if call.is_raw else "cache_salt")
+        return await self.score(pairs, call.adapter, call.headers)
 
 
 def first_ids(step: Step, count: int) -> Step:

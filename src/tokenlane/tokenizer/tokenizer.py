@@ -4,11 +4,14 @@ import os
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Literal, Self
 
+from msgspec.structs import replace
+
 from tokenlane import stored
 from tokenlane.errors import InvalidInput
 from tokenlane.model.added_tokens import add_tokens
 from tokenlane.model.adopt import adopt_model
 from tokenlane.model.load import Model, load_model
+from tokenlane.model.pipeline import steps
 from tokenlane.once import Once
 from tokenlane.stored import old_pickles
 from tokenlane.tokenizer.backends import Match, Span, check_choice
@@ -260,6 +263,17 @@ def core_of(tokenizer: Tokenizer) -> Core:
             param="tokenizer",
         )
     return tokenizer._core()
+
+
+def lowercasing(tokenizer: Tokenizer) -> Tokenizer:
+    """For the rest of the package: one that lowercases a text first, unless it does that later."""
+    core = core_of(tokenizer)
+    normalizers = list(steps(core.pipeline.normalizer))
+    if any(step["type"] == "Lowercase" for step in normalizers):
+        return tokenizer
+    normalizer = {"type": "Sequence", "normalizers": [{"type": "Lowercase"}, *normalizers]}
+    pipeline = replace(core.pipeline, normalizer=normalizer)
+    return Tokenizer._loaded(Model(core.info, pipeline), "auto")
 
 
 def encode_pair(
