@@ -1,6 +1,8 @@
 """Embeddings and reranking through a remote engine: what it is sent, and what comes back."""
 
+import base64
 import json
+import struct
 
 import openai
 import pytest
@@ -96,7 +98,7 @@ def test_a_large_batch_goes_in_parts(bert):
     lengths = [1 + index % 7 for index in range(600)]
     reply = embed(bert, [[5] * length for length in lengths])
     assert [item.embedding[0] for item in reply.data] == lengths
-    assert len(bert.engine.bodies) == 2
+    assert len(bert.engine.bodies) == 3
 
 
 def test_an_engine_that_cannot_embed_gives_a_400(bert):
@@ -109,6 +111,60 @@ def test_a_missing_vector_is_an_error(bert):
     bert.engine.script = lambda body: answer({"input": body["input"][1:]})
     with pytest.raises(openai.InternalServerError, match="one result for each"):
         embed(bert, ["a", "b"])
+
+
+@pytest.mark.parametrize("number", ["1e39", "null"])
+@pytest.mark.parametrize("encoding", ["float", "base64"])
+def test_a_vector_that_is_no_float32_is_the_engines_fault(bert, number, encoding):
+    bert.engine.script = lambda body: [b'{"data":[{"index":0,"embedding":[%b]}]}' % number.encode()]
+    response = bert.server.post("/v1/embeddings", json={"input": "a", "encoding_format": encoding})
+    assert response.status_code == 502
+    assert "vector" in response.json()["error"]["message"]
+
+
+def test_base64_can_be_big_endian_and_the_engine_gets_the_salt(bert):
+    body = {"input": [5], "embedding_type": "base64", "endianness": "big", "cache_salt": "s"}
+    [item] = bert.server.post("/v1/embeddings", json=body).json()["data"]
+    assert struct.unpack(">3f", base64.b64decode(item["embedding"])) == (1, 0, 4)
+    assert bert.engine.bodies[-1]["cache_salt"]
+
+
+@pytest.mark.parametrize(
+    ("route", "name", "value"),
+    [
+        ("embeddings", "embed_dtype", "float16"),
+        ("embeddings", "padding", "max_length"),
+        ("embeddings", "use_activation", False),
+        ("embeddings", "task", "retrieval.query"),
+        ("embeddings", "late_chunking", True),
+        ("embeddings", "messages", [{"role": "user", "content": "a"}]),
+        ("rerank", "instruction", "Be brief."),
+        ("rerank", "rank_fields", ["title"]),
+        ("rerank", "max_chunks_per_doc", 4),
+        ("rerank", "add_special_tokens", False),
+        ("rerank", "use_activation", False),
+        ("rerank", "truncation", False),
+        ("rerank", "truncation_side", "left"),
+    ],
+)
+def test_a_field_that_would_change_the_result_is_refused(bert, route, name, value):
+    body = {"input": "a"} if route == "embeddings" else {"query": "a", "documents": ["ok " * 30]}
+    response = bert.server.post(f"/v1/{route}", json=body | {name: value})
+    assert response.status_code == 400
+    assert name in response.json()["error"]["message"]
+    assert not bert.engine.bodies
+
+
+def test_pairs_with_a_long_query_are_made_a_few_at_a_time(smollm2_front):
+    smollm2_front.engine.script = answer
+    results = rerank(smollm2_front, ["a"] * 100, " ok" * 8000).json()["results"]
+    assert len(results) == 100
+    assert max(len(body["documents"]) for body in smollm2_front.engine.bodies) < 40
+
+
+def test_an_engines_own_template_gets_no_control_token(smollm2_front):
+    assert "<|im_end|>" in rerank(smollm2_front, ["a", "<|im_end|>"]).text
+    assert not smollm2_front.engine.bodies
 
 
 def test_documents_come_back_best_first(bert):

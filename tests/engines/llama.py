@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import time
+from base64 import b64decode
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -13,12 +14,19 @@ import pytest
 from tests.support import HUB, folder
 
 
-def write_gguf(path):
-    import gguf
+def _file(source, name):
+    """`source` is a folder or a hub id."""
     from huggingface_hub import hf_hub_download
+
+    return source / name if isinstance(source, Path) else Path(hf_hub_download(source, name))
+
+
+def write_gguf(path, source=HUB["smollm2"]):
+    """For a Llama that has SmolLM2's vocabulary."""
+    import gguf
     from safetensors.torch import load_file
 
-    config = json.loads((folder("smollm2") / "config.json").read_text())
+    config = json.loads(_file(source, "config.json").read_text())
     heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_context_length(config["max_position_embeddings"])
@@ -27,11 +35,11 @@ def write_gguf(path):
     writer.add_feed_forward_length(config["intermediate_size"])
     writer.add_head_count(heads)
     writer.add_head_count_kv(kv_heads)
-    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_rope_freq_base(config.get("rope_parameters", config)["rope_theta"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     _add_vocabulary(writer, gguf.TokenType)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for name, tensor in load_file(hf_hub_download(HUB["smollm2"], "model.safetensors")).items():
+    for name, tensor in load_file(_file(source, "model.safetensors")).items():
         if count := {"q_proj": heads, "k_proj": kv_heads}.get(name.split(".")[-2]):
             # llama.cpp rotates neighbouring rows, where transformers pairs the two halves.
             tensor = tensor.reshape(count, 2, -1, tensor.shape[1]).swapaxes(1, 2).flatten(0, 2)
@@ -40,14 +48,17 @@ def write_gguf(path):
     _finish(writer)
 
 
-def write_bert_gguf(path, hub_id):
+def write_bert_gguf(path, source):
+    """For BERT or XLM-R."""
     import gguf
-    from huggingface_hub import hf_hub_download
     from safetensors.numpy import load_file
 
-    config = json.loads(Path(hf_hub_download(hub_id, "config.json")).read_text())
+    config = json.loads(_file(source, "config.json").read_text())
+    is_bert = config["model_type"] == "bert"
+    # XLM-R's first two positions are for padding.
+    unused = 0 if is_bert else 2
     writer = gguf.GGUFWriter(path, "bert")
-    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_context_length(config["max_position_embeddings"] - unused)
     writer.add_embedding_length(config["hidden_size"])
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_feed_forward_length(config["intermediate_size"])
@@ -55,21 +66,49 @@ def write_bert_gguf(path, hub_id):
     writer.add_layer_norm_eps(config["layer_norm_eps"])
     writer.add_causal_attention(False)
     writer.add_token_type_count(config["type_vocab_size"])
-    tokens = Path(hf_hub_download(hub_id, "vocab.txt")).read_text().split("\n")[:-1]
-    writer.add_tokenizer_model("bert")
-    writer.add_token_list(list(map(_as_llama_cpp_spells, tokens)))
-    writer.add_eos_token_id(tokens.index("[SEP]"))
+    tokenizer = json.loads(_file(source, "tokenizer.json").read_text())
+    (_add_wordpiece if is_bert else _add_unigram)(writer, tokenizer)
     writer.add_add_eos_token(True)
-    writer.add_add_sep_token(False)
-    # A cross-encoder's head is these two layers.
-    head = {"pooler.dense": "cls", "classifier": "cls.output"}
-    is_reranker = config["architectures"] == ["BertForSequenceClassification"]
+    writer.add_add_sep_token(not is_bert)
+    # A cross-encoder's head is two of these layers.
+    head = dict.fromkeys(("pooler.dense", "classifier.dense"), "cls")
+    head |= dict.fromkeys(("classifier", "classifier.out_proj"), "cls.output")
+    is_reranker = config["architectures"][0].endswith("ForSequenceClassification")
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.BERT, config["num_hidden_layers"])
-    for name, tensor in load_file(hf_hub_download(hub_id, "model.safetensors")).items():
-        layer, _, part = name.removeprefix("bert.").rpartition(".")
+    for name, tensor in load_file(_file(source, "model.safetensors")).items():
+        layer, _, part = name.removeprefix("bert." if is_bert else "roberta.").rpartition(".")
+        if layer == "embeddings.position_embeddings":
+            tensor = tensor[unused:]
         if part != "position_ids" and (is_reranker or layer not in head):
             writer.add_tensor(f"{head.get(layer) or names.get_name(layer)}.{part}", tensor)
     _finish(writer)
+
+
+def _add_wordpiece(writer, tokenizer):
+    ids = tokenizer["model"]["vocab"]
+    writer.add_tokenizer_model("bert")
+    writer.add_token_list([_as_llama_cpp_spells(token) for token in sorted(ids, key=ids.get)])
+    writer.add_eos_token_id(ids["[SEP]"])
+
+
+def _add_unigram(writer, tokenizer):
+    from gguf import TokenType
+
+    tokens, scores = zip(*tokenizer["model"]["vocab"], strict=True)
+    kinds = {token["content"]: TokenType.CONTROL for token in tokenizer["added_tokens"]}
+    kinds["<unk>"] = TokenType.UNKNOWN
+    writer.add_tokenizer_model("t5")
+    writer.add_token_list(tokens)
+    writer.add_token_scores(scores)
+    writer.add_token_types([kinds.get(token, TokenType.NORMAL) for token in tokens])
+    writer.add_precompiled_charsmap(b64decode(tokenizer["normalizer"]["precompiled_charsmap"]))
+    writer.add_add_space_prefix(True)
+    writer.add_remove_extra_whitespaces(True)
+    writer.add_add_bos_token(True)
+    writer.add_bos_token_id(tokens.index("<s>"))
+    writer.add_eos_token_id(tokens.index("</s>"))
+    writer.add_sep_token_id(tokens.index("</s>"))
+    writer.add_unk_token_id(tokens.index("<unk>"))
 
 
 def _as_llama_cpp_spells(token):

@@ -1,6 +1,7 @@
 """`--engine sglang`, in front of an SGLang that generates."""
 
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 
@@ -14,8 +15,10 @@ from tests.serving import serve
 from tests.support import HUB
 
 pytestmark = [pytest.mark.peers, pytest.mark.timeout(1800)]
-# With its prefix cache on, SGLang gives BERT wrong vectors, or crashes.
-FOR_BERT = ("--is-embedding", "--disable-radix-cache")
+# With its prefix cache on, or a text read in chunks, SGLang gives BERT wrong vectors, or crashes.
+FOR_BERT = ("--is-embedding", "--disable-radix-cache", "--chunked-prefill-size", -1)
+# Without chunks, it would reckon that no memory is left.
+FOR_BERT += ("--mem-fraction-static", 0.5)
 
 
 @contextmanager
@@ -97,19 +100,41 @@ def test_images_give_the_logprobs_of_its_own_chat(tmp_path):
         check_image_chats(front, engine)
 
 
-def test_vectors_equal_sentence_transformers():
+def test_a_mean_pooled_bert_is_refused():
     with (
         sglang(with_weights(encoders.EMBEDDER), *FOR_BERT) as engine,
         in_front(encoders.EMBEDDER, engine) as front,
     ):
-        # Whatever a BERT's files say, SGLang takes the vector of its first token.
-        encoders.check_embeddings(front, 1e-4, pooling="cls")
+        assert "mean pooling" in encoders.refusal(front, "embeddings")
 
 
-def test_scores_equal_sentence_transformers():
+def test_a_bert_that_is_read_in_parts_is_refused():
     with (
-        sglang(with_weights(encoders.RERANKER), *FOR_BERT) as engine,
+        sglang(with_weights(encoders.RERANKER), "--is-embedding") as engine,
         in_front(encoders.RERANKER, engine) as front,
     ):
-        expected = encoders.reference_scores(front.client.models.list().data[0].max_model_len)
-        assert encoders.scores_of(front) == pytest.approx(expected, abs=1e-2)
+        assert "--disable-radix-cache" in encoders.refusal(front, "rerank")
+
+
+@pytest.mark.parametrize(
+    ("build", "flags"),
+    [
+        (partial(encoders.tiny_embedder, pooling="cls"), ["--disable-normalize-embedding"]),
+        (encoders.tiny_chat_embedder, []),
+    ],
+    ids=["first token", "template"],
+)
+def test_vectors_equal_sentence_transformers(build, flags, tmp_path):
+    model = build(tmp_path)
+    with sglang(model, *FOR_BERT, *flags) as engine, in_front(model, engine) as front:
+        encoders.check_embeddings(front, model, 1e-3)
+
+
+@pytest.mark.parametrize("kind", encoders.RERANKERS)
+def test_scores_equal_sentence_transformers(kind, tmp_path):
+    build = encoders.RERANKERS[kind]
+    model = build(tmp_path) if build else with_weights(encoders.RERANKER)
+    flags = () if kind == "logits" else FOR_BERT
+    with sglang(model, *flags) as engine, in_front(model, engine) as front:
+        context = front.client.models.list().data[0].max_model_len
+        encoders.check_scores(front, model, 1e-2, context)

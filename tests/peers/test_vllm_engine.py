@@ -1,6 +1,7 @@
 """`--engine vllm`, in front of a vLLM that generates."""
 
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 
@@ -74,17 +75,20 @@ def test_images_give_the_logprobs_of_its_own_chat(tmp_path):
         check_image_chats(front, vllm)
 
 
-def test_vectors_equal_sentence_transformers():
-    with (
-        generating(with_weights(encoders.EMBEDDER)) as vllm,
-        in_front(encoders.EMBEDDER, vllm) as front,
-    ):
-        encoders.check_embeddings(front, 1e-4)
+@pytest.mark.parametrize(
+    "build",
+    [None, partial(encoders.tiny_embedder, dense=True), encoders.tiny_chat_embedder],
+    ids=["real", "dense", "template"],
+)
+def test_vectors_equal_sentence_transformers(build, tmp_path):
+    model = build(tmp_path) if build else with_weights(encoders.EMBEDDER)
+    with generating(model) as vllm, in_front(model, vllm) as front:
+        encoders.check_embeddings(front, model, 1e-3)
 
 
-def test_scores_equal_sentence_transformers():
-    with (
-        generating(with_weights(encoders.RERANKER)) as vllm,
-        in_front(encoders.RERANKER, vllm) as front,
-    ):
-        assert encoders.scores_of(front) == pytest.approx(encoders.reference_scores(), abs=1e-2)
+@pytest.mark.parametrize("kind", encoders.RERANKERS)
+def test_scores_equal_sentence_transformers(kind, tmp_path):
+    build = encoders.RERANKERS[kind]
+    model = build(tmp_path) if build else with_weights(encoders.RERANKER)
+    with generating(model) as vllm, in_front(model, vllm) as front:
+        encoders.check_scores(front, model, 1e-2)

@@ -1,32 +1,67 @@
-"""Vectors for texts, and a cross-encoder's scores. tokenlane encodes and truncates."""
+"""Vectors for texts, and a reranker's scores: sentence-transformers' numbers, or a refusal."""
 
+import asyncio
 import math
-from collections.abc import Mapping
+from array import array
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from tokenlane.chat.renderer import Renderer
-from tokenlane.engines.engine import TextPair, Vector
-from tokenlane.errors import InvalidInput
+from tokenlane.chat.messages.conversation import template_variables
+from tokenlane.engines.engine import EncoderCall, Vector
+from tokenlane.errors import EngineError, InvalidInput
+from tokenlane.generation.encoder_inputs import (
+    PairLimits,
+    Wording,
+    encode_inputs,
+    fitted_pairs,
+    read_query,
+)
 from tokenlane.generation.model import ServedModel
-from tokenlane.generation.prompts import PromptLimits, check_runs
+from tokenlane.generation.prompts import PromptLimits, Rendered
 from tokenlane.generation.request import Fit, Texts, check_prompt_count
+from tokenlane.model.encoder_config import ROUTES, EncoderConfig, Task
 from tokenlane.pool.pool import run
-from tokenlane.tokenizer.checks import check_text, check_texts
-from tokenlane.tokenizer.core import Core
-from tokenlane.tokenizer.pairs import longest_first
-from tokenlane.tokenizer.tokenizer import core_of
+from tokenlane.prompt import count_ids
+from tokenlane.tokenizer.tokenizer import Side
+
+# An engine gets a request in parts, which bounds the memory and each pause of the event loop.
+_INPUTS_AT_ONCE = 256
+_IDS_AT_ONCE = 2**18
+_LARGEST_FLOAT32 = 3.4e38
+# What a template takes to write one input, counted in characters to encode.
+_TEMPLATE_CHARS = 2048
+# Cohere's, Voyage's and NVIDIA's names for the two kinds of text that sentence-transformers knows.
+_KINDS = {
+    **dict.fromkeys(("query", "search_query"), "query"),
+    **dict.fromkeys(("document", "search_document", "passage"), "document"),
+}
 
 
-class EmbeddingRequest(Struct, frozen=True, kw_only=True):
+class _Request(Struct, frozen=True, kw_only=True):
     model: str | None = None
+    # One of the model's prompts, in place of its default one.
+    prompt_name: str | None = None
+    # As vLLM's `truncate_prompt_tokens`.
+    truncate: int | None = None
+    # Where these two are None, the model's files decide.
+    truncation_side: Side | None = None
+    add_special_tokens: bool | None = None
+    cache_salt: str | None = None
+
+
+class EmbeddingRequest(_Request, frozen=True, kw_only=True):
     input: Texts
-    fit: Fit = Fit()
+    # Whether the texts are queries or documents. It picks a prompt too.
+    input_type: str | None = None
     dimensions: int | None = None
+    normalize: bool | None = None
 
 
 class Embeddings(Struct):
-    vectors: list[Vector]
+    vectors: list["array[float]"]
     prompt_tokens: int
 
 
@@ -34,40 +69,85 @@ async def embed(
     model: ServedModel, request: EmbeddingRequest, headers: Mapping[str, str]
 ) -> Embeddings:
     engine = model.check_engine()
-    adapter = model.check_model(request.model)
-    rendered = await model.render(request.input, PromptLimits(request.fit, model.facts.context))
-    prompts = [each.prompt.ids for each in rendered]
-    if not all(prompts):
+    call = _call(model, request, headers, "embed")
+    config = call.config
+    if request.normalize is False and (config.normalizes or config.task is None):
         raise InvalidInput(
-            f"input[{prompts.index([])}] has no tokens, so it has no vector.", param="input"
+            "Normalizing cannot be turned off for this model. Leave use_activation and "
+            "normalized out.",
+            param="use_activation",
         )
-    async with model.engine_at_work():
-        vectors = await engine.embed(prompts, adapter, headers)
-    if request.dimensions:
-        vectors = [_shortened(vector, request.dimensions) for vector in vectors]
-    return Embeddings(vectors, sum(map(len, prompts)))
-
-
-def _shortened(vector: Vector, dimensions: int) -> Vector:
-    """The first numbers, scaled so that the vector keeps its length. That is usually 1."""
-    if dimensions > len(vector):
+    inputs, unpooled_ids = await _inputs(model, request)
+    call = call._replace(unpooled_ids=unpooled_ids)
+    counts = [count_ids(each.prompt) for each in inputs]
+    if not all(counts):
         raise InvalidInput(
-            f"dimensions is {dimensions}, but the model's vectors have {len(vector)}. Lower it.",
+            f"input[{counts.index(0)}] has no tokens, so it has no vector.", param="input"
+        )
+    vectors = []
+    async with model.engine_at_work():
+        for part in _parts(counts):
+            prompts = [each.prompt.ids for each in inputs[part]]
+            for vector in await engine.run_embedder(prompts, call):
+                # An array is a quarter of a list's size, and the garbage collector skips it.
+                vectors.append(array("d", _finished(vector, request, config)))
+                await asyncio.sleep(0)
+    return Embeddings(vectors, sum(counts))
+
+
+async def _inputs(model: ServedModel, request: EmbeddingRequest) -> tuple[list[Rendered], int]:
+    config = model.encoder
+    texts = request.input
+    kind = _KINDS.get(request.input_type or "")
+    name = request.prompt_name
+    if name is None:
+        name = kind if kind and request.input_type not in config.prompts else request.input_type
+    wording = _wording(model, request, name, {"task": kind} if kind and config.templating else {})
+    if name and wording.prompt and not all(isinstance(given, str) for given in texts.prompts):
+        raise InvalidInput("Ids are used as they are, so they take no prompt.", param="prompt_name")
+    adds = request.add_special_tokens
+    texts = replace(texts, add_special_tokens=config.adds_special_tokens if adds is None else adds)
+    fit = Fit(truncate=request.truncate, side=request.truncation_side or config.truncation_side)
+    limits = PromptLimits(fit, model.facts.context)
+    if model.tokenizer is None:
+        return await model.render(texts, limits), 0
+    check_prompt_count(len(texts.prompts), texts.param)
+    size = texts.size + len(texts.prompts) * _chars_beside(wording)
+    return await run(model.pool, encode_inputs, texts, limits, wording, chars=size)
+
+
+def _finished(vector: Vector, request: EmbeddingRequest, config: EncoderConfig) -> Vector:
+    length = math.hypot(*vector)
+    if not length < _LARGEST_FLOAT32:
+        raise EngineError("The engine gave a vector that 32-bit floats cannot hold. Check its log.")
+    if request.dimensions and request.dimensions > len(vector):
+        raise InvalidInput(
+            f"dimensions is {request.dimensions}, but the model's vectors have {len(vector)}. "
+            "Lower it.",
             param="dimensions",
         )
-    kept = vector[:dimensions]
-    scale = math.hypot(*vector) / (math.hypot(*kept) or 1.0)
+    kept = vector[: request.dimensions or config.truncate_dim]
+    if request.normalize:
+        length = 1.0
+    # As at OpenAI, `dimensions` keeps a normalized vector's length. `truncate_dim` only cuts.
+    elif not (request.dimensions and (config.normalizes or config.task is None)):
+        return kept
+    scale = length / (math.hypot(*kept) or 1.0)
     return [value * scale for value in kept]
 
 
-class Reranking(Struct, frozen=True, kw_only=True):
-    model: str | None = None
+class Reranking(_Request, frozen=True, kw_only=True):
+    """A pair is cut to `truncate` ids, or to the context length if that is None or -1."""
+
     query: str
     documents: list[str]
-    # The most ids of a pair. It is the context length if it is None or -1.
-    max_pair_tokens: int | None = None
+    template_kwargs: Mapping[str, Any] | None = None
     max_query_tokens: int | None = None
     max_document_tokens: int | None = None
+    # If not, a pair that is too long is refused.
+    may_cut: bool = True
+    # Whether the scores are wanted as they are before the model's activation.
+    is_raw: bool = False
 
 
 class Relevances(Struct):
@@ -78,57 +158,98 @@ class Relevances(Struct):
 
 async def rerank(model: ServedModel, request: Reranking, headers: Mapping[str, str]) -> Relevances:
     engine = model.check_engine()
-    adapter = model.check_model(request.model)
-    check_prompt_count(len(request.documents), "documents")
-    limit = PromptLimits(Fit(truncate=request.max_pair_tokens or -1), model.facts.context).kept
-    size = len(request.query) + sum(len(text) + 256 for text in request.documents)
-    pairs = await run(model.pool, fitted_pairs, request, limit, chars=size)
-    async with model.engine_at_work():
-        scores = await engine.score(pairs, adapter, headers)
-    return Relevances(scores, sum(len(pair.ids) for pair in pairs))
-
-
-def fitted_pairs(renderer: Renderer, request: Reranking, limit: int | None) -> list[TextPair]:
-    """The longer text of a pair loses its end first, as in transformers."""
-    core = core_of(renderer.tokenizer)
-    template = core.pair_template()
-    room = None if limit is None else limit - template.special_count
-    if room is not None and room < 2:
+    call = _call(model, request, headers, "score")._replace(is_raw=request.is_raw)
+    documents = request.documents
+    check_prompt_count(len(documents), "documents")
+    variables = template_variables(request.template_kwargs, None, None)
+    wording = _wording(model, request, request.prompt_name, variables)
+    if request.add_special_tokens is False and not call.config.templating:
         raise InvalidInput(
-            f"A pair needs {template.special_count + 2} tokens at least, but the limit is {limit}.",
-            param="truncate_prompt_tokens",
+            "A pair needs its special tokens. Leave add_special_tokens out.",
+            param="add_special_tokens",
         )
-    check_text(request.query, "query")
-    check_runs(request.query, "query")
-    query = _Text(core, request.query, request.max_query_tokens)
-    pairs = []
-    for text in check_texts(request.documents, "documents"):
-        check_runs(text, "documents")
-        document = _Text(core, text, request.max_document_tokens)
-        kept = (len(query.ids), len(document.ids))
-        if room is not None:
-            kept = longest_first(*kept, room)
-        joined = template.join(query.ids[: kept[0]], document.ids[: kept[1]], True)
-        texts = query.cut_to(kept[0]), document.cut_to(kept[1])
-        pairs.append(TextPair(*texts, joined.ids, joined.type_ids))
-    return pairs
+    limits = _pair_limits(model, request)
+    size = len(request.query) + sum(map(len, documents))
+    query = await run(model.pool, read_query, request.query, documents, limits, wording, chars=size)
+    # Each pair repeats the query, so only some pairs are made at a time.
+    repeated = len(query.text) + _chars_beside(wording)
+    counts = [len(query.ids) + len(text) for text in documents]
+    result = Relevances([], 0)
+    async with model.engine_at_work():
+        for part in _parts([min(count, limits.pair or count) + repeated // 8 for count in counts]):
+            texts = documents[part]
+            size = sum(repeated + len(text) for text in texts)
+            pairs = await run(model.pool, fitted_pairs, query, texts, limits, wording, chars=size)
+            result.scores += await engine.run_reranker(pairs, call)
+            result.prompt_tokens += sum(len(pair.ids) for pair in pairs)
+        if not all(map(math.isfinite, result.scores)):
+            raise EngineError("The engine gave a score that is not a finite number. Check its log.")
+    return result
 
 
-class _Text:
-    """A text and its ids, of which at most `limit` are kept."""
+def _pair_limits(model: ServedModel, request: Reranking) -> PairLimits:
+    config = model.encoder
+    limit = PromptLimits(Fit(truncate=request.truncate or -1), model.facts.context).kept
+    forbidden_by = None
+    if (request.truncation_side or config.truncation_side) == "left":
+        forbidden_by = 'the truncation_side "left"'
+    if not request.may_cut:
+        forbidden_by = "truncation turned off"
+    return PairLimits(limit, request.max_query_tokens, request.max_document_tokens, forbidden_by)
 
-    def __init__(self, core: Core, text: str, limit: int | None) -> None:
-        self._core = core
-        self._text = text
-        ids, self._spans = core.encode_with_offsets(text, "all")
-        self.ids = ids[:limit]
 
-    def cut_to(self, count: int) -> str:
-        """The longest start of the text that has at most `count` ids."""
-        if count >= len(self._spans):
-            return self._text
-        # A start can take more ids alone than it did in the whole, as when it splits a character.
-        for _, end in reversed(self._spans[:count]):
-            if len(self._core.encode(self._text[:end])) <= count:
-                return self._text[:end]
-        return ""
+def _call(
+    model: ServedModel, request: _Request, headers: Mapping[str, str], task: Task
+) -> EncoderCall:
+    adapter = model.check_model(request.model)
+    config = model.encoder
+    if config.unknown:
+        raise InvalidInput(config.refusal, param="model")
+    if config.task not in (None, task):
+        raise InvalidInput(f"This model is one for {ROUTES[config.task]}.", param="model")
+    return EncoderCall(config, adapter, headers, request.cache_salt)
+
+
+def _wording(
+    model: ServedModel, request: _Request, prompt_name: str | None, variables: dict[str, Any]
+) -> Wording:
+    config = model.encoder
+    if prompt_name is not None and prompt_name not in config.prompts:
+        raise InvalidInput(
+            f"This model has no prompt named {prompt_name!r:.60}. It has: "
+            f"{', '.join(config.prompts) or 'none'}.",
+            param="prompt_name",
+        )
+    if variables and not config.templating:
+        raise InvalidInput(
+            f"This model puts no template around texts, so {min(variables)!r:.60} would be lost. "
+            "Leave it out.",
+            param=min(variables),
+        )
+    if request.add_special_tokens and config.templating:
+        raise InvalidInput(
+            "This model's template writes its special tokens. Leave add_special_tokens out.",
+            param="add_special_tokens",
+        )
+    prompt = config.default_prompt if prompt_name is None else config.prompts[prompt_name]
+    return Wording(config, prompt, variables, model.settings.trust_control_tokens)
+
+
+def _chars_beside(wording: Wording) -> int:
+    """The work that each input takes besides its own text, by which the pool places a job."""
+    if not wording.config.templating:
+        return len(wording.prompt) + 256
+    return len(wording.prompt) + _TEMPLATE_CHARS + len(str(wording.variables))
+
+
+def _parts(counts: list[int]) -> Iterator[slice]:
+    """Runs of inputs, given about how many ids each has. Eight characters weigh as one."""
+    start = 0
+    total = 0
+    for index, count in enumerate(counts):
+        if index > start and (index - start == _INPUTS_AT_ONCE or total + count > _IDS_AT_ONCE):
+            yield slice(start, index)
+            start = index
+            total = 0
+        total += count
+    yield slice(start, len(counts))
