@@ -1,8 +1,7 @@
 """llama.cpp's server, through /completion."""
 
-import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import PurePosixPath
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from tokenlane.engines.engine import BANNED, Sampling, Step, Steps, TextPair, refuse
+from tokenlane.engines.engine import BANNED, Sampling, Step, Steps, refuse
 from tokenlane.engines.http import Events, Refused
 from tokenlane.engines.remote import RemoteEngine
 from tokenlane.errors import EngineError, Unavailable
@@ -87,7 +86,6 @@ class _Text(Struct):
 
 
 _EVENTS = msgspec.json.Decoder(_Event)
-_log = logging.getLogger("tokenlane")
 
 
 class LlamaCppEngine(RemoteEngine):
@@ -96,7 +94,6 @@ class LlamaCppEngine(RemoteEngine):
     call_grammar = "gbnf"
     _ids_by_bytes: Mapping[bytes, int] = {}
     _adapter_ids: Mapping[str, int] = {}
-    _has_warned_of_types = False
 
     async def start(self, tokenizer: Tokenizer | None) -> int | None:
         context = await super().start(tokenizer)
@@ -104,17 +101,6 @@ class LlamaCppEngine(RemoteEngine):
             table = self._core.vocabulary().bytes
             self._ids_by_bytes = {data: i for i, data in enumerate(table) if not data.isascii()}
         return context
-
-    async def score(
-        self, pairs: Sequence[TextPair], adapter: str | None, headers: Mapping[str, str]
-    ) -> list[float]:
-        if any(pairs[0].type_ids) and not self._has_warned_of_types:
-            self._has_warned_of_types = True
-            _log.warning(
-                "llama.cpp has no token types, which this model's pairs use, so its scores can be "
-                "far from the model's own. Use another engine, or a reranker built on XLM-R."
-            )
-        return await super().score(pairs, adapter, headers)
 
     async def _look_at_model(self) -> None:
         props = await self._http.call("/props", None, _Props)

@@ -4,15 +4,24 @@ import asyncio
 import logging
 import sys
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import aclosing
 from typing import Any, ClassVar
 
 from msgspec import Struct
 
-from tokenlane.engines.engine import BaseEngine, Sampling, Steps, TextPair, Vector, banning, refuse
+from tokenlane.engines.engine import (
+    BaseEngine,
+    EncoderCall,
+    Sampling,
+    Steps,
+    TextPair,
+    Vector,
+    banning,
+    refuse,
+)
 from tokenlane.engines.http import Http, Refused
-from tokenlane.engines.remote_encoder import RemoteEncoder
+from tokenlane.engines.remote_encoder import ENCODERS, RemoteEncoder
 from tokenlane.errors import EngineError
 from tokenlane.grammar.bad_words import BadWords
 from tokenlane.prompt import Prompt
@@ -73,15 +82,11 @@ class RemoteEngine(BaseEngine):
             return self._steps_after_probe(prompt, sampling)
         return self._request(prompt, sampling)
 
-    async def embed(
-        self, prompts: Sequence[list[int]], adapter: str | None, headers: Mapping[str, str]
-    ) -> list[Vector]:
-        return await (await self._encoder(adapter, headers)).embed(prompts)
+    async def run_embedder(self, prompts: Sequence[list[int]], call: EncoderCall) -> list[Vector]:
+        return await (await self._encoder(call)).embed(prompts)
 
-    async def score(
-        self, pairs: Sequence[TextPair], adapter: str | None, headers: Mapping[str, str]
-    ) -> list[float]:
-        return await (await self._encoder(adapter, headers)).score(pairs)
+    async def run_reranker(self, pairs: Sequence[TextPair], call: EncoderCall) -> list[float]:
+        return await (await self._encoder(call)).score(pairs)
 
     async def close(self) -> None:
         await self._http.aclose()
@@ -109,10 +114,11 @@ class RemoteEngine(BaseEngine):
         """The engine may add a bias of its own for each stop id."""
         return self.max_biases - len(sampling.stop_ids)
 
-    async def _encoder(self, adapter: str | None, headers: Mapping[str, str]) -> RemoteEncoder:
+    async def _encoder(self, call: EncoderCall) -> RemoteEncoder:
         if self._http.was_lost:
             await self._probe_for_client()
-        return RemoteEncoder(self._http, self._adapter_fields(adapter) if adapter else {}, headers)
+        fields = self._adapter_fields(call.adapter) if call.adapter else {}
+        return ENCODERS[self.name](self, self._http, self._core, call, fields)
 
     async def _probe_for_client(self) -> None:
         try:

@@ -6,6 +6,8 @@ from typing import get_args
 
 from tokenlane.engines.engine import BaseEngine, Engine, Notation
 from tokenlane.errors import EngineError, InvalidInput
+from tokenlane.model.encoder_config import task_of
+from tokenlane.model.info import read_sentence_files
 from tokenlane.model.load import locate
 from tokenlane.model.modalities import folder_modalities
 
@@ -38,11 +40,13 @@ def make_engine(
 
 def _local_engine(source: str, revision: str | None) -> BaseEngine:
     from tokenlane.engines.local import LocalEngine
-    from tokenlane.engines.local_encoder import LocalEncoder, encoder_task
+    from tokenlane.engines.local_encoder import LocalEncoder
 
     folder, _ = locate(source, revision, inspecting=True)
     sees_images = "image" in folder_modalities(folder)
-    if not sees_images and (task := encoder_task(folder)):
+    if not sees_images and (
+        task := task_of(folder.json(folder.config_name()), read_sentence_files(folder))
+    ):
         return LocalEncoder(source, revision, task)
     return LocalEngine(source, revision, sees_images=sees_images)
 

@@ -10,10 +10,11 @@ from msgspec.structs import replace
 from tokenlane.chat.media.layouts import find_layout
 from tokenlane.chat.renderer import Renderer
 from tokenlane.engines.engine import BaseEngine
-from tokenlane.engines.table import NAMES, make_engine
+from tokenlane.engines.table import NAMES, REMOTE_ENGINES, make_engine
 from tokenlane.errors import EngineError, InvalidInput, TokenlaneError, Unavailable, UnknownModel
 from tokenlane.generation import prompts
 from tokenlane.generation.constraint import Constraints
+from tokenlane.generation.encoder_inputs import renderer_for
 from tokenlane.generation.engine_link import Deadlines, EngineLink
 from tokenlane.generation.plan import ModelFacts, Plan
 from tokenlane.generation.prompts import PromptLimits, Rendered
@@ -30,6 +31,7 @@ from tokenlane.generation.request import (
 from tokenlane.generation.run import Counts, Generation
 from tokenlane.generation.settings import Settings, info_without_tokenizer, sampling_defaults
 from tokenlane.grammar.bad_words import BadWords
+from tokenlane.model.encoder_config import read_encoder_config
 from tokenlane.model.pipeline import MAX_TOKEN_ID
 from tokenlane.pool.pool import HEAVY, TokenizerPool, run
 from tokenlane.prompt import Prompt, count_ids, tools_of
@@ -55,6 +57,10 @@ class ServedModel:
         else:
             self.info = info_without_tokenizer(source, settings.revision)
             self._id_limit = self.info.logit_width or MAX_TOKEN_ID
+        is_local = settings.engine_kind == "local"
+        self.encoder = read_encoder_config(self.info, guesses_pooling=is_local)
+        if renderer and settings.engine:
+            renderer_for(renderer, self.encoder)  # Otherwise the first request would build it.
         self.facts = ModelFacts(
             self.tokenizer,
             frozenset(self.info.end_ids),
@@ -221,7 +227,10 @@ class ServedModel:
         return Constraints(self.renderer.tokenizer, notation)
 
     def _limit_context(self, engines: int | None) -> None:
-        context = min(filter(None, [engines, self._own_context]), default=None)
+        if engines and self.encoder.answer_ids and self.settings.engine_kind in REMOTE_ENGINES:
+            engines -= 1  # It scores a pair by sampling the answer, which takes a place.
+        limits = [engines, self._own_context, self.encoder.max_length]
+        context = min(filter(None, limits), default=None)
         self.facts = replace(self.facts, context=context)
 
     def _limits(self, request: GenerationRequest) -> PromptLimits:
