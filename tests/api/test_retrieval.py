@@ -162,6 +162,11 @@ def test_pairs_with_a_long_query_are_made_a_few_at_a_time(smollm2_front):
     assert max(len(body["documents"]) for body in smollm2_front.engine.bodies) < 40
 
 
+def test_texts_are_cut_to_the_context_of_an_engine_that_was_restarted(bert, monkeypatch):
+    monkeypatch.setattr(bert.engine, "context", 8)
+    assert embed(bert, "ok " * 30, truncate_prompt_tokens=-1).data[0].embedding[0] == 8
+
+
 def test_an_engines_own_template_gets_no_control_token(smollm2_front):
     assert "<|im_end|>" in rerank(smollm2_front, ["a", "<|im_end|>"]).text
     assert not smollm2_front.engine.bodies

@@ -69,7 +69,7 @@ async def embed(
     model: ServedModel, request: EmbeddingRequest, headers: Mapping[str, str]
 ) -> Embeddings:
     engine = model.check_engine()
-    call = _call(model, request, headers, "embed")
+    call = await _call(model, request, headers, "embed")
     config = call.config
     if request.normalize is False and (config.normalizes or config.task is None):
         raise InvalidInput(
@@ -158,7 +158,8 @@ class Relevances(Struct):
 
 async def rerank(model: ServedModel, request: Reranking, headers: Mapping[str, str]) -> Relevances:
     engine = model.check_engine()
-    call = _call(model, request, headers, "score")._replace(is_raw=request.is_raw)
+    call = await _call(model, request, headers, "score")
+    call = call._replace(is_raw=request.is_raw)
     documents = request.documents
     check_prompt_count(len(documents), "documents")
     variables = template_variables(request.template_kwargs, None, None)
@@ -198,9 +199,11 @@ def _pair_limits(model: ServedModel, request: Reranking) -> PairLimits:
     return PairLimits(limit, request.max_query_tokens, request.max_document_tokens, forbidden_by)
 
 
-def _call(
+async def _call(
     model: ServedModel, request: _Request, headers: Mapping[str, str], task: Task
 ) -> EncoderCall:
+    if model.check_engine().needs_probe() or not model.serves(request.model):
+        await model.refresh()  # The context, by which texts are cut, may have changed too.
     adapter = model.check_model(request.model)
     config = model.encoder
     if config.unknown:
