@@ -11,7 +11,6 @@ from typing import Any
 from msgspec import Struct
 
 from tokenlane.api.errors import HttpError, error_body
-from tokenlane.engines.engine import SALT_HEADER
 from tokenlane.generation.model import ServedModel
 from tokenlane.generation.plan import Plan
 from tokenlane.generation.request import GenerationRequest
@@ -82,10 +81,8 @@ class Call:
         self.model.counts.prompt_tokens.observe(tokens)
 
     def trace_headers(self) -> dict[str, str]:
-        """The headers by which an engine can tie its work to this request and to its key."""
+        """The headers by which an engine can tie its work to this request."""
         headers = {"x-request-id": self.request_id}
-        if salt := self.model.salt_for(None):
-            headers[SALT_HEADER] = salt
         for name in _TRACE_HEADERS:
             if _is_plain(value := self.headers.get(name, b"")):
                 headers[name.decode()] = value.decode()

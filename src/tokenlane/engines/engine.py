@@ -9,6 +9,7 @@ from tokenlane import stored
 from tokenlane.errors import InvalidInput
 from tokenlane.grammar.bad_words import BadWords
 from tokenlane.grammar.matcher import Matcher
+from tokenlane.model.encoder_config import EncoderConfig
 from tokenlane.prompt import Prompt
 from tokenlane.tokenizer.tokenizer import Tokenizer
 
@@ -77,12 +78,27 @@ class TextPair(NamedTuple):
     type_ids: list[int]
 
 
+class EncoderCall(NamedTuple):
+    """All that decides a call's vectors or scores, besides its inputs."""
+
+    config: EncoderConfig
+    adapter: str | None
+    headers: Mapping[str, str]
+    cache_salt: str | None
+    # Whether the request names a salt, which must be honoured. Otherwise it is an API key's.
+    asks_for_salt: bool = False
+    # How many ids at the start of each input are left out of its vector.
+    unpooled_ids: int = 0
+    # Whether a score is wanted as it is before the model's activation.
+    is_raw: bool = False
+
+
 Vector = list[float]
 Steps = AsyncGenerator[Step, None]
 Notation = Literal["lark", "gbnf", "structural_tag", "json_schema"]
 BANNED = float("-inf")
 # `embed` and `score` have no `Sampling`, so their salt is among the headers.
-SALT_HEADER = "x-tokenlane-cache-salt"
+_SALT_HEADER = "x-tokenlane-cache-salt"
 
 
 @runtime_checkable
@@ -141,6 +157,17 @@ class BaseEngine(Engine):
     ) -> list[float]:
         raise _lacks("reranking", "score")
 
+    async def run_embedder(self, prompts: Sequence[list[int]], call: EncoderCall) -> list[Vector]:
+        """Our own engines override this and the next, since they need all of the call."""
+        if call.unpooled_ids:
+            raise refuse(type(self).__name__, "prompt_name", "a prompt with include_prompt: false")
+        return await self.embed(prompts, call.adapter, _with_salt(call))
+
+    async def run_reranker(self, pairs: Sequence[TextPair], call: EncoderCall) -> list[float]:
+        if call.is_raw:
+            raise refuse(type(self).__name__, "use_activation")
+        return await self.score(pairs, call.adapter, _with_salt(call))
+
 
 def first_ids(step: Step, count: int) -> Step:
     return step._replace(ids=step.ids[:count], logprobs=step.logprobs[:count], finish_reason=None)
@@ -160,6 +187,10 @@ def refuse(engine: str, param: str, what: str | None = None) -> InvalidInput:
         f"The engine {engine} cannot honour {what or param}. Leave it out, or change engines.",
         param=param,
     )
+
+
+def _with_salt(call: EncoderCall) -> Mapping[str, str]:
+    return {**call.headers, _SALT_HEADER: call.cache_salt} if call.cache_salt else call.headers
 
 
 def _lacks(work: str, method: str) -> InvalidInput:
