@@ -68,6 +68,12 @@ def qwen3():
 
 
 @pytest.fixture(scope="session")
+def smolvlm():
+    with serve(folder("smolvlm"), "--allowed-media-domains", "127.0.0.1") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
 def _smollm2_front():
     with replayed("smollm2", "--trust-request-chat-template") as front:
         yield front
@@ -76,6 +82,15 @@ def _smollm2_front():
 @pytest.fixture(scope="session")
 def _qwen3_front():
     with replayed("qwen3", "--served-model-name", "m") as front:
+        yield front
+
+
+@pytest.fixture(scope="module")
+def accounted():
+    """The server and the engine that an `Accountant` needs."""
+    from tests.api.accounting import accounted_front
+
+    with accounted_front() as front:
         yield front
 
 

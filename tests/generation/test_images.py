@@ -7,10 +7,11 @@ import pytest
 
 from tests.chat.helpers import renderer, says
 from tests.chat.test_images import asks, picture
-from tests.serving import serve
 from tests.support import folder
 from tokenlane import InvalidInput
+from tokenlane.api.image_hashes import vllm_hash
 from tokenlane.generation import remote_images as images
+from tokenlane.generation.settings import MediaHashes
 
 CHAT = "/v1/chat/completions/render"
 
@@ -43,12 +44,6 @@ def host():
         server.shutdown()
 
 
-@pytest.fixture(scope="module")
-def smolvlm():
-    with serve(folder("smolvlm"), "--allowed-media-domains", "127.0.0.1") as server:
-        yield server
-
-
 def linked(host, path, name="127.0.0.1"):
     part = {"type": "image_url", "image_url": {"url": f"http://{name}:{host.server_port}{path}"}}
     return [says("user", [part])]
@@ -61,8 +56,9 @@ def test_features_give_vllms_layout(smolvlm):
         smolvlm.post(CHAT, json={"messages": chat}).json(),
     )
     assert body["token_ids"] == prompt.ids
+    as_in_vllm = MediaHashes(algorithm="blake3", model=str(folder("smolvlm")))
     assert body["features"] == {
-        "mm_hashes": {"image": [item.hash for item in prompt.media]},
+        "mm_hashes": {"image": [vllm_hash(item.bytes, as_in_vllm) for item in prompt.media]},
         "mm_placeholders": {
             "image": [{"offset": m.offset, "length": m.length} for m in prompt.media]
         },

@@ -95,7 +95,7 @@ def test_hashes_and_places_of_images_equal_vllms():
     pictures = [*map(picture, ("RGB", "RGBA", "L", "P")), picture("RGB", "JPEG")]
     pictures.append(picture("RGB", transparency=(0, 0, 0)))
     model = folder("smolvlm")
-    with rendering(model) as vllm, serve(model, "--mm-hasher-algorithm", "blake3") as ours:
+    with rendering(model) as vllm, serve(model) as ours:
         for each in pictures:
             body = {"messages": [asks("What is it?", each)], "mm_payload": "none"}
             expected, found = (server.post(CHAT, json=body).json() for server in (vllm, ours))

@@ -98,6 +98,8 @@ def http_error(error: Exception) -> HttpError:
 
 def schema_error(error: Exception) -> HttpError:
     """For a body that does not decode. vLLM gives these the type "Bad Request"."""
+    if isinstance(error, InvalidInput):
+        return http_error(error)
     reason = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
     field = _FIELD.search(reason)
     param = f"body.{field[1]}" if field else "body"

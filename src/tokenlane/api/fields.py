@@ -1,21 +1,20 @@
-"""The types of fields that several protocols have. Unknown fields are ignored, as in vLLM."""
+"""The types of fields that several protocols have."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
-from msgspec import Meta, Raw, Struct
+from msgspec import Meta, Raw
 
+from tokenlane.api.reading import Fields, refusing
 from tokenlane.errors import InvalidInput
-from tokenlane.generation.request import GrammarKind
 
 Object = dict[str, Any]
 Count = Annotated[int, Meta(ge=0, le=2**31)]
+# A count, or -1 for as many as there is room for.
+CountOrAll = Annotated[int, Meta(ge=-1, le=2**31)]
 Positive = Annotated[int, Meta(ge=1, le=2**31)]
 TokenId = Annotated[int, Meta(ge=0)]
 IdsOrLists = list[TokenId | list[TokenId]]
-Temperature = Annotated[float, Meta(ge=0)]
-TopP = Annotated[float, Meta(gt=0, le=1)]
-TopK = Annotated[int, Meta(ge=-1, le=2**31)]
-Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
 
 # These stay JSON. What a client has sent before is then found by its bytes, and not decoded.
@@ -27,19 +26,24 @@ else:
     # msgspec allows `Raw` in no union. The field is None only if it is left out.
     RawListOrNull = Annotated[Raw, Meta(extra_json_schema={"type": ["array", "null"]})]
 
-# The keys of vLLM's `structured_outputs` that hold a grammar. Its other keys are options.
-GRAMMAR_KINDS: dict[str, GrammarKind] = {
-    "json": "json_schema",
-    "json_object": "json_object",
-    "regex": "regex",
-    "choice": "choice",
-    "grammar": "lark",
-    "structural_tag": "structural_tag",
-}
+# vLLM's and SGLang's ways to change how images become ids.
+IMAGE_OPTIONS = refusing(
+    "doc_split_options",
+    "images_config",
+    "max_dynamic_patch",
+    "max_long_side_pixel",
+    "media_io_kwargs",
+    "min_dynamic_patch",
+    "mm_processor_kwargs",
+    advice="Resize the image instead.",
+)
 
 
-class Body(Struct, kw_only=True):
+class Body(Fields, kw_only=True, dict=True):
     model: str | None = None
+
+    # This is no field. It holds those that generation refuses, and that render may pass on.
+    for_other_servers = cast(Mapping[str, Any], {})
 
 
 def id_lists(given: list[Any], param: str) -> list[Any]:

@@ -5,9 +5,11 @@ from typing import Literal
 import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType
 
-from tokenlane.api.fields import GRAMMAR_KINDS, Object, RawList, RawListOrNull
+from tokenlane.api.fields import Object, RawList, RawListOrNull
+from tokenlane.api.ignored import FIELDS_HEADER, name_ignored
 from tokenlane.api.image_hashes import vllm_hash
 from tokenlane.api.route import Call
+from tokenlane.api.sampling import GRAMMAR_KINDS, SamplingFields
 from tokenlane.generation.plan import Plan
 from tokenlane.generation.prompts import Rendered
 from tokenlane.generation.request import Chat, GenerationRequest
@@ -34,6 +36,17 @@ _BASE_PARAMS = {
     "skip_reading_prefix_cache": False,
 }
 _GRAMMAR_KEYS = {kind: key for key, kind in GRAMMAR_KINDS.items()}
+# Of the fields that only other servers honour, these go into `sampling_params`, under these names.
+_PASSED_AS_PARAMS = {
+    "logprob_token_ids": "logprob_token_ids",
+    "repetition_detection": "repetition_detection",
+    "structured_outputs": "structured_outputs",
+    "thinking_token_budget": "thinking_token_budget",
+    "vllm_xargs": "extra_args",
+    "watermarking": "watermarking",
+}
+# With these, they are all that a `GenerateRequest` has a place for.
+_PASSED = {"ec_transfer_params", "kv_transfer_params", "return_token_offsets", *_PASSED_AS_PARAMS}
 
 
 class Placeholder(Struct):
@@ -81,12 +94,14 @@ class GenerateRequest(Struct, kw_only=True):
 
 
 async def render(
-    call: Call, request: GenerationRequest, request_id: str, *, is_stream: bool
+    call: Call, body: SamplingFields, request: GenerationRequest, request_id: str
 ) -> list[GenerateRequest]:
     """Any protocol's request, with an entry for each of its prompts."""
     plan = await call.model.plan(request)
     call.count_prompt(plan.prompt_tokens)
-    results = [_written(call, plan, each, request_id, is_stream) for each in plan.prompts]
+    unused = [name for name in request.for_other_servers if name not in _PASSED]
+    name_ignored(call, FIELDS_HEADER, [*unused, *plan.prompts[0].ignored_fields])
+    results = [_written(call, body, plan, each, request_id) for each in plan.prompts]
     if len(results) > 1:
         for index, result in enumerate(results):
             result.request_id += f"-{index}"
@@ -94,10 +109,11 @@ async def render(
 
 
 def _written(
-    call: Call, plan: Plan, rendered: Rendered, request_id: str, is_stream: bool
+    call: Call, body: SamplingFields, plan: Plan, rendered: Rendered, request_id: str
 ) -> GenerateRequest:
     request = plan.request
     prompt = rendered.prompt
+    is_stream = bool(body.stream)
     result = GenerateRequest(
         request_id=request_id,
         token_ids=Raw(ids_json(prompt)),
@@ -105,6 +121,7 @@ def _written(
         features=_features(prompt, call.model.settings.media_hashes) if prompt.media else None,
         sampling_params=_sampling_params(plan, prompt, is_stream),
         model=plan.adapter or call.model.name,
+        return_token_ids=body.return_token_ids,
         stream=is_stream,
         cache_salt=request.input.cache_salt,
         priority=request.priority,
@@ -142,10 +159,14 @@ def _sampling_params(plan: Plan, prompt: Prompt, is_stream: bool) -> Object:
         params["stop"] = stops = check_stops(request.stops.stop)
         if not request.stops.include_stop_str_in_output:
             params["output_text_buffer_length"] = max(map(len, stops)) - 1
-    if request.for_other_servers and "structured_outputs" in request.for_other_servers:
-        params["structured_outputs"] = dict(request.for_other_servers["structured_outputs"])
+    for name, value in request.for_other_servers.items():
+        if name in _PASSED_AS_PARAMS:
+            params[_PASSED_AS_PARAMS[name]] = value
+    if "logprob_token_ids" in params:  # vLLM scores those ids in place of the best.
+        params.pop("logprobs", None)
     if grammar := plan.constraint.grammar:
-        params.setdefault("structured_outputs", {})[_GRAMMAR_KEYS[grammar.kind]] = grammar.source
+        options = params.get("structured_outputs", {})
+        params["structured_outputs"] = {**options, _GRAMMAR_KEYS[grammar.kind]: grammar.source}
     return params
 
 
@@ -165,8 +186,8 @@ def _parse_context(request: GenerationRequest, chat: Chat, rendered: Rendered) -
     )
 
 
-def _features(prompt: Prompt, hashes: MediaHashes | None) -> Features:
+def _features(prompt: Prompt, hashes: MediaHashes) -> Features:
     return Features(
-        {"image": [vllm_hash(i.bytes, hashes) if hashes else i.hash for i in prompt.media]},
+        {"image": [vllm_hash(i.bytes, hashes) for i in prompt.media]},
         {"image": [Placeholder(item.offset, item.length) for item in prompt.media]},
     )

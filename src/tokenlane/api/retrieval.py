@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from tokenlane.api.fields import Body, Count, Positive, TokenId, id_lists
+from tokenlane.api.fields import IMAGE_OPTIONS, Body, Count, Positive, TokenId, id_lists
+from tokenlane.api.reading import NoEffect, empty_or, is_true, refusing
 from tokenlane.api.route import Call, Route
 from tokenlane.engines.engine import Vector
 from tokenlane.generation import embeddings
@@ -17,12 +18,28 @@ _NOT_EMPTY = Meta(min_length=1)
 class EmbeddingsRequest(Body, kw_only=True):
     """`input` is a text, its ids, or a list of either."""
 
+    refused = (
+        IMAGE_OPTIONS
+        | refusing("cache_salt", "embed_overrides", "messages")
+        | refusing("embed_dtype", unless=empty_or("float32"))
+        | refusing("endianness", unless=empty_or("native", "little"))
+        | refusing("lora_path", advice="Name the adapter as the model.")
+        | refusing("padding", unless=empty_or("do_not_pad"))
+        | refusing("use_activation", unless=is_true)
+    )
+
     input: str | Annotated[list[str | TokenId | list[TokenId]], _NOT_EMPTY]
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: Positive | None = None
     add_special_tokens: bool = True
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] | None = None
+
+    user: NoEffect = None
+    request_id: NoEffect = None
+    rid: NoEffect = None
+    priority: NoEffect = None
+    embed_override_token_id: NoEffect = None
 
 
 class InputUsage(Struct):

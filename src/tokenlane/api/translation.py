@@ -1,43 +1,36 @@
 """From a protocol's messages and tools to those of a `Chat`, which are in OpenAI's shape."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeVar
-from urllib.parse import quote
+import base64
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
+from typing import TypeVar
 
-import msgspec
 from msgspec import Struct
 
 from tokenlane.api.fields import Object
+from tokenlane.api.ignored import FIELDS_HEADER, name_ignored
 from tokenlane.api.json_parts import encode
 from tokenlane.api.route import Call
-from tokenlane.chat.messages.conversation import JsonMessages, JsonTools, decode
+from tokenlane.chat.messages.conversation import JsonTools, decode
 from tokenlane.chat.renderer import cache_of
 from tokenlane.errors import InvalidInput
-from tokenlane.generation.request import Chat
 from tokenlane.tools import check_tools, tool_name
 
-IGNORED_TOOLS_HEADER = "x-tokenlane-ignored-tools"
-_MAX_HEADER_CHARS = 1024
-
-T = TypeVar("T")
-
-
-class NamedFunction(Struct):
-    name: str
+# However short an entry of a history is, it takes as long to translate as this many bytes.
+ENTRY_BYTES = 128
+# Reasoning that a client is to send back unread is only encoded. This tells ours from another's.
+_SEALED = "tokenlane:"
 
 
-class AllowedTool(Struct):
-    function: NamedFunction
+class Translation(Struct, frozen=True, kw_only=True):
+    # The fields that nobody defines.
+    ignored: tuple[str, ...] = ()
+
+    def __sizeof__(self) -> int:
+        return 200 + sum([100 + len(name) for name in self.ignored])
 
 
-class AllowedTools(Struct):
-    """What a `tool_choice` of the type "allowed_tools" holds."""
-
-    tools: list[AllowedTool]
-    mode: Literal["auto", "required"] = "auto"
-
-
-class Translated(Struct, frozen=True):
+class Translated(Translation, frozen=True):
     """One entry of a protocol's history."""
 
     # What the entry is, in its protocol's words.
@@ -46,7 +39,10 @@ class Translated(Struct, frozen=True):
     messages: tuple[bytes, ...]
 
     def __sizeof__(self) -> int:
-        return 200 + sum(map(len, self.messages))
+        return super().__sizeof__() + sum(map(len, self.messages))
+
+
+T = TypeVar("T", bound=Translation)
 
 
 class Translator:
@@ -58,16 +54,22 @@ class Translator:
     """
 
     def __init__(self, call: Call, cache_salt: str | None) -> None:
+        self._call = call
         self._cache = cache_of(call.model.renderer, cache_salt)
 
     def one(self, translate: Callable[[bytes], T], json: bytes, param: str) -> T:
-        return self._cache.one(translate.__name__, json, lambda: _checked(translate, json, param))
+        result = self._cache.one(translate.__name__, json, lambda: _checked(translate, json, param))
+        name_ignored(self._call, FIELDS_HEADER, result.ignored)
+        return result
 
     def each(self, translate: Callable[[bytes], T], items: list[bytes], param: str) -> list[T]:
         def translate_at(index: int) -> T:
             return _checked(translate, items[index], f"{param}[{index}]")
 
-        return self._cache.each(translate.__name__, items, translate_at)
+        results = self._cache.each(translate.__name__, items, translate_at)
+        ignored = dict.fromkeys([result.ignored for result in results if result.ignored])
+        name_ignored(self._call, FIELDS_HEADER, chain.from_iterable(ignored))
+        return results
 
 
 def _checked(translate: Callable[[bytes], T], json: bytes, param: str) -> T:
@@ -77,43 +79,19 @@ def _checked(translate: Callable[[bytes], T], json: bytes, param: str) -> T:
         raise InvalidInput(f"{param} is not valid: {error!s:.300}", param=param) from None
 
 
-def read_chat_fields(
-    body: Any, size: int, *, wants_offsets: bool = False, wants_spellings: bool = False
-) -> Chat:
-    """For a body in OpenAI's shape with vLLM's additions, which needs no translation."""
-    tools = None if body.tools is None else JsonTools(body.tools)
-    choice = body.tool_choice
-    if type(choice) is dict and choice.get("type") == "allowed_tools":
-        try:
-            allowed = msgspec.convert(choice.get("allowed_tools"), AllowedTools)
-        except msgspec.ValidationError as error:
-            raise InvalidInput(
-                f"tool_choice.allowed_tools is not valid: {error!s:.300}", param="tool_choice"
-            ) from None
-        tools = only_allowed(tools, {tool.function.name for tool in allowed.tools})
-        choice = allowed.mode
-    variables = body.chat_template_kwargs
-    if body.documents is not None:
-        variables = {**(variables or {}), "documents": body.documents}
-    return Chat(
-        messages=JsonMessages(map(bytes, body.messages)),
-        tools=tools,
-        tool_choice=choice,
-        add_generation_prompt=body.add_generation_prompt,
-        continue_final_message=body.continue_final_message,
-        reasoning_effort=body.reasoning_effort,
-        template_kwargs=variables,
-        chat_template=body.chat_template,
-        cache_salt=body.cache_salt,
-        size=size,
-        add_special_tokens=bool(body.add_special_tokens),
-        wants_offsets=wants_offsets,
-        wants_spellings=wants_spellings,
-    )
+def as_json(messages: Sequence[Object]) -> tuple[bytes, ...]:
+    return tuple(map(encode, messages))
 
 
-def translated(kind: str, messages: Sequence[Object]) -> Translated:
-    return Translated(kind, tuple(map(encode, messages)))
+def sealed(reasoning: str) -> str:
+    return _SEALED + base64.b64encode(reasoning.encode()).decode()
+
+
+def unsealed(text: str | None) -> str:
+    """The reasoning that we sealed in this text, if any."""
+    if text and text.startswith(_SEALED):
+        return base64.b64decode(text.removeprefix(_SEALED)).decode()
+    return ""
 
 
 def text_part(text: str) -> Object:
@@ -137,6 +115,17 @@ def tool_call(call_id: str, name: str, arguments: object) -> Object:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
+def described(*paragraphs: str | None) -> str | None:
+    """A function has only its description for what else a protocol says of a tool."""
+    given = [paragraph for paragraph in paragraphs if paragraph is not None]
+    return "\n\n".join(filter(None, given)) if given else None
+
+
+def allows_direct_calls(callers: object) -> bool:
+    """The other callers of a tool are programs that only a vendor's servers run."""
+    return not callers or (isinstance(callers, list) and "direct" in callers)
+
+
 def function_tool(
     name: str, description: str | None, parameters: Object | None, strict: bool | None
 ) -> Object:
@@ -158,16 +147,13 @@ def tools_json(tools: list[Object]) -> JsonTools | None:
 def only_allowed(tools: JsonTools | None, names: set[str]) -> JsonTools | None:
     """The tools that a `tool_choice` of the type "allowed_tools" leaves in the prompt."""
     offered = check_tools(decode(tools or b"null", "tools")) or []
-    if unknown := names - set(map(tool_name, offered)):
+    check_allowed(names, map(tool_name, offered))
+    return tools_json([tool for tool in offered if tool_name(tool) in names])
+
+
+def check_allowed(names: set[str], offered: Iterable[str]) -> None:
+    if unknown := names.difference(offered):
         raise InvalidInput(
             f"tool_choice allows {min(unknown)!r:.100}, which is not among the tools.",
             param="tool_choice",
         )
-    return tools_json([tool for tool in offered if tool_name(tool) in names])
-
-
-def name_ignored_tools(call: Call, names: Sequence[str]) -> None:
-    """A hosted tool is one that the vendor's server would run. The prompt leaves those out."""
-    if names:
-        value = ", ".join(quote(name, safe="") for name in names)[:_MAX_HEADER_CHARS]
-        call.reply_headers.append((IGNORED_TOOLS_HEADER.encode(), value.rstrip().encode()))

@@ -38,6 +38,8 @@ class Draft(Struct, frozen=True):
     clean: list[object]
     # A server gives its messages as JSON, and passes the ids on as JSON too.
     is_json: bool
+    # For such messages, the names that `ChatInput.check_fields` gave.
+    ignored_fields: list[tuple[str, ...]]
 
     @classmethod
     def of(cls, chat: ChatInput, chat_format: ChatFormat, cache: SaltedCache) -> Self:
@@ -45,7 +47,10 @@ class Draft(Struct, frozen=True):
         tools = reader.tools(chat.tools)
         may_call = callable_tools(tools, chat.tool_choice)
         is_json = type(chat.messages) is JsonMessages
-        return cls(chat_format, reader.conversation(chat, tools), may_call, reader.clean, is_json)
+        conversation = reader.conversation(chat, tools)
+        return cls(
+            chat_format, conversation, may_call, reader.clean, is_json, reader.ignored_fields
+        )
 
     def fitted(self, limit: int | None, overflow: Overflow, spare: int = 0) -> Prompt:
         """Turns are dropped if `overflow` allows. `spare` more ids must fit the limit too."""

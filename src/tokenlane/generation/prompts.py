@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from msgspec import Struct
@@ -89,6 +90,8 @@ class Rendered(Struct, frozen=True):
     spellings: list[str] | None = None
     # How many tool calls the conversation holds.
     earlier_calls: int = 0
+    # The fields of its messages that nobody defines.
+    ignored_fields: tuple[str, ...] = ()
 
 
 def render_chat(renderer: Renderer, chat: Chat, limits: PromptLimits) -> Rendered:
@@ -98,8 +101,9 @@ def render_chat(renderer: Renderer, chat: Chat, limits: PromptLimits) -> Rendere
     fit = limits.fit
     truncates_later = kept is not None and fit.overflow == "error"
     limit = None if truncates_later else limits.limit
+    draft = draft_of(renderer, chat)
     try:
-        prompt = draft_of(renderer, chat).fitted(limit, fit.overflow)
+        prompt = draft.fitted(limit, fit.overflow)
     except ContextExceeded as error:
         problem = limits.explained(error.problem, error.count)
         raise ContextExceeded(
@@ -116,7 +120,8 @@ def render_chat(renderer: Renderer, chat: Chat, limits: PromptLimits) -> Rendere
     if kept is not None or chat.add_special_tokens:
         limits.check(count_ids(prompt), "messages")
     spellings = _spellings(renderer, prompt) if chat.wants_spellings else None
-    return Rendered(prompt, offsets, spellings, earlier_calls)
+    ignored = tuple(dict.fromkeys(chain.from_iterable(draft.ignored_fields)))
+    return Rendered(prompt, offsets, spellings, earlier_calls, ignored)
 
 
 def encode_texts(renderer: Renderer, texts: Texts, limits: PromptLimits) -> list[Rendered]:

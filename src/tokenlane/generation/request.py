@@ -112,7 +112,7 @@ class GenerationRequest(Struct, frozen=True, kw_only=True):
     priority: int = 0
     # Fields that only other servers honour, by name. Generation refuses them, and render may
     # pass them on.
-    for_other_servers: Mapping[str, Any] | None = None
+    for_other_servers: Mapping[str, Any] = {}
 
 
 def with_thinking(template_kwargs: Mapping[str, Any] | None, is_on: bool) -> dict[str, Any]:

@@ -127,8 +127,8 @@ class Settings:
         read=_read_generation_config,
         help="Sampling defaults in place of the model's own, as a JSON object.",
     )
-    mm_hasher_algorithm: Literal["blake3", "sha256", "sha512"] | None = _model(
-        None, help="Render gives vLLM's hashes of images, made this way. vLLM's default is blake3."
+    mm_hasher_algorithm: Literal["blake3", "sha256", "sha512"] = _model(
+        "blake3", help="How vLLM hashes images. Render gives the same hashes."
     )
     mm_hasher_model: str | None = _model(
         None, help="The model as vLLM was given it, if that is not as it is given here."
@@ -171,12 +171,9 @@ class Settings:
         )
 
     @property
-    def media_hashes(self) -> MediaHashes | None:
-        """With these, render reports an image by vLLM's hash, and not by its SHA-256."""
-        if self.mm_hasher_algorithm is None and self.mm_hasher_model is None:
-            return None
+    def media_hashes(self) -> MediaHashes:
         model = self.mm_hasher_model or self.source or self.model_names[0]
-        return MediaHashes(algorithm=self.mm_hasher_algorithm or "blake3", model=model)
+        return MediaHashes(algorithm=self.mm_hasher_algorithm, model=model)
 
 
 def info_without_tokenizer(source: str, revision: str | None) -> ModelInfo:

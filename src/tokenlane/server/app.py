@@ -6,12 +6,13 @@ from codecs import BOM_UTF8
 from time import perf_counter
 from typing import Any
 
-import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from tokenlane.api.body import read_body
 from tokenlane.api.errors import Disconnected, HttpError, error_body, http_error, schema_error
 from tokenlane.api.json_parts import encode_in_parts
+from tokenlane.api.reading import Reader
 from tokenlane.api.route import Answer, Call, Headers, Route
 from tokenlane.generation.model import ServedModel
 from tokenlane.server.logs import log_request
@@ -40,8 +41,8 @@ class App:
         self.metrics = Metrics(model)
         routes = all_routes(self.metrics, http.root_path)
         self._routes = {route.path: route for route in routes}
-        self._decoders = {
-            path: msgspec.json.Decoder(route.request).decode
+        self._readers = {
+            path: Reader[object](route.request)
             for path, route in self._routes.items()
             if route.request
         }
@@ -118,7 +119,7 @@ class App:
         chunks: list[bytes] = []
         try:
             await self._read(call, receive, chunks)
-            return await route.handler(call, self._decode(route, call, b"".join(chunks)))
+            return await route.handler(call, await self._decode(route, call, b"".join(chunks)))
         finally:
             self._held_bytes -= sum(map(len, chunks))
 
@@ -129,10 +130,10 @@ class App:
             offered.append(token)
         return any(hmac.compare_digest(given, key) for given in offered for key in self._api_keys)
 
-    def _decode(self, route: Route, call: Call, body: bytes) -> object:
+    async def _decode(self, route: Route, call: Call, body: bytes) -> object:
         call.body_bytes = len(body)
         try:
-            return self._decoders[route.path](body.removeprefix(BOM_UTF8))
+            return await read_body(call, self._readers[route.path], body.removeprefix(BOM_UTF8))
         except (ValueError, RecursionError) as error:
             encoding = call.headers.get(b"content-encoding", b"identity").decode("latin-1")
             if encoding != "identity":

@@ -9,6 +9,7 @@ import msgspec
 
 from tokenlane.api.errors import ErrorResponse, error_body
 from tokenlane.api.fields import Object
+from tokenlane.api.reading import Fields
 from tokenlane.api.route import Call, Route
 from tokenlane.once import Once
 
@@ -32,6 +33,7 @@ def _document(routes: Sequence[Route]) -> Object:
     found, components = msgspec.json.schema_components(
         types, ref_template="#/components/schemas/{name}"
     )
+    _add_refused_fields(Fields, components)
     schemas = dict(zip(types, found, strict=True))
     return {
         "openapi": "3.1.0",
@@ -44,6 +46,18 @@ def _document(routes: Sequence[Route]) -> Object:
             "securitySchemes": {"apiKey": {"type": "http", "scheme": "bearer"}},
         },
     }
+
+
+def _add_refused_fields(kind: type[Fields], components: Object) -> None:
+    """To the schemas of a class and its subclasses, which also allow fields that nobody defines."""
+    if schema := components.get(kind.__name__):
+        del schema["additionalProperties"]
+        for name, refusal in kind.refused.items():
+            where = "Generation refuses it" if refusal.is_for_other_servers else "It is refused"
+            description = f"{where}, unless its value asks for nothing. {refusal.advice}"
+            schema["properties"][name] = {"description": description.strip()}
+    for subclass in kind.__subclasses__():
+        _add_refused_fields(subclass, components)
 
 
 def _choices(kind: Any) -> tuple[Any, ...]:

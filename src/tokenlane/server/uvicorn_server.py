@@ -13,7 +13,7 @@ import uvicorn
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
-from tokenlane.api.translation import IGNORED_TOOLS_HEADER
+from tokenlane.api.ignored import FIELDS_HEADER, TOOLS_HEADER
 from tokenlane.errors import TokenlaneError
 from tokenlane.generation.model import ServedModel
 from tokenlane.server.app import App
@@ -90,7 +90,7 @@ def _with_cors(app: App, origins: tuple[str, ...]) -> ASGIApp:
         allow_origins=origins,
         allow_methods=("GET", "POST"),
         allow_headers=("*",),
-        expose_headers=("x-request-id", "retry-after", IGNORED_TOOLS_HEADER),
+        expose_headers=("x-request-id", "retry-after", FIELDS_HEADER, TOOLS_HEADER),
     )
 
 

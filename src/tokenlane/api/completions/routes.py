@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import msgspec
 from msgspec import Struct
 
 from tokenlane.api.completions.read import (
@@ -11,11 +12,12 @@ from tokenlane.api.completions.read import (
     read_completion,
 )
 from tokenlane.api.completions.write import Completion, CompletionWriter, completion_id
+from tokenlane.api.ignored import FIELDS_HEADER, name_ignored
 from tokenlane.api.render import GenerateRequest, render
 from tokenlane.api.route import JSON_OR_EVENTS, Answer, Call, Route, plan_generation
 from tokenlane.generation.plan import Plan
 from tokenlane.generation.prompts import PromptLimits
-from tokenlane.generation.request import Texts
+from tokenlane.generation.request import GenerationRequest, Texts
 from tokenlane.tokenizer.tokenizer import core_of
 
 
@@ -26,6 +28,7 @@ class AppliedTemplate(Struct):
 async def chat_completion(call: Call, body: ChatRequest) -> Answer:
     """The reply to a conversation, whole or streamed. It needs an engine."""
     plan = await plan_generation(call, read_chat(body, call.body_bytes))
+    name_ignored(call, FIELDS_HEADER, plan.prompts[0].ignored_fields)
     return Answer(plan, CompletionWriter(call, body, plan), is_stream=bool(body.stream))
 
 
@@ -39,19 +42,22 @@ async def text_completion(call: Call, body: CompletionRequest) -> Answer:
 async def render_chat(call: Call, body: ChatRequest) -> GenerateRequest:
     """A chat request's prompt ids and sampling settings."""
     request = read_chat(body, call.body_bytes)
-    [result] = await render(call, request, completion_id(call, body), is_stream=bool(body.stream))
-    result.return_token_ids = body.return_token_ids
-    result.stream_options = body.stream_options
+    [result] = await _render(call, body, request)
     return result
 
 
 async def render_completion(call: Call, body: CompletionRequest) -> list[GenerateRequest]:
     """The ids and sampling settings of each prompt of a completion request."""
-    request = read_completion(body, call.body_bytes)
-    results = await render(call, request, completion_id(call, body), is_stream=bool(body.stream))
-    for result in results:
-        result.return_token_ids = body.return_token_ids
-        result.stream_options = body.stream_options
+    return await _render(call, body, read_completion(body, call.body_bytes))
+
+
+async def _render(
+    call: Call, body: ChatRequest | CompletionRequest, request: GenerationRequest
+) -> list[GenerateRequest]:
+    results = await render(call, body, request, completion_id(call, body))
+    if body.stream_options:
+        for result in results:
+            result.stream_options = msgspec.to_builtins(body.stream_options)
     return results
 
 
@@ -59,6 +65,7 @@ async def apply_template(call: Call, body: ChatRequest) -> AppliedTemplate:
     """A chat's prompt as text. A BOS that encoding adds again is left out, as in llama.cpp."""
     call.model.check_model(body.model)
     [rendered] = await call.model.render(read_chat(body, call.body_bytes).input, PromptLimits())
+    name_ignored(call, FIELDS_HEADER, rendered.ignored_fields)
     core = core_of(call.model.renderer.tokenizer)
     bos = "".join(map(core.spelling, core.pipeline.prefix_ids))
     return AppliedTemplate(rendered.prompt.text.removeprefix(bos))

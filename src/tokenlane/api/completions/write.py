@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec import UNSET, Struct, UnsetType
 
-from tokenlane.api.completions.read import ChatRequest, CompletionRequest
+from tokenlane.api.completions.read import ChatRequest, CompletionRequest, StreamOptions
 from tokenlane.api.errors import HttpError, error_body, http_error
 from tokenlane.api.fields import Object
 from tokenlane.api.json_parts import encode, encode_in_parts
@@ -120,9 +120,9 @@ class CompletionWriter(Writer):
         self._created = int(time.time())
         self._with_ids = bool(body.return_token_ids or plan.facts.tokenizer is None)
         self._is_scored = plan.request.sampling.logprobs is not None
-        options = body.stream_options or {}
-        self._ends_with_usage = bool(options.get("include_usage"))
-        self._counts_always = self._ends_with_usage and bool(options.get("continuous_usage_stats"))
+        options = body.stream_options or StreamOptions()
+        self._ends_with_usage = bool(options.include_usage)
+        self._counts_always = self._ends_with_usage and bool(options.continuous_usage_stats)
         self._has_plain_chunks = not (self._with_ids or self._is_scored or self._counts_always)
         # The latest fold of each choice that has begun.
         self._folds: dict[int, Fold] = {}

@@ -4,16 +4,18 @@ import re
 from typing import Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec.structs import replace
 
 from tokenlane.api.fields import Object
+from tokenlane.api.reading import Fields, NoEffect, Reader, Unread, empty_or, refusing
 from tokenlane.api.translation import (
     Translated,
+    as_json,
     content_of,
     image_part,
     text_part,
     tool_call,
-    translated,
+    unsealed,
 )
 
 # Claude Code opens its system text with this line. It changes with each request, so in a prompt
@@ -22,83 +24,131 @@ _BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
 _BILLING_START = "x-anthropic-billing-header:"
 
 
-class Text(Struct, tag="text"):
+class Block(Fields, kw_only=True):
+    cache_control: NoEffect = None
+
+
+class Text(Block, tag="text"):
     text: str
+    citations: NoEffect = None
 
 
-class Base64Source(Struct, tag="base64"):
+class Base64Source(Fields, tag="base64"):
     media_type: str
     data: str
 
 
-class UrlSource(Struct, tag="url"):
+class UrlSource(Fields, tag="url"):
     url: str
 
 
-class TextSource(Struct, tag="text"):
+class TextSource(Fields, tag="text"):
     data: str
+    media_type: NoEffect = None
 
 
-class Image(Struct, tag="image"):
+class Image(Block, tag="image"):
+    refused = refusing("transformations", unless=empty_or({"oversized_image": "downsize"}))
+
     source: Base64Source | UrlSource
 
 
-class Document(Struct, tag="document"):
+class Document(Block, tag="document"):
+    refused = refusing("citations", unless=empty_or({"enabled": False}))
+
     source: TextSource | Base64Source | UrlSource
     title: str | None = None
     context: str | None = None
 
 
-class ToolReference(Struct, tag="tool_reference"):
+class ToolReference(Block, tag="tool_reference"):
     tool_name: str
 
 
-class Thinking(Struct, tag="thinking"):
+class Thinking(Block, tag="thinking"):
     thinking: str
+    # It holds the reasoning, if the client asked not to be shown that.
+    signature: str | None = None
 
 
-class RedactedThinking(Struct, tag="redacted_thinking"):
-    """Only Anthropic can read it."""
+class RedactedThinking(Block, tag="redacted_thinking"):
+    data: NoEffect = None
 
 
-class ToolUse(Struct, tag="tool_use"):
+class ToolUse(Block, tag="tool_use"):
     id: str
     name: str
     input: Object
+    caller: NoEffect = None
+    toolset_name: NoEffect = None
 
 
 ContentBlock = Text | Image | Document | ToolReference
 
 
-class ToolResult(Struct, tag="tool_result"):
+class ToolResult(Block, tag="tool_result"):
     tool_use_id: str
     content: str | list[ContentBlock] | None = None
     is_error: bool | None = None
+    status: Literal["completed", "failed"] | None = None
+    toolset_name: NoEffect = None
 
 
 AnyBlock = ContentBlock | Thinking | RedactedThinking | ToolUse | ToolResult
 
 
-class AnthropicMessage(Struct):
+class TurnConfig(Fields):
+    effort: str | None = None
+
+
+class AnthropicMessage(Fields):
     role: Literal["user", "assistant", "system"]
-    content: str | list[AnyBlock]
+    content: str | list[AnyBlock] | None = None
+    # Only a system message has these two.
+    clear_at: Literal["next_user_message", "never"] | None = None
+    output_config: TurnConfig | None = None
 
 
-_decode_message = msgspec.json.Decoder(AnthropicMessage).decode
+class Entry(Translated, frozen=True):
+    """Its kind is its role, or "results" for a user's message that answers calls."""
+
+    # Whether the next user's message takes it out of the prompt.
+    is_temporary: bool = False
+    # The reasoning effort from here on.
+    effort: str | None = None
 
 
-def translate_message(json: bytes) -> Translated:
-    message = _decode_message(json)
-    blocks: list[AnyBlock] = (
-        [Text(message.content)] if isinstance(message.content, str) else message.content
-    )
-    match message.role:
-        case "system":
-            return translated("system", system_messages(blocks))
-        case "user":
-            return translated("user", _user_messages(blocks))
-        case "assistant":
-            return translated("assistant", [_assistant_message(blocks)])
+_MESSAGES = Reader[AnthropicMessage](AnthropicMessage, "messages")
+
+
+def translate_message(json: bytes) -> Entry:
+    unread = Unread()
+    message = _MESSAGES.read(json, unread)
+    effort = message.output_config.effort if message.output_config else None
+    is_temporary = message.clear_at == "next_user_message"
+    if message.role != "system" and (effort or is_temporary):
+        raise ValueError("only a system message can have clear_at or output_config.")
+    if message.content is None and not effort:
+        raise ValueError("it has no content.")
+    content = message.content or []
+    blocks: list[AnyBlock] = [Text(content)] if isinstance(content, str) else content
+    kind: str = message.role
+    if kind == "system":
+        messages = system_messages(blocks)
+    elif kind == "assistant":
+        messages = [_assistant_message(blocks)]
+    else:
+        messages = _user_messages(blocks)
+        kind = "results" if messages[0]["role"] == "tool" else kind
+    return Entry(kind, as_json(messages), is_temporary, effort, ignored=tuple(unread.ignored))
+
+
+def translate_without_thinking(json: bytes) -> Entry:
+    entry = translate_message(json)
+    messages = [msgspec.json.decode(message) for message in entry.messages]
+    for message in messages:
+        message.pop("reasoning", None)
+    return replace(entry, messages=as_json(messages))
 
 
 def system_messages(blocks: list[AnyBlock]) -> list[Object]:
@@ -107,7 +157,7 @@ def system_messages(blocks: list[AnyBlock]) -> list[Object]:
     for block in blocks:
         if isinstance(block, Text) and _BILLING_START in block.text:
             block = Text(_BILLING_LINE.sub("", block.text))
-        if block != Text(""):
+        if not isinstance(block, Text) or block.text:
             parts.append(_part(block))
     return [{"role": "system", "content": content_of(parts)}] if parts else []
 
@@ -126,7 +176,7 @@ def _tool_message(result: ToolResult) -> Object:
         parts = [text_part(result.content)]
     else:
         parts = [_part(block) for block in result.content or ()]
-    if result.is_error:
+    if result.is_error or result.status == "failed":
         # A chat has no field for this, so the text says it.
         if not parts or parts[0]["type"] != "text":
             parts.insert(0, text_part("Error"))
@@ -141,7 +191,7 @@ def _assistant_message(blocks: list[AnyBlock]) -> Object:
     calls = []
     for block in blocks:
         if isinstance(block, Thinking):
-            reasoning += block.thinking
+            reasoning += block.thinking or unsealed(block.signature)
         elif isinstance(block, ToolUse):
             calls.append(tool_call(block.id, block.name, block.input))
         elif not isinstance(block, RedactedThinking):

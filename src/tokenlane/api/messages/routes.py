@@ -11,19 +11,19 @@ from tokenlane.api.route import JSON_OR_EVENTS, Answer, Call, Route, plan_genera
 
 async def create_message(call: Call, body: MessagesRequest) -> Answer:
     """The reply to a conversation in Anthropic's format, whole or streamed. It needs an engine."""
-    plan = await plan_generation(call, read_messages(call, body))
-    return Answer(plan, MessageWriter(call, plan), is_stream=bool(body.stream))
+    plan = await plan_generation(call, await read_messages(call, body))
+    return Answer(plan, MessageWriter(call, body, plan), is_stream=bool(body.stream))
 
 
 async def count_message_tokens(call: Call, body: CountTokensRequest) -> Object:
     """The number of tokens in the prompt of a Messages request."""
-    return {"input_tokens": await call.model.count(read_messages(call, body))}
+    return {"input_tokens": await call.model.count(await read_messages(call, body))}
 
 
 async def render_message(call: Call, body: CountTokensRequest) -> GenerateRequest:
     """A Messages request's prompt ids and sampling settings."""
-    request = read_messages(call, body)
-    [result] = await render(call, request, f"msg_{call.request_id}", is_stream=bool(body.stream))
+    request = await read_messages(call, body)
+    [result] = await render(call, body, request, f"msg_{call.request_id}")
     return result
 
 

@@ -7,7 +7,10 @@ import msgspec
 from tokenlane.api.errors import HttpError, http_error
 from tokenlane.api.fields import Object
 from tokenlane.api.json_parts import encode, server_event
+from tokenlane.api.messages.read import MessagesRequest
 from tokenlane.api.route import Call, Writer
+from tokenlane.api.sampling import ReturnedIds
+from tokenlane.api.translation import sealed
 from tokenlane.generation.plan import Plan
 from tokenlane.generation.run import Update
 from tokenlane.reply.events import Block, BlockEnd, BlockStart, BlockText, Delta, Finish, Transcript
@@ -53,7 +56,7 @@ def error_body(error: HttpError) -> Object:
 class MessageWriter(Writer):
     has_pings = True
 
-    def __init__(self, call: Call, plan: Plan) -> None:
+    def __init__(self, call: Call, body: MessagesRequest, plan: Plan) -> None:
         self._usage = call.usage
         self._id = f"msg_{secrets.token_hex(12)}"
         self._model = plan.adapter or call.model.name
@@ -62,22 +65,28 @@ class MessageWriter(Writer):
         self._has_started = False
         # The place of the open block among the message's.
         self._index = -1
+        self._ids = ReturnedIds(body, plan)
+        self._shows_thinking = body.shows_thinking
         # Clients make a valid input out of half of one, so a call's is held until it is whole.
-        self._arguments: list[str] = []
+        # Reasoning that is not shown is held for its signature.
+        self._held_kinds = ("call",) if body.shows_thinking else ("call", "reasoning")
+        self._held: list[str] = []
 
     def add(self, update: Update) -> None:
+        self._ids.add(update)
         self._transcript.add(update.events)
 
     def whole(self) -> Object:
         assert self._transcript.finish
-        content = [_whole_block(part) for part in self._transcript.block_texts]
-        return self._message(content) | self._ending(self._transcript.finish)
+        content = [self._whole_block(part) for part in self._transcript.block_texts]
+        return self._message(content) | self._ending(self._transcript.finish) | self._ids.as_json()
 
     def stream(self, update: Update) -> bytes:
         sent = b"" if self._has_started else self.ping()
+        self._ids.add(update)
         for event in update.events:
-            if type(event) is Delta and event.block.kind == "call":
-                self._arguments.append(event.text)
+            if type(event) is Delta and event.block.kind in self._held_kinds:
+                self._held.append(event.text)
             elif type(event) is Delta:
                 sent += self._delta(event.block, event.text)
             elif type(event) is BlockStart:
@@ -91,6 +100,7 @@ class MessageWriter(Writer):
                 sent += self._block_end(event.block)
             elif type(event) is Finish:
                 end = {"delta": self._ending(event), "usage": self._usage_json()}
+                end |= self._ids.as_json()
                 sent += server_event("message_delta", end) + server_event("message_stop", {})
         return sent
 
@@ -113,11 +123,24 @@ class MessageWriter(Writer):
         stop = server_event("content_block_stop", {"index": self._index})
         if block.kind == "content":
             return stop
+        held = "".join(self._held)
+        self._held.clear()
         if block.kind == "call":
-            given = _input_of("".join(self._arguments))
-            self._arguments.clear()
-            return self._delta(block, encode(given).decode()) + stop
-        return _DELTA % (self._index, b"signature_delta", b"signature", encode(_SIGNATURE)) + stop
+            return self._delta(block, encode(_input_of(held)).decode()) + stop
+        signature = encode(self._signature(held))
+        return _DELTA % (self._index, b"signature_delta", b"signature", signature) + stop
+
+    def _whole_block(self, part: BlockText) -> Object:
+        block = _empty_block(part.block)
+        if part.block.kind == "reasoning":
+            shown = part.text if self._shows_thinking else ""
+            return block | {"thinking": shown, "signature": self._signature(part.text)}
+        if part.block.kind == "content":
+            return block | {"text": part.text}
+        return block | {"input": _input_of(part.text)}
+
+    def _signature(self, reasoning: str) -> str:
+        return _SIGNATURE if self._shows_thinking else sealed(reasoning)
 
     def _message(self, content: list[Object]) -> Object:
         return {
@@ -162,15 +185,6 @@ def _empty_block(block: Block) -> Object:
     if block.kind == "content":
         return {"type": "text", "text": ""}
     return {"type": "tool_use", "id": block.id, "name": block.name, "input": {}}
-
-
-def _whole_block(part: BlockText) -> Object:
-    block = _empty_block(part.block)
-    if part.block.kind == "reasoning":
-        return block | {"thinking": part.text, "signature": _SIGNATURE}
-    if part.block.kind == "content":
-        return block | {"text": part.text}
-    return block | {"input": _input_of(part.text)}
 
 
 def _input_of(arguments: str) -> Object:

@@ -1,84 +1,113 @@
 """The input items of a Responses request, as a chat's messages."""
 
-import base64
 import json
 from typing import Any, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Raw
 
 from tokenlane.api.fields import Object
+from tokenlane.api.reading import Fields, NoEffect, Reader, Unread, refusing
 from tokenlane.api.responses.tools import flat_name
 from tokenlane.api.translation import (
     Translated,
     Translator,
+    as_json,
     content_of,
     image_part,
     text_part,
     tool_call,
-    translated,
+    unsealed,
 )
 from tokenlane.chat.messages.conversation import JsonMessages
+from tokenlane.errors import InvalidInput
 
-# Our `encrypted_content` is only encoded. This tells it from another server's.
-_SEALED = "tokenlane:"
 # The kinds of item that make up the assistant's turn.
 _ASSISTANT_KINDS = ("reasoning", "answer", "call")
+_KNOWN_PARTS = "Send input_text with a text, or input_image with an image_url."
 
 
-class ContentPart(Struct):
+class ContentPart(Fields):
+    refused = refusing("file_id", advice=_KNOWN_PARTS)
+
     type: str
     text: str | None = None
     refusal: str | None = None
     image_url: str | None = None
+    detail: NoEffect = None
+    annotations: NoEffect = None
+    logprobs: NoEffect = None
+    prompt_cache_breakpoint: NoEffect = None
 
 
-class MessageInput(Struct):
+class InputItem(Fields, kw_only=True):
+    type: str | None = None
+    status: str | None = None
+    id: NoEffect = None
+
+
+class MessageInput(InputItem):
     role: Literal["user", "assistant", "system", "developer"]
     content: str | list[ContentPart]
+    phase: NoEffect = None
 
 
-class ReasoningInput(Struct):
+class ReasoningInput(InputItem):
     summary: list[ContentPart] | None = None
     content: list[ContentPart] | None = None
     encrypted_content: str | None = None
 
 
-class FunctionCall(Struct):
+class CallInput(InputItem, kw_only=True, rename={"is_async": "async"}):
     call_id: str
     name: str
+    namespace: str | None = None
+    caller: NoEffect = None
+    is_async: NoEffect = None
+
+
+class FunctionCall(CallInput):
     arguments: str
-    namespace: str | None = None
 
 
-class CustomCall(Struct):
-    call_id: str
-    name: str
+class CustomCall(CallInput):
     input: str
-    namespace: str | None = None
 
 
-class CallOutput(Struct):
+class CallOutput(InputItem):
     call_id: str
     output: str | list[ContentPart]
+    caller: NoEffect = None
+    name: NoEffect = None
+    namespace: NoEffect = None
 
 
-_ITEMS: dict[str, Any] = {
-    "message": MessageInput,
-    "reasoning": ReasoningInput,
-    "function_call": FunctionCall,
-    "custom_tool_call": CustomCall,
-    "function_call_output": CallOutput,
-    "custom_tool_call_output": CallOutput,
+class Entry(Translated, frozen=True):
+    # Whether the assistant had not finished it.
+    is_cut: bool = False
+
+
+_ITEMS = {
+    "message": Reader[Any](MessageInput, "input"),
+    "reasoning": Reader[Any](ReasoningInput, "input"),
+    "function_call": Reader[Any](FunctionCall, "input"),
+    "custom_tool_call": Reader[Any](CustomCall, "input"),
+    "function_call_output": Reader[Any](CallOutput, "input"),
+    "custom_tool_call_output": Reader[Any](CallOutput, "input"),
 }
+_decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
-def sealed(reasoning: str) -> str:
-    return _SEALED + base64.b64encode(reasoning.encode()).decode()
+def chat_messages(
+    translator: Translator, items: list[bytes], *, keeps_old_reasoning: bool
+) -> tuple[JsonMessages, bool]:
+    """The messages, and whether the reply goes on with the last.
 
-
-def chat_messages(translator: Translator, items: list[bytes]) -> JsonMessages:
-    """A turn of the assistant is several items, and one message."""
+    A turn of the assistant is several items, and one message.
+    """
+    entries = translator.each(_translate_item, items, "input")
+    if not keeps_old_reasoning:
+        entries = _without_old_reasoning(entries)
     messages = JsonMessages()
     turn: list[bytes] = []
 
@@ -90,58 +119,75 @@ def chat_messages(translator: Translator, items: list[bytes]) -> JsonMessages:
         turn.clear()
 
     last_kind = ""
-    for item in translator.each(_translate_item, items, "input"):
+    for item in entries:
         is_assistants = item.kind in _ASSISTANT_KINDS
         # Only calls go on from an answer. Anything else begins another message.
         if turn and (not is_assistants or (last_kind == "answer" and item.kind != "call")):
             end_turn()
         (turn if is_assistants else messages).extend(item.messages)
         last_kind = item.kind
+    goes_on = bool(turn) and entries[-1].is_cut and bool(entries[-1].messages)
+    if goes_on and last_kind == "call":
+        raise InvalidInput(
+            "The status of the last item says that it is unfinished, and continuing a call is not "
+            "supported. Leave that item out.",
+            param="input",
+        )
     if turn:
         end_turn()
-    return messages
+    return messages, goes_on
 
 
-def _translate_item(item_json: bytes) -> Translated:
-    fields = msgspec.json.decode(item_json, type=Object)
-    kind = fields.get("type") or (
+def _without_old_reasoning(entries: list[Entry]) -> list[Entry]:
+    start = max((at for at, entry in enumerate(entries) if entry.kind == "user"), default=0)
+    return [entry for entry in entries[:start] if entry.kind != "reasoning"] + entries[start:]
+
+
+def _translate_item(item_json: bytes) -> Entry:
+    fields = _decode_fields(item_json)
+    kind = msgspec.json.decode(fields.get("type", b"null")) or (
         "item_reference" if fields.keys() <= {"id", "type"} else "message"
     )
     if kind == "item_reference":
         raise ValueError("it refers to a stored item, and nothing is stored here. Send the item.")
     if not isinstance(kind, str) or kind not in _ITEMS:
         raise ValueError(f"its type is {kind!r:.60}. The types here are {', '.join(_ITEMS)}.")
-    match msgspec.convert(fields, _ITEMS[kind]):
-        case MessageInput("assistant", content):
-            return translated("answer", [{"role": "assistant", "content": _content(content)}])
+    unread = Unread()
+    item = _ITEMS[kind].read(item_json, unread)
+    kind, messages = _said(item)
+    is_cut = item.status in ("in_progress", "incomplete")
+    return Entry(kind, as_json(messages), is_cut, ignored=tuple(unread.ignored))
+
+
+def _said(item: InputItem) -> tuple[str, list[Object]]:
+    """An item's kind, and its messages."""
+    match item:
         case MessageInput(role, content):
-            return translated(role, [{"role": role, "content": _content(content)}])
+            kind = "answer" if role == "assistant" else role
+            return kind, [{"role": role, "content": _content(content)}]
         case CallOutput(call_id, output):
             result = {"role": "tool", "tool_call_id": call_id, "content": _content(output)}
-            return translated("output", [result])
-        case FunctionCall(call_id, name, arguments, namespace):
-            return _call(call_id, flat_name(namespace, name), arguments)
-        case CustomCall(call_id, name, text, namespace):
-            arguments = json.dumps({"input": text}, ensure_ascii=False)
-            return _call(call_id, flat_name(namespace, name), arguments)
-        case reasoning:
-            text = _reasoning_text(reasoning)
-            message = {"role": "assistant", "content": "", "reasoning": text}
-            return translated("reasoning", [message] if text else [])
+            return "output", [result]
+        case FunctionCall(arguments):
+            return "call", [_call(item, arguments)]
+        case CustomCall(text):
+            return "call", [_call(item, json.dumps({"input": text}, ensure_ascii=False))]
+    assert isinstance(item, ReasoningInput)
+    text = _reasoning_text(item)
+    return "reasoning", [{"role": "assistant", "content": "", "reasoning": text}] if text else []
 
 
-def _call(call_id: str, name: str, arguments: str) -> Translated:
-    calls = [tool_call(call_id, name, arguments)]
-    return translated("call", [{"role": "assistant", "content": "", "tool_calls": calls}])
+def _call(item: CallInput, arguments: str) -> Object:
+    calls = [tool_call(item.call_id, flat_name(item.namespace, item.name), arguments)]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
 
 
 def _reasoning_text(item: ReasoningInput) -> str:
     """Clients keep different ones of these three fields."""
     if item.content:
         return "".join(part.text or "" for part in item.content)
-    if item.encrypted_content and item.encrypted_content.startswith(_SEALED):
-        return base64.b64decode(item.encrypted_content.removeprefix(_SEALED)).decode()
-    return "\n\n".join(part.text or "" for part in item.summary or ())
+    summary = "\n\n".join(part.text or "" for part in item.summary or ())
+    return unsealed(item.encrypted_content) or summary
 
 
 def _content(content: str | list[ContentPart]) -> str | list[Object]:
@@ -156,8 +202,8 @@ def _part(part: ContentPart) -> Object:
     if part.type == "input_image" and part.image_url:
         return image_part(part.image_url)
     raise ValueError(
-        f"it has a part of type {part.type!r:.60} with nothing that a prompt can hold. Send "
-        "input_text with a text, or input_image with an image_url."
+        f"it has a part of type {part.type!r:.60} with nothing that a prompt can hold. "
+        + _KNOWN_PARTS
     )
 
 
@@ -176,4 +222,4 @@ def _merge(turn_json: bytes) -> Translated:
         merged["reasoning"] = reasoning
     if calls:
         merged["tool_calls"] = calls
-    return translated("turn", [merged])
+    return Translated("turn", as_json([merged]))

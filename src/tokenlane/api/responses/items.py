@@ -7,8 +7,8 @@ from msgspec import Struct
 
 from tokenlane.api.fields import Object
 from tokenlane.api.json_parts import LongList
-from tokenlane.api.responses.history import sealed
 from tokenlane.api.responses.tools import Origin
+from tokenlane.api.translation import sealed
 from tokenlane.reply.events import Block
 
 # An event's type without "response.", and its own fields.
@@ -81,6 +81,8 @@ class ReasoningItem(Item):
     def as_json(self) -> Object:
         content = [self._part()] if self.pieces else []
         json: Object = {"id": self.id, "type": "reasoning", "summary": (), "content": content}
+        if self.status == "incomplete":
+            json["status"] = self.status
         if self._is_sealed and self.pieces:
             json["encrypted_content"] = sealed(self.text)
         return json

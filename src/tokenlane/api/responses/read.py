@@ -1,52 +1,66 @@
 """A Responses body as a `GenerationRequest`."""
 
-from typing import Any, Literal
+from typing import Literal
 
-from msgspec import Struct
-
-from tokenlane.api.fields import (
-    Alternatives,
-    Body,
-    Count,
-    Object,
-    Penalty,
-    Positive,
-    RawListOrNull,
-    RawObject,
-    Temperature,
-    TopK,
-    TopP,
-)
+from tokenlane.api.fields import Alternatives, Object, Positive, RawListOrNull, RawObject
+from tokenlane.api.ignored import TOOLS_HEADER, name_ignored
 from tokenlane.api.json_parts import encode
+from tokenlane.api.reading import Fields, NoEffect, empty_or, off_the_loop, refusing
 from tokenlane.api.responses.history import chat_messages
 from tokenlane.api.responses.tools import Tools, choose, translate_tools
 from tokenlane.api.route import Call
-from tokenlane.api.translation import Translator, name_ignored_tools
+from tokenlane.api.sampling import AnswerFormat, SamplingFields, request_of
+from tokenlane.api.translation import ENTRY_BYTES, Translator
 from tokenlane.errors import InvalidInput
-from tokenlane.generation.request import Chat, Fit, GenerationRequest, Grammar, SamplingOptions
+from tokenlane.generation.request import Chat, Fit, GenerationRequest
 
 _DROPS_TURNS = Fit(overflow="drop_oldest", reserves_max_tokens=False)
 _KEEPS_ALL = Fit(reserves_max_tokens=False)
-_WHOLE_HISTORY = "Send the whole conversation in input, with the output items of each response."
-# The fields that need a server which stores things, and what to do without one.
-_NEED_STORAGE = {
-    "previous_response_id": _WHOLE_HISTORY,
-    "conversation": _WHOLE_HISTORY,
-    "background": "Leave it out, and wait for the answer or stream it.",
-    "prompt": "Send the prompt's text in instructions.",
-}
+_WHOLE_HISTORY = (
+    "This server stores nothing. Send the whole conversation in input, with the output items of "
+    "each response."
+)
 
 
-class ReasoningConfig(Struct):
+class ReasoningConfig(Fields):
+    refused = refusing("experimental") | refusing("mode", unless=empty_or("standard"))
+
     effort: str | None = None
+    context: Literal["auto", "current_turn", "all_turns"] | None = None
+    # A response repeats it, and has the whole reasoning whatever it says.
     summary: str | None = None
+    generate_summary: NoEffect = None
 
 
-class TextConfig(Struct):
-    format: Object | None = None
+class TextConfig(Fields):
+    format: AnswerFormat | None = None
+    verbosity: NoEffect = None
 
 
-class ResponsesRequest(Body, kw_only=True):
+class ImageConfig(Fields):
+    refused = refusing("context_compression", unless=empty_or("auto", "disabled"))
+
+
+class PromptCacheOptions(Fields):
+    refused = refusing("prewarm", advice="Ask for one token instead.")
+
+    mode: NoEffect = None
+    ttl: NoEffect = None
+    comparison_response_id: NoEffect = None
+
+
+class ResponsesRequest(SamplingFields, kw_only=True):
+    refused = (
+        SamplingFields.refused
+        | refusing(
+            "conversation", "previous_input_messages", "previous_response_id", advice=_WHOLE_HISTORY
+        )
+        | refusing("background", advice="Leave it out, and wait for the answer or stream it.")
+        | refusing("prompt", advice="Send the prompt's text in instructions.")
+        | refusing("context_management", advice='Set truncation to "auto".')
+        | refusing("enable_response_messages", "moderation")
+    )
+
     input: str | list[RawObject] | None = None
     instructions: str | None = None
     tools: RawListOrNull = None
@@ -57,91 +71,73 @@ class ResponsesRequest(Body, kw_only=True):
     include: list[str] | None = None
     truncation: Literal["auto", "disabled"] | None = None
     max_output_tokens: Positive | None = None
-    temperature: Temperature | None = None
-    top_p: TopP | None = None
-    presence_penalty: Penalty | None = None
-    frequency_penalty: Penalty | None = None
     top_logprobs: Alternatives | None = None
-    stream: bool | None = False
-    # These are only repeated in the response.
+    image: ImageConfig | None = None
+    prompt_cache_options: PromptCacheOptions | None = None
+    # These three are vLLM's.
+    include_reasoning: bool | None = True
+    chat_template_kwargs: Object | None = None
+    request_id: str | None = None
+
+    # These three are only repeated in the response.
     metadata: dict[str, str] | None = None
     prompt_cache_key: str | None = None
     safety_identifier: str | None = None
-    # These are read only to be refused.
-    previous_response_id: Any = None
-    conversation: Any = None
-    background: Any = None
-    prompt: Any = None
-    # The rest are vLLM's.
-    top_k: TopK | None = None
-    thinking_token_budget: Count | None = None
-    chat_template_kwargs: Object | None = None
-    cache_salt: str | None = None
+    client_metadata: NoEffect = None
+    store: NoEffect = None
+    prompt_cache_retention: NoEffect = None
+    stream_options: NoEffect = None
+    access_programs: NoEffect = None
+    storage_routing: NoEffect = None
+    background_options: NoEffect = None
+    max_tool_calls: NoEffect = None
+    personality: NoEffect = None
 
     def includes(self, name: str) -> bool:
         return name in (self.include or ())
 
 
-def read_responses(call: Call, body: ResponsesRequest) -> tuple[GenerationRequest, Tools]:
-    for name, fix in _NEED_STORAGE.items():
-        if getattr(body, name):
-            raise InvalidInput(
-                f"This server stores nothing, so it has no {name}. {fix}", param=name
-            )
+async def read_responses(call: Call, body: ResponsesRequest) -> tuple[GenerationRequest, Tools]:
+    count = len(body.input) if isinstance(body.input, list) else 1
+    return await off_the_loop(call.body_bytes + ENTRY_BYTES * count, _read, call, body)
+
+
+def _read(call: Call, body: ResponsesRequest) -> tuple[GenerationRequest, Tools]:
     translator = Translator(call, body.cache_salt)
     if isinstance(body.input, str):
         items = [encode({"role": "user", "content": body.input})]
     else:
         items = list(map(bytes, body.input or ()))
-    messages = chat_messages(translator, items)
+    reasoning = body.reasoning or ReasoningConfig()
+    keeps_old = reasoning.context != "current_turn"
+    messages, goes_on = chat_messages(translator, items, keeps_old_reasoning=keeps_old)
     if body.instructions:
         messages.insert(0, encode({"role": "system", "content": body.instructions}))
     if not messages:
         raise InvalidInput("input must have at least one item.", param="input")
     tools = translator.one(translate_tools, bytes(body.tools or b"null"), "tools")
-    name_ignored_tools(call, tools.ignored)
+    name_ignored(call, TOOLS_HEADER, tools.hosted)
     offered, tool_choice = choose(tools, body.tool_choice)
     chat = Chat(
         size=call.body_bytes,
         messages=messages,
         tools=offered,
         tool_choice=tool_choice,
-        reasoning_effort=body.reasoning.effort if body.reasoning else None,
+        continue_final_message=goes_on,
+        reasoning_effort=reasoning.effort,
         template_kwargs=body.chat_template_kwargs,
         cache_salt=body.cache_salt,
     )
     is_scored = body.top_logprobs or body.includes("message.output_text.logprobs")
-    request = GenerationRequest(
-        model=body.model,
-        input=chat,
-        fit=_DROPS_TURNS if body.truncation == "auto" else _KEEPS_ALL,
+    text_format = body.text.format if body.text else None
+    request = request_of(
+        body,
+        chat,
+        _DROPS_TURNS if body.truncation == "auto" else _KEEPS_ALL,
         max_tokens=body.max_output_tokens,
-        sampling=SamplingOptions(
-            temperature=body.temperature,
-            top_p=body.top_p,
-            top_k=body.top_k,
-            presence_penalty=body.presence_penalty,
-            frequency_penalty=body.frequency_penalty,
-            logprobs=(body.top_logprobs or 0) if is_scored else None,
-        ),
-        grammars=_grammars(body.text.format if body.text else None),
+        logprobs=(body.top_logprobs or 0) if is_scored else None,
+        grammars=text_format.grammars("text.format") if text_format else (),
         single_call=body.parallel_tool_calls is False,
-        thinking_budget=body.thinking_token_budget,
+        include_reasoning=body.include_reasoning is not False,
     )
     return request, tools
-
-
-def _grammars(text_format: Object | None) -> tuple[Grammar, ...]:
-    match text_format:
-        case None | {"type": "text"}:
-            return ()
-        case {"type": "json_object"}:
-            return (Grammar("json_object", True, "text.format"),)
-        case {"type": "json_schema", "schema": dict(schema)}:
-            return (
-                Grammar("json_schema", schema, "text.format", text_format.get("strict") is True),
-            )
-    raise InvalidInput(
-        'text.format must have the type "text", "json_object", or "json_schema" with a "schema".',
-        param="text.format",
-    )

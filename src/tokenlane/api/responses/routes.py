@@ -11,21 +11,21 @@ from tokenlane.api.route import JSON_OR_EVENTS, Answer, Call, Route, plan_genera
 
 async def create_response(call: Call, body: ResponsesRequest) -> Answer:
     """The reply to a Responses request, whole or streamed. It needs an engine."""
-    request, tools = read_responses(call, body)
+    request, tools = await read_responses(call, body)
     plan = await plan_generation(call, request)
     return Answer(plan, ResponseWriter(call, body, plan, tools), is_stream=bool(body.stream))
 
 
 async def count_input_tokens(call: Call, body: ResponsesRequest) -> Object:
     """The number of tokens in the prompt of a Responses request."""
-    request, _ = read_responses(call, body)
+    request, _ = await read_responses(call, body)
     return {"object": "response.input_tokens", "input_tokens": await call.model.count(request)}
 
 
 async def render_response(call: Call, body: ResponsesRequest) -> GenerateRequest:
     """A Responses request's prompt ids and sampling settings."""
-    request, _ = read_responses(call, body)
-    [result] = await render(call, request, f"resp_{call.request_id}", is_stream=bool(body.stream))
+    request, _ = await read_responses(call, body)
+    [result] = await render(call, body, request, body.request_id or f"resp_{call.request_id}")
     return result
 
 

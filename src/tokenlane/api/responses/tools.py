@@ -1,13 +1,22 @@
 """The tools of a Responses request, as a chat's functions."""
 
+import json
+from collections.abc import Container
 from typing import NamedTuple
 
 import msgspec
-from msgspec import Struct
 
 from tokenlane.api.fields import Object
 from tokenlane.api.json_parts import encode
-from tokenlane.api.translation import function_tool, only_allowed, tools_json
+from tokenlane.api.reading import Fields, NoEffect, Reader, Unread, refusing
+from tokenlane.api.translation import (
+    Translation,
+    allows_direct_calls,
+    check_allowed,
+    described,
+    function_tool,
+    tools_json,
+)
 from tokenlane.chat.messages.conversation import JsonTools
 from tokenlane.errors import InvalidInput
 from tokenlane.tools import ToolChoice
@@ -16,21 +25,30 @@ from tokenlane.tools import ToolChoice
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
-class InputFormat(Struct):
+class InputFormat(Fields):
+    type: str = "text"
     syntax: str = ""
     definition: str = ""
 
 
-class ResponsesTool(Struct):
+class CallableTool(Fields, rename={"is_async": "async"}):
+    refused = refusing("allowed_callers", advice='Allow "direct".', unless=allows_direct_calls)
+
     type: str
     name: str = ""
     description: str | None = None
     parameters: Object | None = None
+    output_schema: Object | None = None
     strict: bool | None = None
     # That of a custom tool.
     format: InputFormat | None = None
+    defer_loading: NoEffect = None
+    is_async: NoEffect = None
+
+
+class ResponsesTool(CallableTool):
     # Those of a namespace.
-    tools: list[Object] = []
+    tools: list[CallableTool] | None = None
 
 
 class Origin(NamedTuple):
@@ -41,48 +59,56 @@ class Origin(NamedTuple):
     is_custom: bool = False
 
 
-class Tools(Struct, frozen=True):
+class Tools(Translation, frozen=True):
     json: JsonTools | None
     # By the names in the prompt.
     origins: dict[str, Origin]
-    ignored: tuple[str, ...]
+    hosted: tuple[str, ...]
     # The JSON of the tools that are in effect, which each response repeats.
     echo: bytes
 
     def __sizeof__(self) -> int:
-        return 300 * (1 + len(self.origins)) + 2 * len(self.echo) + sum(map(len, self.ignored))
+        own = 300 * len(self.origins) + 2 * len(self.echo) + sum(map(len, self.hosted))
+        return super().__sizeof__() + own
+
+
+_TOOLS = Reader[ResponsesTool](ResponsesTool, "tools")
 
 
 def flat_name(namespace: str | None, name: str) -> str:
     return f"{namespace.removesuffix('__')}__{name}" if namespace else name
 
 
-def translate_tools(json: bytes) -> Tools:
+def translate_tools(tools: bytes, allowed: Container[str] | None = None) -> Tools:
     functions: list[Object] = []
     origins: dict[str, Origin] = {}
-    ignored = []
+    hosted = []
     echo = []
-
-    def add(tool: ResponsesTool, namespace: str | None) -> None:
-        name = flat_name(namespace, tool.name)
-        if not tool.name or name in origins:
-            raise ValueError(f"each tool needs a name of its own, and one has {name!r:.100}.")
-        origins[name] = Origin(tool.name, namespace, tool.type == "custom")
-        functions.append(_function(tool, name))
-
-    for fields in msgspec.json.decode(json, type=list[Object] | None) or ():
+    unread = Unread()
+    for fields in msgspec.json.decode(tools, type=list[Object] | None) or ():
         if fields.get("type") not in ("function", "custom", "namespace"):
-            ignored.append(str(fields.get("type")))
+            hosted.append(str(fields.get("type")))
             continue
-        tool = msgspec.convert(fields, ResponsesTool)
-        if tool.type == "namespace":
-            for member in msgspec.convert(tool.tools, list[ResponsesTool]):
-                add(member, tool.name)
-        else:
-            add(tool, None)
+        tool = _TOOLS.read(encode(fields), unread)
+        is_namespace = tool.type == "namespace"
+        namespace = tool.name if is_namespace else None
+        # A namespace's description can be long, so only its first function has it.
+        note = None
+        if is_namespace and tool.description:
+            note = f"About all the {flat_name(namespace, '*')} tools: {tool.description}"
+        members = tool.tools if is_namespace else [tool]
+        for member in members or ():
+            name = flat_name(namespace, member.name)
+            if not member.name or name in origins:
+                raise ValueError(f"each tool needs a name of its own, and one has {name!r:.100}.")
+            origins[name] = Origin(member.name, namespace, member.type == "custom")
+            if allowed is None or name in allowed:
+                functions.append(_function(member, name, note))
+                note = None
         required = ("description", "parameters", "strict") if tool.type == "function" else ()
         echo.append(dict.fromkeys(required) | fields)
-    return Tools(tools_json(functions), origins, tuple(ignored), encode(echo))
+    ignored = tuple(unread.ignored)
+    return Tools(tools_json(functions), origins, tuple(hosted), encode(echo), ignored=ignored)
 
 
 def choose(tools: Tools, choice: str | Object | None) -> tuple[JsonTools | None, ToolChoice | None]:
@@ -92,7 +118,8 @@ def choose(tools: Tools, choice: str | Object | None) -> tuple[JsonTools | None,
             return tools.json, choice
         case {"type": "allowed_tools", "tools": list(allowed)}:
             names = set(filter(None, map(_chosen_name, allowed)))
-            return only_allowed(tools.json, names), str(choice.get("mode") or "auto")
+            check_allowed(names, tools.origins)
+            return translate_tools(tools.echo, names).json, str(choice.get("mode") or "auto")
     if name := _chosen_name(choice):
         return tools.json, {"type": "function", "function": {"name": name}}
     raise InvalidInput(
@@ -111,11 +138,16 @@ def _chosen_name(choice: object) -> str | None:
     return None
 
 
-def _function(tool: ResponsesTool, name: str) -> Object:
+def _function(tool: CallableTool, name: str, note: str | None) -> Object:
     if tool.type != "custom":
-        return function_tool(name, tool.description, tool.parameters, tool.strict)
+        result = None
+        if tool.output_schema:
+            schema = json.dumps(tool.output_schema, ensure_ascii=False)
+            result = f"Its result is JSON with this schema: {schema}"
+        description = described(note, tool.description, result)
+        return function_tool(name, description, tool.parameters, tool.strict)
     lines = [tool.description] if tool.description else []
     if tool.format and tool.format.definition:
         lines.append(f"The input must follow this {tool.format.syntax} grammar:")
         lines.append(tool.format.definition)
-    return function_tool(name, "\n".join(lines) or None, _FREE_TEXT, None)
+    return function_tool(name, described(note, "\n".join(lines) or None), _FREE_TEXT, None)

@@ -20,6 +20,7 @@ from tokenlane.api.responses.items import (
 from tokenlane.api.responses.read import ReasoningConfig, ResponsesRequest
 from tokenlane.api.responses.tools import Origin, Tools
 from tokenlane.api.route import Call, Writer
+from tokenlane.api.sampling import AnswerFormat, ReturnedIds
 from tokenlane.errors import ContextExceeded
 from tokenlane.generation.plan import Plan
 from tokenlane.generation.run import Update
@@ -27,7 +28,10 @@ from tokenlane.reply.events import Block, BlockEnd, BlockStart, Delta, Finish
 
 # What this protocol calls the parameters that errors name.
 _PARAMS = {"messages": "input", "max_tokens": "max_output_tokens"}
-_ADVICE = {"overflow": 'Shorten it, or set truncation to "auto".'}
+_ADVICE = {
+    "overflow": 'Shorten it, or set truncation to "auto".',
+    "continue_final_message": 'Set the status of the last item to "completed".',
+}
 
 
 def error_body(error: HttpError) -> Object:
@@ -46,12 +50,13 @@ class ResponseWriter(Writer):
         self._id = secrets.token_hex(12)
         self._origins = tools.origins
         self._seals_reasoning = body.includes("reasoning.encrypted_content")
+        self._ids = ReturnedIds(body, plan)
         self._items: list[Item] = []
         # The scores of ids whose text is still held back.
         self._scores: list[Object] = []
         self._event_count = 0
         self._response = {
-            "id": f"resp_{self._id}",
+            "id": body.request_id or f"resp_{self._id}",
             "object": "response",
             "created_at": int(time.time()),
             "model": plan.adapter or call.model.name,
@@ -88,6 +93,7 @@ class ResponseWriter(Writer):
 
     def _advance(self, update: Update) -> list[StreamEvent]:
         """Add an update to the response, and give the events that tell of it."""
+        self._ids.add(update)
         if update.scores:
             self._scores += chat_entries(update.scores)
         ends_early = update.finish and update.finish.reason == "length"
@@ -159,7 +165,7 @@ class ResponseWriter(Writer):
 
     def _end(self, status: str, **fields: object) -> StreamEvent:
         usage = self._usage
-        self._response |= fields
+        self._response |= fields | self._ids.as_json()
         self._response["status"] = status
         self._response["output"] = [item.as_json() for item in self._items]
         self._response["usage"] = {
@@ -181,17 +187,15 @@ def _settings(body: ResponsesRequest, plan: Plan, tools: Tools) -> Object:
     for name, default in sampling.items():
         given = getattr(body, name)
         sampling[name] = plan.facts.sampling_defaults.get(name, default) if given is None else given
-    text_format = (body.text and body.text.format) or {"type": "text"}
-    if text_format["type"] == "json_schema":
-        text_format = {"name": "answer", "description": None, "strict": False} | text_format
+    reasoning = body.reasoning or ReasoningConfig()
     return {
         **sampling,
         "instructions": body.instructions,
         "tools": Raw(tools.echo),
         "tool_choice": body.tool_choice or "auto",
         "parallel_tool_calls": body.parallel_tool_calls is not False,
-        "text": {"format": text_format},
-        "reasoning": body.reasoning or ReasoningConfig(),
+        "text": {"format": _format_json((body.text and body.text.format) or AnswerFormat())},
+        "reasoning": {"effort": reasoning.effort, "summary": reasoning.summary},
         "truncation": body.truncation or "disabled",
         "max_output_tokens": body.max_output_tokens,
         "top_logprobs": body.top_logprobs or 0,
@@ -203,4 +207,17 @@ def _settings(body: ResponsesRequest, plan: Plan, tools: Tools) -> Object:
         "store": False,
         "background": False,
         "service_tier": "default",
+    }
+
+
+def _format_json(given: AnswerFormat) -> Object:
+    if given.type != "json_schema":
+        return {"type": given.type or "text"}
+    named = given.json_schema or given
+    return {
+        "type": "json_schema",
+        "name": named.name or "answer",
+        "description": named.description,
+        "schema": named.schema,
+        "strict": bool(named.strict),
     }

@@ -5,8 +5,10 @@ from typing import Literal
 import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType
 
+from tokenlane.api.chat_fields import read_chat_fields
 from tokenlane.api.errors import HttpError, error_body
 from tokenlane.api.fields import (
+    IMAGE_OPTIONS,
     Body,
     IdsOrLists,
     Object,
@@ -17,8 +19,8 @@ from tokenlane.api.fields import (
     TokenId,
     id_lists,
 )
+from tokenlane.api.ignored import FIELDS_HEADER, name_ignored
 from tokenlane.api.route import Call, Route
-from tokenlane.api.translation import read_chat_fields
 from tokenlane.generation.prompts import PromptLimits, Rendered
 from tokenlane.generation.request import Chat, Fit, Texts
 from tokenlane.prompt import count_ids, ids_json
@@ -26,6 +28,8 @@ from tokenlane.prompt import count_ids, ids_json
 
 class TokenizeRequest(Body, kw_only=True):
     """Has either `prompt` or `messages`."""
+
+    refused = IMAGE_OPTIONS
 
     prompt: str | list[str] | None = None
     messages: list[RawObject] | None = None
@@ -71,7 +75,10 @@ class DetokenizeResponse(Struct):
 async def tokenized(call: Call, body: TokenizeRequest) -> list[Rendered]:
     call.model.check_model(body.model)
     limits = PromptLimits(Fit(max_prompt_tokens=body.max_prompt_tokens, overflow=body.overflow))
-    return await call.model.render(_read(body, call.body_bytes), limits)
+    results = await call.model.render(_read(body, call.body_bytes), limits)
+    if body.messages is not None:
+        name_ignored(call, FIELDS_HEADER, results[0].ignored_fields)
+    return results
 
 
 def _read(body: TokenizeRequest, size: int) -> Chat | Texts:

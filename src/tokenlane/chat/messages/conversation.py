@@ -7,7 +7,7 @@ was decoded, checked and shaped before is found by its bytes.
 from collections.abc import Callable, Mapping, Sequence, Sized
 from itertools import chain
 from sys import getsizeof
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
@@ -28,7 +28,6 @@ _WORTH_REMEMBERING = 2048
 # What a message of a role and a text takes, besides the text.
 _PLAIN_MESSAGE_BYTES = 250
 
-T = TypeVar("T")
 _decode = msgspec.json.Decoder().decode
 
 
@@ -54,6 +53,9 @@ class ChatInput(msgspec.Struct, frozen=True, kw_only=True):
     chat_template: str | None = None
     trust_control_tokens: bool = False
     cache_salt: str | None = None
+    # For `JsonMessages`: it may refuse a message's fields, and gives the names of those ignored.
+    # It gets each message that is new and not plain, and the keys that the template looks at.
+    check_fields: Callable[[Message, frozenset[str]], tuple[str, ...]] | None = None
 
     @property
     def has_tools(self) -> bool:
@@ -89,6 +91,7 @@ class _Known(msgspec.Struct, frozen=True):
     value: Any
     size: int
     is_clean: bool
+    ignored_fields: tuple[str, ...]
 
     def __sizeof__(self) -> int:
         return self.size
@@ -116,11 +119,17 @@ class InputReader:
         self._cache = cache
         # The cached values of which that is true.
         self.clean: list[object] = []
+        # What `check_fields` gave, for each message that has such fields.
+        self.ignored_fields: list[tuple[str, ...]] = []
 
     def tools(self, tools: object) -> list[Tool] | None:
         if type(tools) is not JsonTools:
             return None if tools is None else check_tools(plain_copy(tools, "tools"))
-        [checked] = self._cached("tools", [tools], lambda _: check_tools(decode(tools, "tools")))
+
+        def read(_: int) -> _Known:
+            return self._known(check_tools(decode(tools, "tools")))
+
+        checked: list[Tool] | None = self._cached("tools", [tools], read)[0]
         return checked
 
     def conversation(self, chat: ChatInput, tools: list[Tool] | None) -> Conversation:
@@ -136,7 +145,7 @@ class InputReader:
         # A template that cannot list tools is not refused for those that may not be called.
         is_listed = self._traits.tools or callable_tools(tools, chat.tool_choice)
         return Conversation(
-            messages=self._messages(chat.messages),
+            messages=self._messages(chat),
             tools=tools_for_template(tools if is_listed else None, self._traits),
             variables=template_variables(
                 chat.template_kwargs, chat.reasoning_effort, chat.tool_choice
@@ -148,27 +157,41 @@ class InputReader:
             salt=chat.cache_salt,
         )
 
-    def _messages(self, messages: Any) -> list[Message]:
+    def _messages(self, chat: ChatInput) -> list[Message]:
         traits = self._traits
+        messages: Any = chat.messages
         if type(messages) is not JsonMessages:
             return normalise(plain_copy(messages, "messages"), traits)
+
+        def check(message: Any) -> tuple[str, ...]:
+            if chat.check_fields and type(message) is dict and not is_plain_text(message):
+                return chat.check_fields(message, traits.keys)
+            return ()
+
         # Where a result needs a name, its shape depends on the call before it.
         is_linked = traits.results_need_name and traits.tool_results
         if is_linked or sum(map(len, messages)) <= _WORTH_REMEMBERING:
-            return normalise([decode(json, "messages") for json in messages], traits)
+            decoded = [decode(json, "messages") for json in messages]
+            self.ignored_fields += filter(None, map(check, decoded))
+            return normalise(decoded, traits)
 
-        def read(index: int) -> Message:
-            return normalise([decode(messages[index], "messages")], traits, first_index=index)[0]
+        def read(index: int) -> _Known:
+            message = decode(messages[index], "messages")
+            ignored = check(message)
+            return self._known(normalise([message], traits, first_index=index)[0], ignored)
 
         return self._cached("message", messages, read)
 
-    def _cached(self, kind: str, jsons: Sequence[bytes], read: Callable[[int], T]) -> list[T]:
-        def make(index: int) -> _Known:
-            value = read(index)
-            return _Known(value, _size_of(value), self._is_clean(value))
+    def _known(self, value: object, ignored: tuple[str, ...] = ()) -> _Known:
+        size = _size_of(value) + sum(map(getsizeof, ignored))
+        return _Known(value, size, self._is_clean(value), ignored)
 
-        entries = self._cache.each(self._kind + kind, jsons, make)
+    def _cached(
+        self, kind: str, jsons: Sequence[bytes], read: Callable[[int], _Known]
+    ) -> list[Any]:
+        entries = self._cache.each(self._kind + kind, jsons, read)
         self.clean += [entry.value for entry in entries if entry.is_clean]
+        self.ignored_fields += [entry.ignored_fields for entry in entries if entry.ignored_fields]
         return [entry.value for entry in entries]
 
 

@@ -4,10 +4,10 @@ import json
 import re
 from typing import Any, Literal, TypeVar
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from tokenlane.api.body import read_body
 from tokenlane.api.completions.read import (
     ChatRequest,
     CompletionRequest,
@@ -16,6 +16,7 @@ from tokenlane.api.completions.read import (
 )
 from tokenlane.api.errors import schema_error
 from tokenlane.api.messages.read import CountTokensRequest, read_messages
+from tokenlane.api.reading import Reader
 from tokenlane.api.responses.read import ResponsesRequest, read_responses
 from tokenlane.api.route import Call
 from tokenlane.errors import InvalidInput
@@ -37,7 +38,7 @@ class Pasted(Struct):
     protocol: Protocol | None = None
 
 
-def read_pasted(call: Call, pasted: Pasted) -> tuple[GenerationRequest, Protocol]:
+async def read_pasted(call: Call, pasted: Pasted) -> tuple[GenerationRequest, Protocol]:
     """A body may have been meant for another server, so a model that is not here is ignored."""
     text = pasted.body.removeprefix("\ufeff")
     fields = _parsed(text)
@@ -49,21 +50,23 @@ def read_pasted(call: Call, pasted: Pasted) -> tuple[GenerationRequest, Protocol
     protocol = pasted.protocol or _protocol_of(fields)
     match protocol:
         case "chat":
-            request = read_chat(_decoded(text, ChatRequest), call.body_bytes)
+            request = read_chat(await _decoded(call, text, ChatRequest), call.body_bytes)
         case "completions":
-            request = read_completion(_decoded(text, CompletionRequest), call.body_bytes)
+            request = read_completion(
+                await _decoded(call, text, CompletionRequest), call.body_bytes
+            )
         case "responses":
-            request, _ = read_responses(call, _decoded(text, ResponsesRequest))
+            request, _ = await read_responses(call, await _decoded(call, text, ResponsesRequest))
         case "messages":
-            request = read_messages(call, _decoded(text, CountTokensRequest))
+            request = await read_messages(call, await _decoded(call, text, CountTokensRequest))
     if not call.model.serves(request.model):
         request = replace(request, model=None)
     return request, protocol
 
 
-def _decoded(text: str, kind: type[_Body]) -> _Body:
+async def _decoded(call: Call, text: str, kind: type[_Body]) -> _Body:
     try:
-        return msgspec.json.decode(text, type=kind)
+        return await read_body(call, Reader[_Body](kind), text.encode())
     except (ValueError, RecursionError) as error:
         raise schema_error(error) from None
 

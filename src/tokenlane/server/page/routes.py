@@ -95,7 +95,7 @@ async def view_ids(call: Call, body: PageIds) -> PageView:
 async def view_request(call: Call, body: PageRequest) -> PageView:
     """For the page: the prompt of a request body in any protocol, or its training example."""
     model = call.model
-    request, protocol = read_pasted(call, body)
+    request, protocol = await read_pasted(call, body)
     source = request.input
     refusal = None
     if body.training:
@@ -123,7 +123,7 @@ async def view_request(call: Call, body: PageRequest) -> PageView:
 async def view_output(call: Call, body: PageOutput) -> PageView:
     """For the page: a model's raw output as tokens, and as reasoning, content and calls."""
     model = call.model
-    request, _ = read_pasted(call, body)
+    request, _ = await read_pasted(call, body)
     prompt = await _prompt(model, _chat_of(request, "Parsing an output"))
     output = Texts(size=call.body_bytes, prompts=[body.output], param="output")
     ids = (await _prompt(model, output)).ids
@@ -133,7 +133,7 @@ async def view_output(call: Call, body: PageOutput) -> PageView:
 
 async def send(call: Call, body: Pasted) -> Answer:
     """For the page: one reply to a request body in any protocol, as a completion's chunks."""
-    request, _ = read_pasted(call, body)
+    request, _ = await read_pasted(call, body)
     source = request.input
     # The writer reads from a body only how to answer.
     written: ChatRequest | CompletionRequest

@@ -1,0 +1,20 @@
+"""Each field of vLLM's request types is honoured, refused, or listed as having no effect."""
+
+import pytest
+
+from tests.api.test_vendor_fields import check_peers_type
+
+pytestmark = pytest.mark.peers
+TYPES = [
+    ("openai.chat_completion.protocol:ChatCompletionRequest", "/v1/chat/completions"),
+    ("openai.completion.protocol:CompletionRequest", "/v1/completions"),
+    ("openai.responses.protocol:ResponsesRequest", "/v1/responses"),
+    ("anthropic.protocol:AnthropicMessagesRequest", "/v1/messages"),
+    ("anthropic.protocol:AnthropicCountTokensRequest", "/v1/messages"),
+    ("pooling.embed.protocol:EmbeddingCompletionRequest", "/v1/embeddings"),
+]
+
+
+@pytest.mark.parametrize(("name", "path"), TYPES)
+def test_each_field_is_accounted_for(accounted, smolvlm, name, path):
+    check_peers_type(accounted, smolvlm, f"vllm.entrypoints.{name}", path)
