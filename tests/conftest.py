@@ -86,11 +86,11 @@ def _qwen3_front():
 
 
 @pytest.fixture(scope="module")
-def accounted():
+def accounted(tmp_path_factory):
     """The server and the engine that an `Accountant` needs."""
     from tests.api.accounting import accounted_front
 
-    with accounted_front() as front:
+    with accounted_front(tmp_path_factory.mktemp("model")) as front:
         yield front
 
 

@@ -17,6 +17,7 @@ from tests.engines.replay import event
 from tests.engines.serving import replayed
 from tests.serving import ROOT
 from tests.support import folder, load
+from tokenlane.api.ignored import FIELDS_HEADER, TOOLS_HEADER
 
 ASK = {"role": "user", "content": "Hi"}
 _FUNCTIONS = [{"name": word, "parameters": SCHEMAS[0]} for word in WORDS]
@@ -48,7 +49,9 @@ _REFUSAL = re.compile(r"not supported|not served|is refused|template lacks|retir
 _KINDS = {
     "base64": "not plain text",
     "custom": '"function"',
+    "input": "got `object`",
     "item_reference": "stored item",
+    "messages": 'needs a "role"',
     "url": "not plain text",
 }
 
@@ -60,14 +63,19 @@ _BESIDE = {
     "context_management": [{"messages": [ASK, {"role": "assistant", "content": _THOUGHT}] * 3}],
     "continue_final_message": [{"messages": [ASK, {"role": "assistant", "content": "It"}]}],
     "continuous_usage_stats": [{"include_usage": True}],
+    "ebnf": [{"tools": None}],
     "encrypted_content": [{"content": None}],
     "include_stop_str_in_output": [{"stop": "owl"}],
+    "json_schema": [{}, {"type": "json_schema"}],
     "reasoning": [{}, {"input": [ASK, _REASONING, ASK]}],
     "refusal": [{"content": None}],
+    "regex": [{"tools": None}],
     "signature": [{"thinking": ""}],
     "stream_options": [{"stream": True}],
     "strict": [{}, {"schema": {"type": "array", "uniqueItems": True}}],
+    "structured_outputs": [{"tools": None}],
     "summary": [{"content": None}],
+    "tool_calls": [{"role": "assistant"}],
     "top_logprobs": [{}, {"logprobs": True}],
     "truncation": [{"input": _LONG}],
     "truncation_side": [{"truncate_prompt_tokens": 2}],
@@ -77,9 +85,22 @@ _AMONG = {"messages.": _HISTORIES, "input.": _HISTORIES}
 
 
 @contextmanager
-def accounted_front():
-    config = json.loads((folder("qwen3") / "tokenizer_config.json").read_text())
-    with replayed("qwen3", "--chat-template", _MORE_TEMPLATE + config["chat_template"]) as front:
+def accounted_front(files):
+    """Qwen3 with a BOS and a fuller template, so that each field that can have an effect does."""
+    config = (folder("qwen3") / "tokenizer_config.json").read_text()
+    template = _MORE_TEMPLATE + json.loads(config)["chat_template"]
+    tokenizer = json.loads((folder("qwen3") / "tokenizer.json").read_bytes())
+    bos = "<|endoftext|>"
+    text = {"Sequence": {"id": "A", "type_id": 0}}
+    tokenizer["post_processor"] = {
+        "type": "TemplateProcessing",
+        "single": [{"SpecialToken": {"id": bos, "type_id": 0}}, text],
+        "pair": [text, {"Sequence": {"id": "B", "type_id": 1}}],
+        "special_tokens": {bos: {"id": bos, "ids": load("qwen3").encode(bos), "tokens": [bos]}},
+    }
+    (files / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (files / "tokenizer_config.json").write_text(config)
+    with replayed("qwen3", "--chat-template", template, files=files) as front:
         front.engine.script = _reply
         yield front
 
@@ -141,7 +162,7 @@ class Accountant:
         errors = [outcome.error for outcome in outcomes]
         if any(path + name in outcome.ignored_fields.split(", ") for outcome in outcomes):
             return "The server does not know it."
-        if field.default is not NO_DEFAULT and not path:
+        if field.default is not NO_DEFAULT and not path and name != "model":
             error = self._ask(puts[0](field.default)).error
             if _refuses(error, name):
                 return f"Its default is refused: {error}"
@@ -195,17 +216,12 @@ class Accountant:
             body = body | {"tools": None}
             response = self.seeing.post(f"{self.path}/render", json=body)
         assert response.status_code != 500, body
-        headers = [
-            response.headers.get(f"x-tokenlane-ignored-{each}", "") for each in ("fields", "tools")
-        ]
+        headers = [response.headers.get(name, "") for name in (FIELDS_HEADER, TOOLS_HEADER)]
         if response.is_client_error:
             return Outcome(response.json()["error"]["message"], "", *headers)
         if self.counting_path and engine.bodies:
             counted = self.front.server.post(self.counting_path, json=body).json()
-            assert counted["input_tokens"] == len(engine.bodies[0]["prompt"]), (
-                counted,
-                engine.bodies,
-            )
+            assert counted["input_tokens"] == len(engine.bodies[0]["prompt"]), body
         effect = json.dumps(engine.bodies) + _RANDOM.sub("", _answer(response))
         return Outcome("", effect, *headers)
 

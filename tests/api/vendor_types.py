@@ -36,6 +36,7 @@ _BY_NAME = {
     "data": _PICTURES,
     "ebnf": ['root ::= "owl"'],
     "effort": ["none"],
+    "encoding_format": ["base64"],
     "encrypted_content": ["tokenlane:aG9vdA=="],
     "grammar": ['root ::= "owl"'],
     "image_url": _URLS,
@@ -46,11 +47,13 @@ _BY_NAME = {
     "parameters": SCHEMAS,
     "schema": SCHEMAS,
     "signature": ["tokenlane:aG9vdA==", ""],
+    "thinking": [*WORDS, {"type": "disabled"}],
     "tools": [[{"type": "function", "name": word, "function": {"name": word}}] for word in WORDS],
     "url": _URLS,
 }
 # An object is of no use without these, even where its class lets them be left out.
-_NEEDED = ("type", "call_id", "content", "image_url", "json_schema", "schema")
+_NEEDED = {"type", "name", "content", "text", "thinking", "image_url", "json_schema", "schema"}
+_NEEDED |= {"call_id", "tool_name", "tool_use_id"}
 
 
 class Field(NamedTuple):

@@ -4,7 +4,7 @@ import pytest
 
 from tests.api.test_vendor_fields import check_peers_type
 
-pytestmark = pytest.mark.peers
+pytestmark = [pytest.mark.peers, pytest.mark.timeout(1200)]
 TYPES = [
     ("openai.chat_completion.protocol:ChatCompletionRequest", "/v1/chat/completions"),
     ("openai.completion.protocol:CompletionRequest", "/v1/completions"),

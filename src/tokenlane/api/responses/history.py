@@ -44,6 +44,7 @@ class InputItem(Fields, kw_only=True):
     type: str | None = None
     status: str | None = None
     id: NoEffect = None
+    created_by: NoEffect = None
 
 
 class MessageInput(InputItem):
