@@ -17,7 +17,7 @@ from benchmarks.harness import Row, in_env, real_text
 from tests.serving import serve
 from tokenlane import Tokenizer, TokenizerPool
 from tokenlane.datasets.job import BulkJob, Files
-from tokenlane.datasets.rows import Recipe
+from tokenlane.datasets.rows import BulkOptions
 
 THREADS = 8
 OPTIONS = [{}, {"max_length": 256}, {"add_special_tokens": False}, {"max_length": 1024}]
@@ -105,10 +105,10 @@ def beside_a_huge_prompt(model: Path, kind: str) -> tuple[float, float]:
     return worst, whole
 
 
-async def one_round(port: int, huge: bytes) -> tuple[float, float]:
+async def one_round(port: int, huge: bytes, path: str = "/tokenize") -> tuple[float, float]:
     """A request's time counts from when it was due, so a stall cannot hide the ones behind it."""
     start = time.perf_counter()
-    slow, shorts = asyncio.create_task(post(port, huge, start)), []
+    slow, shorts = asyncio.create_task(post(port, huge, start, path)), []
     for index in range(30 * ARRIVALS_A_SECOND):
         if slow.done():
             break
@@ -118,11 +118,14 @@ async def one_round(port: int, huge: bytes) -> tuple[float, float]:
     return max(await asyncio.gather(*shorts)), await slow
 
 
-async def post(port: int, body: bytes, due: float) -> float:
+async def post(port: int, body: bytes, due: float, path: str = "/tokenize") -> float:
     reader, writer = await asyncio.open_connection("127.0.0.1", port, limit=2**24)
-    head = b"POST /tokenize HTTP/1.1\r\nHost: x\r\nConnection: close\r\nContent-Length: %d\r\n\r\n"
-    writer.write(head % len(body) + body)
-    answer = await asyncio.wait_for(reader.read(), 30)
+    head = b"POST %b HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: %d\r\n\r\n"
+    writer.write(head % (path.encode(), len(body)) + body)
+    async with asyncio.timeout(60):
+        answer = await reader.read(2**16)
+        while await reader.read(2**20):
+            pass
     writer.close()
     assert answer.startswith(b"HTTP/1.1 200"), answer[:400]
     return time.perf_counter() - due
@@ -150,6 +153,6 @@ def bulk_rate(tokenizer: Tokenizer, kind: str, workers: int, size: int) -> float
             marks.append((time.perf_counter(), done.bytes_read))
 
         pool = TokenizerPool(tokenizer, kind=kind, size=workers)
-        asyncio.run(BulkJob(Files([source], target), Recipe(), report, print).run(pool))
+        asyncio.run(BulkJob(Files([source], target), BulkOptions(), report, print).run(pool))
     (start, first), (end, last) = marks[workers - 1], marks[-1]
     return (last - first) / (end - start) / 1e6
