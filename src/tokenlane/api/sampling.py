@@ -166,7 +166,8 @@ class AnswerFormat(NamedSchema):
         if self.type == "json_object" and named.schema is None:
             return (Grammar("json_object", True, param),)
         if self.type in ("json_schema", "json_object") and named.schema is not None:
-            return (Grammar("json_schema", named.schema, param, bool(named.strict or self.strict)),)
+            strict = bool(named.strict or self.strict)
+            return (Grammar("json_schema", named.schema, param, strict, is_best_effort=not strict),)
         raise InvalidInput(
             f'{param} has the type {self.type!r:.60}. It must be "text", "json_object", or '
             '"json_schema" with a "schema".',
