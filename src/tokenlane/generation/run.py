@@ -30,6 +30,8 @@ _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5
 _TOKENS = tuple(4**power for power in range(2, 11))
 # So many ids are read at a time. Then other requests get their turn.
 IDS_AT_A_TIME = 64
+# The replies of one request work for so long, and then other requests get their turn.
+_TURN_SECONDS = 0.002
 MAX_GENERATIONS = 4096
 _CUT_SHORT = ("length", "abort", "error")
 _log = logging.getLogger("tokenlane")
@@ -151,6 +153,28 @@ def finish_as(update: Update, reason: str, stop_reason: str | int | None) -> Non
 Deliver = Callable[[Update], Awaitable[None]]
 
 
+class Turn:
+    """The time that a request's replies share in each pass of the event loop."""
+
+    def __init__(self) -> None:
+        self._ends: float | None = None
+        self._queue = asyncio.Lock()
+
+    def is_over(self) -> bool:
+        if self._ends is None:
+            self._ends = perf_counter() + _TURN_SECONDS
+            asyncio.get_running_loop().call_soon(self._begin_anew)
+        return perf_counter() > self._ends
+
+    async def wait_for_next(self) -> None:
+        async with self._queue:
+            while self.is_over():
+                await asyncio.sleep(0)
+
+    def _begin_anew(self) -> None:
+        self._ends = None
+
+
 class Generation:
     """All the replies of one plan. Making it raises what can be refused beforehand."""
 
@@ -191,18 +215,19 @@ class Generation:
         if len(self._replies) == 1:
             await self._run_one(self._replies[0], deliver)
             return
+        turn = Turn()
         try:
             async with asyncio.TaskGroup() as tasks:
                 for reply in self._replies:
-                    tasks.create_task(self._run_one(reply, deliver))
+                    tasks.create_task(self._run_one(reply, deliver, turn))
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
-    async def _run_one(self, reply: "_Reply", deliver: Deliver) -> None:
+    async def _run_one(self, reply: "_Reply", deliver: Deliver, turn: Turn | None = None) -> None:
         try:
             self._engine.check_request(reply.prompt, reply.sampling)
             async with self._deadlines.watch():
-                await reply.relay(deliver)
+                await reply.relay(deliver, turn)
         except Exception as error:
             if reply.last is None:
                 reply.fail(self._explained(error))
@@ -240,7 +265,7 @@ class _Reply:
         # The update that ends the reply. It is delivered once the engine has been let go.
         self.last: Update | None = None
 
-    async def relay(self, deliver: Deliver) -> None:
+    async def relay(self, deliver: Deliver, turn: Turn | None) -> None:
         """Deliver all updates but the last."""
         sampling = self.sampling
         if sampling.max_tokens == 0:
@@ -261,6 +286,8 @@ class _Reply:
                     waits = self._counts.seconds_between_tokens
                     since = now
                 for portion in _in_portions(step) if count > IDS_AT_A_TIME else (step,):
+                    if turn and turn.is_over():
+                        await turn.wait_for_next()
                     update = self._read(portion)
                     if update.finish:
                         self.last = update

@@ -6,6 +6,7 @@ import gc
 import logging
 import signal
 import socket
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
@@ -22,6 +23,8 @@ from tokenlane.server.settings import HttpSettings
 
 # After the shutdown timeout, clients have this long to read their errors.
 _READ_ERRORS_SECONDS = 5
+# The event loop waits so long for a busy thread after each read or write. Python's default is 5 ms.
+_SWITCH_SECONDS = 0.0002
 
 
 def serve(model: ServedModel, http: HttpSettings, announce: Callable[[str], None]) -> None:
@@ -56,6 +59,7 @@ class Server(uvicorn.Server):
     async def run_on(self, listener: socket.socket, on_ready: Callable[[], None]) -> None:
         async with self._model:
             _settle_memory()
+            sys.setswitchinterval(_SWITCH_SECONDS)
             with _as_flag_error(self._http):  # Another server may have bound the port too.
                 listener.listen(self.config.backlog)
             with self._stopped_by_signals():
