@@ -160,7 +160,7 @@ def test_hashes_and_places_of_images_equal_vllms():
     pictures = [*map(image, ("RGB", "RGBA", "L", "P")), image("RGB", "JPEG")]
     pictures.append(image("RGB", transparency=(0, 0, 0)))
     model = folder("smolvlm")
-    with rendering(model) as vllm, serve(model, "--mm-hasher-algorithm", "blake3") as ours:
+    with rendering(model) as vllm, serve(model) as ours:
         for each in pictures:
             body = {"messages": [asks("What is it?", each)], "mm_payload": "none"}
             expected, found = (server.post(CHAT, json=body).json() for server in (vllm, ours))

@@ -7,37 +7,23 @@ from typing import Annotated, Any, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from tokenlane.api.fields import Body, Count, Object, Positive, TokenId, id_lists
+from tokenlane.api.fields import IMAGE_OPTIONS, Body, Count, Object, Positive, TokenId, id_lists
 from tokenlane.api.json_parts import LongList
+from tokenlane.api.reading import Fields, NoEffect, empty_or, refusing
 from tokenlane.api.route import Call, Route
 from tokenlane.engines.engine import Vector
-from tokenlane.errors import InvalidInput
 from tokenlane.generation import embeddings
 from tokenlane.generation.request import Texts
 
 _NOT_EMPTY = Meta(min_length=1)
-# Fields that other servers have, and that would change the result.
-_NOT_FOR_EMBEDDINGS = {
-    "task": "Use prompt_name.",
-    "late_chunking": "Leave it out.",
-    "messages": "Send texts as input.",
-    "chat_template": "Leave it out.",
-    "chat_template_kwargs": "Use prompt_name.",
-    "add_generation_prompt": "Leave it out.",
-    "continue_final_message": "Leave it out.",
-    "output_dimension": "Use dimensions.",
-}
-_NOT_FOR_RERANKING = {
-    "max_chunks_per_doc": "Split long documents yourself.",
-    "max_doc_length": "Use max_tokens_per_doc.",
-    "return_embeddings": "Leave it out.",
-    "instruct": "Use instruction or prompt_name.",
-    "top_k": "Use top_n.",
-}
 
 
 class _Options(Body, kw_only=True):
-    """A field whose type has one value is refused with any other, which would change the result."""
+    refused = (
+        IMAGE_OPTIONS
+        | refusing("lora_path", advice="Name the adapter as the model.")
+        | refusing("padding", unless=empty_or("do_not_pad"))
+    )
 
     prompt_name: str | None = None
     add_special_tokens: bool | None = None
@@ -45,7 +31,11 @@ class _Options(Body, kw_only=True):
     truncation_side: Literal["left", "right"] | None = None
     use_activation: bool | None = None
     cache_salt: str | None = None
-    padding: Literal["do_not_pad"] | None = None
+
+    user: NoEffect = None
+    request_id: NoEffect = None
+    rid: NoEffect = None
+    priority: NoEffect = None
 
     def shared(self) -> dict[str, Any]:
         return {
@@ -60,27 +50,28 @@ class _Options(Body, kw_only=True):
 class EmbeddingsRequest(_Options, kw_only=True):
     """`input` is a text, its ids, or a list of either."""
 
+    refused = (
+        _Options.refused
+        | refusing("add_generation_prompt", "chat_template", "continue_final_message")
+        | refusing("embed_overrides", "late_chunking")
+        | refusing("chat_template_kwargs", "task", advice="Use prompt_name.")
+        | refusing("messages", advice="Send texts as input.")
+        | refusing("normalize", advice="Use use_activation.", unless=lambda value: False)
+        | refusing("output_dimension", advice="Use dimensions.")
+        | refusing("embed_dtype", "output_dtype", unless=empty_or("float", "float32"))
+    )
+
     input: str | Annotated[list[str | TokenId | list[TokenId]], _NOT_EMPTY]
     input_type: str | None = None
     encoding_format: Literal["float", "base64"] | None = None
-    embed_dtype: Literal["float32"] | None = None
     endianness: Literal["native", "little", "big"] | None = None
     dimensions: Positive | None = None
     # Jina's names for `use_activation`, for `encoding_format`, and for cutting to the context.
     normalized: bool | None = None
     embedding_type: Literal["float", "base64"] | None = None
     truncate: bool | None = None
-    # These are read only to be refused.
-    task: Any = None
-    late_chunking: Any = None
-    messages: Any = None
-    chat_template: Any = None
-    chat_template_kwargs: Any = None
-    add_generation_prompt: Any = None
-    continue_final_message: Any = None
-    normalize: None = None
-    output_dimension: Any = None
-    output_dtype: Literal["float"] | None = None
+
+    embed_override_token_id: NoEffect = None
 
 
 class InputUsage(Struct):
@@ -106,13 +97,24 @@ class RankedDocument(Struct):
     text: str
 
 
-class _Document(Struct):
+class _Document(Fields):
+    refused = refusing("image")
+
     text: str
-    image: None = None
 
 
 class RerankRequest(_Options, kw_only=True):
     """For the three counts, 0 means no limit."""
+
+    refused = (
+        _Options.refused
+        | refusing("instruct", advice="Use instruction or prompt_name.")
+        | refusing("max_chunks_per_doc", advice="Split long documents yourself.")
+        | refusing("max_doc_length", advice="Use max_tokens_per_doc.")
+        | refusing("rank_fields", unless=empty_or(["text"]))
+        | refusing("return_embeddings")
+        | refusing("top_k", advice="Use top_n.")
+    )
 
     query: str
     documents: Annotated[list[str | _Document], _NOT_EMPTY]
@@ -124,13 +126,6 @@ class RerankRequest(_Options, kw_only=True):
     instruction: str | None = None
     chat_template_kwargs: Object | None = None
     truncation: bool | None = None
-    # These are read only to be refused.
-    rank_fields: list[Literal["text"]] | None = None
-    max_chunks_per_doc: Any = None
-    max_doc_length: Any = None
-    return_embeddings: Any = None
-    instruct: Any = None
-    top_k: Any = None
 
 
 class RerankResult(Struct):
@@ -148,7 +143,6 @@ class RerankResponse(Struct):
 
 async def create_embeddings(call: Call, body: EmbeddingsRequest) -> EmbeddingsResponse:
     """A vector for each input. It needs an engine with an embedding model."""
-    _refuse_fields(body, _NOT_FOR_EMBEDDINGS)
     texts = Texts(
         size=call.body_bytes,
         prompts=[body.input] if isinstance(body.input, str) else id_lists(body.input, "input"),
@@ -175,7 +169,6 @@ async def create_embeddings(call: Call, body: EmbeddingsRequest) -> EmbeddingsRe
 
 async def rerank_documents(call: Call, body: RerankRequest) -> RerankResponse:
     """The documents in order of relevance to a query. It needs an engine with a cross-encoder."""
-    _refuse_fields(body, _NOT_FOR_RERANKING)
     texts = [each if isinstance(each, str) else each.text for each in body.documents]
     variables = {} if body.instruction is None else {"instruction": body.instruction}
     request = embeddings.Reranking(
@@ -198,12 +191,6 @@ async def rerank_documents(call: Call, body: RerankRequest) -> RerankResponse:
     ]
     usage = _usage(call, result.prompt_tokens)
     return RerankResponse(f"rerank-{call.request_id}", _name(call, body), usage, results)
-
-
-def _refuse_fields(body: Body, advice_by_name: dict[str, str]) -> None:
-    for name, advice in advice_by_name.items():
-        if getattr(body, name):
-            raise InvalidInput(f"{name} is not supported. {advice}", param=name)
 
 
 def _packed(vector: Sequence[float], endianness: str | None) -> bytes:

@@ -34,7 +34,7 @@ from tokenlane.generation.request import (
 from tokenlane.generation.run import Counts, Generation
 from tokenlane.generation.settings import Settings, info_without_tokenizer, sampling_defaults
 from tokenlane.grammar.bad_words import BadWords
-from tokenlane.grammar.compiler import GrammarCompiler, with_own_caches
+from tokenlane.grammar.compiler import GrammarCompiler, warm_up, with_own_caches
 from tokenlane.model.encoder_config import read_encoder_config
 from tokenlane.model.pipeline import MAX_TOKEN_ID
 from tokenlane.pool.pool import HEAVY, TokenizerPool, run
@@ -125,6 +125,8 @@ class ServedModel:
         async with AsyncExitStack() as stack:
             if self._pool:
                 await stack.enter_async_context(self._pool)
+            if self.link and self.tokenizer:
+                warm_up(self._compiler)
             if self.link:
                 stack.push_async_callback(self.link.close)
                 if self.settings.waits_for_engine:

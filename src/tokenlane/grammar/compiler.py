@@ -256,6 +256,12 @@ def with_own_caches(compiler: GrammarCompiler) -> GrammarCompiler:
     return other
 
 
+def warm_up(compiler: GrammarCompiler) -> None:
+    """Hand llguidance the vocabulary now. That takes half a second, and holds the GIL."""
+    with suppress(Unsupported):  # The first grammar raises it again.
+        compiler._vocabulary()
+
+
 def threads_of(compiler: GrammarCompiler) -> ThreadPoolExecutor:
     return compiler._threads()
 

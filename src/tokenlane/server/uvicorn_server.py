@@ -16,7 +16,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from tokenlane.api.translation import IGNORED_TOOLS_HEADER
+from tokenlane.api.ignored import FIELDS_HEADER, TOOLS_HEADER
 from tokenlane.errors import TokenlaneError
 from tokenlane.generation.model import ServedModel
 from tokenlane.generation.run import MAX_GENERATIONS
@@ -31,6 +31,8 @@ _READ_ERRORS_SECONDS = 5
 _NEEDED_FILES = 2 * MAX_GENERATIONS + 1024
 # Idle clients hold connections too. The hard limit can be infinite, which the soft one cannot.
 _WANTED_FILES = 65_536
+# The event loop waits so long for a busy thread after each read or write. Python's default is 5 ms.
+_SWITCH_SECONDS = 0.0002
 _log = logging.getLogger("tokenlane")
 
 
@@ -74,6 +76,7 @@ class Server(uvicorn.Server):
             )
         async with self._model:
             _settle_memory()
+            sys.setswitchinterval(_SWITCH_SECONDS)
             with _as_flag_error(self._http):  # Another server may have bound the port too.
                 listener.listen(self.config.backlog)
             with self._stopped_by_signals():
@@ -116,7 +119,7 @@ def _with_cors(app: App, origins: tuple[str, ...]) -> ASGIApp:
         allow_origins=origins,
         allow_methods=("GET", "POST"),
         allow_headers=("*",),
-        expose_headers=("x-request-id", "retry-after", IGNORED_TOOLS_HEADER),
+        expose_headers=("x-request-id", "retry-after", FIELDS_HEADER, TOOLS_HEADER),
     )
 
 
