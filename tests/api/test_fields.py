@@ -189,7 +189,7 @@ def test_a_namespace_is_described_once_even_if_its_first_tool_is_not_allowed(fro
         assert prompt(front, RESPONSES, tools=tools, tool_choice=choice).count("Of Norway.") == 1
 
 
-@pytest.mark.parametrize(("limit", "ending"), [(3, "<think>\nOne"), (9, "</think>\n\nThree")])
+@pytest.mark.parametrize(("limit", "ending"), [(3, "<think>\nOne"), (8, "</think>\n\nThree")])
 def test_a_response_that_was_cut_is_continued(front, limit, ending):
     front.engine.says(agent.thinks("One two.") + "Three four five")
     output = post(front, RESPONSES, max_output_tokens=limit).json()["output"]

@@ -11,7 +11,7 @@ from tests.engines.serving import QUESTION, replayed
 from tests.support import folder, load
 from tokenlane import Renderer, TokenizerPool
 from tokenlane.api.route import Call
-from tokenlane.api.translation import Translator
+from tokenlane.api.translation import Translation, Translator
 from tokenlane.generation.model import ServedModel
 from tokenlane.generation.request import GenerationRequest, Grammar, Texts
 from tokenlane.generation.settings import Settings
@@ -116,7 +116,7 @@ def test_each_key_translates_a_history_for_itself():
 
     def translate(item):
         translated.append(item)
-        return item
+        return Translation()
 
     views = new_model().for_keys(["a", "b"])
     for key in "aab":
