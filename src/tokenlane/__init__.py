@@ -12,6 +12,7 @@ from tokenlane.stored import old_pickles as _old_pickles
 if TYPE_CHECKING:
     from tokenlane.chat.masks.example import Example
     from tokenlane.chat.renderer import Renderer
+    from tokenlane.chat.reply_stream import ReplyStream
     from tokenlane.diagnosis.inspection import ModelReport, inspect_model
     from tokenlane.engines.engine import Engine, Sampling, Step
     from tokenlane.grammar.bad_words import BadWords, bad_word_ids
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from tokenlane.prompt import Prompt
     from tokenlane.reply.detokenizer import Detokenizer
     from tokenlane.reply.formats.format import ReplyFormat
-    from tokenlane.reply.reply_stream import ReplyStream
     from tokenlane.tokenizer.tokenizer import Tokenizer
 
 __all__ = [
@@ -60,7 +60,7 @@ _HOMES = {
     "Prompt": "prompt",
     "Renderer": "chat.renderer",
     "ReplyFormat": "reply.formats.format",
-    "ReplyStream": "reply.reply_stream",
+    "ReplyStream": "chat.reply_stream",
     "Sampling": "engines.engine",
     "Step": "engines.engine",
     "Tokenizer": "tokenizer.tokenizer",

@@ -14,7 +14,7 @@ import msgspec
 from tokenlane import stored
 from tokenlane.model.pipeline import MAX_TOKEN_ID
 from tokenlane.plain import plain_copy
-from tokenlane.reply.formats.detect import resolve_format
+from tokenlane.reply.formats.declared import resolve_format
 from tokenlane.reply.formats.format import ReplyFormat
 from tokenlane.stored import old_pickles
 from tokenlane.tokenizer.checks import check_ids
@@ -205,7 +205,7 @@ def continued(prompt: Prompt, ids: Sequence[int]) -> Prompt:
     return new_prompt([*prompt._runs, Run.of(tuple(ids))], like=prompt, _conversation=None)
 
 
-def with_format(prompt: Prompt, reply_format: ReplyFormat) -> Prompt:
+def with_format(prompt: Prompt, reply_format: ReplyFormat | None) -> Prompt:
     return new_prompt(prompt._runs, like=prompt, reply_format=reply_format)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from tokenlane.chat.cache import NO_CACHE, SaltedCache, new_kind
 from tokenlane.chat.encoding.guard import Guard, MarkerFinder, find_control_tokens
 from tokenlane.chat.encoding.segments import Caller, Segmenter, SegmentStore
+from tokenlane.chat.learning.choose import learn_format, own_format
 from tokenlane.chat.media.slots import without_urls
 from tokenlane.chat.messages.conversation import Conversation, InputReader
 from tokenlane.chat.messages.repairs import arrange, can_write_calls, take_turns
@@ -19,7 +20,6 @@ from tokenlane.chat.templates.probe import REASONING_FIELDS, SIMPLE_TOOL, Messag
 from tokenlane.chat.templates.template import Template
 from tokenlane.errors import Avoidable, InvalidInput, TooMuchHistory
 from tokenlane.prompt import Run, join_ids
-from tokenlane.reply.formats.detect import detect_format
 from tokenlane.reply.formats.format import ReplyFormat
 from tokenlane.tokenizer.core import Core
 
@@ -38,8 +38,9 @@ class ChatFormat:
         self._template = Template(source)
         self._writes_boundaries = "token_boundary" in self._template.names
         self._constants = {"documents": None, **core.info.named_tokens}
-        self.reply_format = reply_format or detect_format(source, core.info.tokenizer_config)
-        self.traits = _with_call_notation(probe(self._template, self._constants), self.reply_format)
+        traits = probe(self._template, self._constants)
+        self.reply_format = reply_format or self._learn_format(traits)
+        self.traits = _with_call_notation(traits, self.reply_format)
         self.control_tokens = find_control_tokens(
             core, self._template, self.traits, self.reply_format
         )
@@ -50,6 +51,14 @@ class ChatFormat:
         # Those of them, such as "/no_think", by which a message may change the generation prompt.
         self.switches = [text for text in self.sought if _SWITCH.fullmatch(text.strip())]
         self._segmenter = Segmenter(core, store, self.control_tokens.all)
+
+    def _learn_format(self, traits: Traits) -> ReplyFormat | None:
+        info = self.core.info
+        learnt = learn_format(self._template, traits, self._constants, info.tokenizer_config)
+        if learnt.format or self._template.source in info.chat_templates.values():
+            return learnt.format
+        # Another template shows nothing of replies, and the model still writes as it was taught.
+        return own_format(info, traits.tools).format
 
     def guard(self, clean: Iterable[object] = ()) -> Guard:
         """`clean` has messages and tools that are already known to need no tags."""

@@ -21,7 +21,7 @@ from tokenlane.errors import InvalidInput
 from tokenlane.once import Once
 from tokenlane.plain import plain_copy
 from tokenlane.prompt import Prompt, count_ids, tools_of
-from tokenlane.reply.formats.detect import resolve_format
+from tokenlane.reply.formats.declared import resolve_format
 from tokenlane.reply.formats.format import ReplyFormat
 from tokenlane.tokenizer.checks import check_count, check_ids, check_text
 from tokenlane.tokenizer.tokenizer import Tokenizer, core_of

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tokenlane import stored
+from tokenlane.chat.learning.choose import own_format
 from tokenlane.chat.media.layouts import LAYOUTS, find_layout
 from tokenlane.chat.templates.probe import probe
 from tokenlane.chat.templates.template import Template
@@ -18,7 +19,6 @@ from tokenlane.model.gguf.load import gguf_info, load_gguf
 from tokenlane.model.info import ModelInfo, read_info
 from tokenlane.model.load import holds_gguf, locate, no_vocabulary, read_model, tokenizer_config
 from tokenlane.model.modalities import Evidence, folder_modalities, gguf_modalities
-from tokenlane.reply.formats.detect import detect
 from tokenlane.reply.formats.format import ReplyFormat
 from tokenlane.tokenizer.checks import check_list, check_text
 
@@ -148,9 +148,7 @@ class _Support(NamedTuple):
 
 
 def _find_support(info: ModelInfo, has_image_encoder: bool) -> _Support:
-    templates = info.chat_templates
-    for_tools = templates.get("tool_use") or templates.get("default")
-    reply_format, fault = detect(for_tools or "", info.tokenizer_config)
+    reply_format, fault = own_format(info, has_tools=True)
     problems = [fault] if fault else []
     try:
         supports = _template_supports(info)
@@ -221,7 +219,7 @@ def _template_supports(info: ModelInfo) -> frozenset[str] | None:
         traits = probe(Template(source), constants)
         if not traits.written:
             raise InvalidInput("The chat template fails on a plain conversation.")
-        reply_format = detect(source, info.tokenizer_config).format
+        reply_format = own_format(info, source == info.chat_templates.get("tool_use")).format
         markers = reply_format and reply_format.reasoning_markers
         handled = {
             "system": traits.system,

@@ -1,13 +1,13 @@
 """The jobs that turn an input into prompts that fit. They run wherever the pool puts them."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from typing import Any
 
 from msgspec import Struct
 
+from tokenlane.chat.learning.choose import own_format
 from tokenlane.chat.messages.conversation import conversation_of, decode
 from tokenlane.chat.renderer import Renderer, chat_format_of, draft_of
 from tokenlane.errors import ContextExceeded, InvalidInput
@@ -155,8 +155,10 @@ def adopt_ids(
     if isinstance(source, Chat):
         offered = check_tools(decode(source.tools or b"null", "tools"))
         tools = callable_tools(offered, source.tool_choice)
-        with suppress(InvalidInput):  # A model with no chat template still has replies.
+        try:
             reply_format = chat_format_of(renderer, source.chat_template, bool(tools)).reply_format
+        except InvalidInput:  # A model with no chat template still has replies.
+            reply_format = own_format(core_of(renderer.tokenizer).info, bool(tools)).format
     prompts = []
     for ids in prompt_ids:
         run = Run.of(check_ids(ids, renderer.tokenizer.vocab_size, "prompt_token_ids"))

@@ -21,7 +21,7 @@ from tokenlane.grammar.sources import (
     reasoning_before,
 )
 from tokenlane.once import Once
-from tokenlane.reply.formats.detect import resolve_format
+from tokenlane.reply.formats.declared import resolve_format
 from tokenlane.reply.formats.format import ReplyFormat
 from tokenlane.schemas import Schema
 from tokenlane.tokenizer.core import Core, encode_inside

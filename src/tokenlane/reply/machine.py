@@ -5,10 +5,10 @@ from weakref import WeakKeyDictionary
 
 from tokenlane.errors import InvalidInput
 from tokenlane.reply.arguments.elements import Tags
-from tokenlane.reply.formats.detect import detect
+from tokenlane.reply.formats.declared import declared_format
 from tokenlane.reply.formats.format import ReplyFormat
 from tokenlane.reply.formats.patterns import split, tag_prefix, words
-from tokenlane.reply.rules import FALLS_TO, Mode, Rules, rules_for
+from tokenlane.reply.rules import FALLS_TO, Mode, Rules, rules_for, well_formed
 from tokenlane.reply.scanner import Scanner, Sentinels
 from tokenlane.tokenizer.core import Core
 
@@ -31,7 +31,13 @@ class _Scanners(dict[Mode, Scanner]):
 class Machine:
     """Never changes, so all the streams of a tokenizer and a format share one."""
 
-    def __init__(self, sentinels: Sentinels, reply_format: ReplyFormat, parse_tools: bool) -> None:
+    def __init__(
+        self,
+        sentinels: Sentinels,
+        reply_format: ReplyFormat,
+        parse_tools: bool,
+        forgives: bool = True,
+    ) -> None:
         self.format = reply_format
         self.sentinels = sentinels
         self.parse_tools = parse_tools
@@ -43,19 +49,16 @@ class Machine:
             for call in reply_format.calls
             if "{skip}" in call
         }
-        self.scanners = _Scanners(rules_for(reply_format, sentinels, parse_tools), sentinels)
+        rules = rules_for(reply_format, sentinels, parse_tools)
+        self.scanners = _Scanners(rules if forgives else well_formed(rules), sentinels)
 
 
 class Machines:
     """One tokenizer's machines. It holds no reference to the tokenizer, so it dies with it."""
 
     def __init__(self, core: Core) -> None:
-        tokens, templates = core.pipeline.added_tokens, core.info.chat_templates
-        default, config = templates.get("default", ""), core.info.tokenizer_config
-        self._own = {
-            False: detect(default, config),
-            True: detect(templates.get("tool_use", default), config),
-        }
+        tokens = core.pipeline.added_tokens
+        _, self._fault = declared_format(core.info.tokenizer_config)
 
         @lru_cache(MAX_MACHINES)
         def build(reply_format: ReplyFormat, parse_tools: bool) -> Machine:
@@ -64,12 +67,9 @@ class Machines:
 
         self._build = build
 
-    def get(self, reply_format: ReplyFormat | None, parse_tools: bool) -> Machine:
-        """With no format, the model's own is used."""
-        own, fault = self._own[parse_tools]
-        form = reply_format or own
-        if fault and (form is None or (parse_tools and not form.calls)):
-            raise InvalidInput(fault, param="reply_format")
+    def get(self, form: ReplyFormat | None, parse_tools: bool) -> Machine:
+        if self._fault and (form is None or (parse_tools and not form.calls)):
+            raise InvalidInput(self._fault, param="reply_format")
         return self._build(form or _PLAIN, parse_tools)
 
 

@@ -86,6 +86,18 @@ def rules_for(form: ReplyFormat, sentinels: Sentinels, parse_tools: bool) -> Rul
     return rules | _after_heads(form, later_calls, answer) | _in_values(form, later_calls)
 
 
+def well_formed(rules: Rules) -> Rules:
+    """Without those that mend mistakes or look ahead, which take most of the time to compile."""
+    return {
+        mode: [
+            rule._replace(before=())
+            for rule in listed
+            if rule.when in (None, "plausible_name") and rule.action not in ("doubt", "maybe_close")
+        ]
+        for mode, listed in rules.items()
+    }
+
+
 def _after_heads(form: ReplyFormat, later_calls: list[Rule], answer: list[Rule]) -> Rules:
     close = _closers(form)
     separator = [Rule("close", word) for word in words(form.separator)]

@@ -9,6 +9,7 @@ that may hold sentinels is "raw", and is spelled out before a caller sees it.
 
 import re
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property, partial
 from typing import Literal, NamedTuple
 
 from tokenlane.model.pipeline import AddedToken
@@ -25,6 +26,7 @@ GAP = "\udfff"
 _STRAYS = dict.fromkeys(range(0xD800, 0xE000), "\ufffd") | {ord(GAP): ""}
 SPACES = " \t\r\n"
 _OPTIONAL = {" ": f"[{SPACES}]{{0,32}}+", "\n": "\n?", "quote": "[\"']?"}
+_FENCE = re.compile(r"```\w*")
 _NAME = r"\w./:\-"
 # For each slot: its characters, and how many it takes.
 _SLOTS = {
@@ -113,15 +115,15 @@ class Marker:
         # Whitespace after a marker is dropped as it comes, so that the marker acts at once.
         self.padding = rule.pattern[len(pattern) :]
         # With no word in it, as Llama's "{", a marker could as well begin an ordinary answer.
-        self.is_weak = not any(map(str.isalpha, SLOT.sub("", pattern)))
+        self.is_weak = not any(map(str.isalpha, _FENCE.sub("", SLOT.sub("", pattern))))
         atoms = _atoms(pattern, sentinels)
         followers = [_atoms(f" {text.strip()}", sentinels) for text in rule.before]
         lookahead = _lookahead(atoms, followers, rule.or_end)
         self.whole = "".join(map(_whole, atoms)) + lookahead
-        self._with_groups = "".join(map(_capturing, atoms)) + lookahead
+        self._with_groups = _with_groups(atoms) + lookahead
         # Most markers are misspellings that never come, so each is compiled when it is first tried.
         self.regex: re.Pattern[str] | None = None
-        self.partial = _partial(atoms, followers)
+        self.partial = partial(_partial, atoms, followers)
         first = next(at for at, atom in enumerate(atoms) if atom not in _OPTIONAL)
         self.first_chars = "".join(atoms[: first + 1]).replace(" ", SPACES)
 
@@ -140,14 +142,19 @@ class Scanner:
         self._markers = [Marker(rule, sentinels) for rule in dict.fromkeys(rules)]
         self.first_chars = frozenset("".join(marker.first_chars for marker in self._markers))
         whole = re.compile("|".join(marker.whole for marker in self._markers) or "(?!)")
-        partial = re.compile("|".join(marker.partial for marker in self._markers) or "(?!)")
         self._find_whole = whole.match if anchored else whole.search
-        self._find_partial = partial.match if anchored else partial.search
+        self._is_anchored = anchored
+
+    @cached_property
+    def _find_partial(self) -> Callable[[str], re.Match[str] | None]:
+        """This is the slowest to compile, and a text that comes whole does not need it."""
+        starts = re.compile("|".join(marker.partial() for marker in self._markers) or "(?!)")
+        return starts.match if self._is_anchored else starts.search
 
     def find(self, text: str, final: bool) -> tuple[int, bool]:
         """How much of the text is surely no marker, and whether a whole one follows that."""
-        partial = None if final else self._find_partial(text)
-        hold = partial.start() if partial else len(text)
+        start = None if final else self._find_partial(text)
+        hold = start.start() if start else len(text)
         whole = self._find_whole(text) if hold else None
         if whole and whole.start() < hold:
             return whole.start(), True
@@ -201,8 +208,14 @@ def _whole(atom: str) -> str:
     return "".join(_SLOTS[atom]) if atom in _SLOTS else _OPTIONAL.get(atom) or re.escape(atom)
 
 
-def _capturing(atom: str) -> str:
-    return f"(?P<{atom}>{_whole(atom)})" if atom in ("name", "id", "key") else _whole(atom)
+def _with_groups(atoms: list[str]) -> str:
+    """A name that a head repeats is read where it first stands."""
+    parts = list(map(_whole, atoms))
+    for slot in ("name", "id", "key"):
+        if slot in atoms:
+            at = atoms.index(slot)
+            parts[at] = f"(?P<{slot}>{parts[at]})"
+    return "".join(parts)
 
 
 def _lookahead(atoms: list[str], followers: list[list[str]], or_end: bool) -> str:

@@ -32,7 +32,7 @@ _SCHEMA = {
     "properties": {"key": {"type": "string", "description": "A key."}},
     "required": ["key"],
 }
-SIMPLE_TOOL = {
+SIMPLE_TOOL: Message = {
     "type": "function",
     "function": {"name": _TOOL, "description": "A tool.", "parameters": _SCHEMA},
 }

@@ -39,6 +39,7 @@ class Template:
     def __init__(self, source: str) -> None:
         if len(source) > MAX_SOURCE_CHARS:
             raise _invalid(f"has {len(source)} characters, and the limit is {MAX_SOURCE_CHARS}")
+        self.source = source
         self._sandbox = sandbox = _sandbox()
         try:
             tree = rewrites.parse(sandbox, source)

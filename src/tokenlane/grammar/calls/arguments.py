@@ -80,9 +80,12 @@ class _Pairs:
     def __init__(self, form: ReplyFormat, root: Schema) -> None:
         self._root = root
         patterns = {pattern.body: pattern for pattern in map(split, reversed(form.pairs))}
-        first = split(form.pairs[0])
-        self._for_text = patterns.get("string", first)
-        self._for_json = patterns.get("json", first)
+        first = patterns[split(form.pairs[0]).body]
+        self._for_json = patterns.get("json") or patterns.get("value") or first
+        # Where a string has no pattern of its own, or only one to wrap it in, it is a value too.
+        self._for_text = self._for_json
+        if "json" in patterns:
+            self._for_text = patterns.get("string") or patterns.get("value") or first
         self._patterns = [split(pair) for pair in form.pairs]
         self._markers = _ending_a_value(form)
 
@@ -101,6 +104,8 @@ class _Pairs:
         texts = [shape for shape in found if _is_string(shape)]
         others = [shape for shape in found if not _is_string(shape)]
         is_typed = self._for_text is not self._for_json
+        if self._for_text.body == "json":  # Even a string is JSON here.
+            texts, others, is_typed = [], found, True
         ways = []
         if texts:
             value = self._as_text(texts if is_typed else found)
@@ -147,7 +152,7 @@ class _Pairs:
             return []
 
     def _json(self, shape: Schema) -> Node:
-        if "const" in shape:
+        if "const" in shape and not isinstance(shape["const"], str):
             return choice(map(Fixed, bare_spellings(shape["const"])))
         return Json(standalone(shape, self._root))
 

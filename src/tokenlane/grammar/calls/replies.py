@@ -167,20 +167,22 @@ class Replies:
             if self._body == "call":
                 calls = self._envelopes(by_name)
             else:
-                header = self._after_name(after)
-                calls = choice(sequence(Fixed(name), header, by_name[name]) for name in by_name)
+                calls = choice(
+                    sequence(Fixed(name), self._after_name(after, name), by_name[name])
+                    for name in by_name
+                )
             # A JSON value ends by itself, and templates put a newline after it.
             gap = SPACES if tail.strip() and self._body == "arguments" else EMPTY
             forms.append(_Form(found, sequence(calls, gap, spelled(tail))))
         return forms
 
-    def _after_name(self, rest: str) -> Node:
+    def _after_name(self, rest: str, name: str) -> Node:
         """From a name to its arguments. To the parser, a name before two spaces is prose."""
         # What follows a name must not pass for more of it.
         is_by_name = rest.startswith("{skip}")
         fillers = [each for each in self._format.fillers if not (is_by_name and each[0].isalnum())]
         skip = optional(choice(Fixed(filler, True) for filler in fillers)) if fillers else EMPTY
-        marker = spelled(rest.rstrip(), {**self._slots, "skip": skip})
+        marker = spelled(rest.rstrip(), {**self._slots, "skip": skip, "name": Fixed(name)})
         if self._body in ("keywords", "object"):
             return marker
         return sequence(marker, optional(Fixed(" ")), optional(sequence(Fixed("\n"), SPACES)))

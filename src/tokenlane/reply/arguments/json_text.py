@@ -15,7 +15,7 @@ _IN_STRING = re.compile(r'["\\\x00-\x1f]')
 _NESTED = re.compile(rf'["{{}}\[\]<`{SENTINELS}]')
 _OUTERMOST = re.compile(rf'["{{}}\[\]<`{SENTINELS},\s]')
 _PUNCTUATION = " \t\r\n,:"
-_IDLE_KEYS = ("id", "type", "tool_call_id")
+IDLE_KEYS = ("id", "type", "tool_call_id")
 _decode = json.JSONDecoder(strict=False).raw_decode
 KEYS = ("arguments", "input", "parameters")
 # The first key must be whole within this many characters.
@@ -122,7 +122,7 @@ class Envelope(msgspec.Struct, tag=True):
     def _take(self, item: JsonValue, string: str | None, form: ReplyFormat) -> bool:
         """Note a finished key or value. False if it does not fit a call."""
         if self.key is None:
-            return string in form.name_keys or string in form.argument_keys or string in _IDLE_KEYS
+            return string in form.name_keys or string in form.argument_keys or string in IDLE_KEYS
         if self.key in form.argument_keys:
             self.closed = item.closed if self.passing else string is not None
             return self.closed

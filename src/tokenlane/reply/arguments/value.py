@@ -23,7 +23,8 @@ class Value(msgspec.Struct, tag=True):
     loose: Loose | None = None
 
     def __post_init__(self) -> None:
-        if not self.may_be_text() and sum(map(len, self.kept)) > PATIENCE:
+        is_quoted = "".join(self.kept).lstrip().startswith('"')
+        if not (self.may_be_text() or is_quoted) and sum(map(len, self.kept)) > PATIENCE:
             raise ValueError("a saved value keeps more than a stream would")
 
     def open(self) -> str:
@@ -64,6 +65,8 @@ class Value(msgspec.Struct, tag=True):
 
     def _commit(self) -> str:
         text = "".join(self.kept)
+        if not self.may_be_text() and text.lstrip().startswith('"'):
+            return ""  # It is a string in JSON's own quotes, which only its end can show.
         if not text.lstrip().startswith(("[", "{") if self.may_be_text() else ("[", "{", "(")):
             self.kept, self.is_string = [], True
             return '"' + escape(text)

@@ -131,8 +131,8 @@ def _checked(field: str, value: object, slots: tuple[str, ...]) -> tuple[str, ..
             _refuse(f"{field} needs exactly one of {choices} in {pattern!r}")
         if not slots and not words(pattern):
             _refuse(f"{field} has the blank entry {pattern!r}")
-        if len(short) > MAX_SLOTS or any(short.count(slot) > 1 for slot in ("name", "id", "key")):
-            _refuse(f"{pattern!r} may have {MAX_SLOTS} short slots, and repeat only {{skip}}")
+        if len(short) > MAX_SLOTS or any(short.count(slot) > 1 for slot in ("id", "key")):
+            _refuse(f"{pattern!r} may have {MAX_SLOTS} short slots, and repeat no id or key")
     return tuple(patterns)
 
 

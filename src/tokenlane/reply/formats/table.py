@@ -366,44 +366,52 @@ FIREFUNCTION = replace(
 PHI_4_MINI = replace(
     FIREFUNCTION,
     name="phi_4_mini",
-    # llama.cpp's template asks for the second, and vLLM's for the third.
+    # llama.cpp's template asks for the second, and vLLM's for the third. It writes the fourth.
     call_lists=(
         "<|tool_call|> [{calls}] <|/tool_call|>",
         "<|tool_call|>{calls}<|/tool_call|>",
         "functools[{calls}]",
+        "^{calls}",
     ),
     turn_starts="<|assistant|>",
 )
 
-# A template has the first format whose signs are all in its source.
+# A template that has all the markers of one of these may have that format.
+BY_MARKERS = (
+    DSML,
+    DEEPSEEK_V3,
+    DEEPSEEK_V31,
+    KIMI_K2,
+    KIMI_K3,
+    MINIMAX_M3,
+    STEP_3,
+    LONGCAT_2,
+    INTERNLM,
+    FUNCTION_GEMMA,
+    HUNYUAN_3,
+    HUNYUAN_4,
+    HUNYUAN_3_PREVIEW,
+    MINIMAX_M2,
+    SEED,
+    SOLAR,
+    APERTUS,
+    NEMOTRON_2,
+    COMMAND_R7B,
+)
+# The others share their markers, or have templates that only describe their calls. Such a template
+# has all of a format's signs in its source.
 SIGNS: tuple[tuple[ReplyFormat, tuple[str, ...]], ...] = (
     (GPT_OSS, ("<|channel|>", "<|message|>")),
     (GEMMA_4, ("<|tool_call>",)),
-    (DSML, ("｜DSML｜",)),
-    (DEEPSEEK_V3, ("<｜tool▁sep｜>", "```json")),
-    (DEEPSEEK_V31, ("<｜tool▁sep｜>",)),
-    (KIMI_K2, ("<|tool_call_argument_begin|>",)),
-    (KIMI_K3, ("<|open|>", "<|sep|>", "<|end_of_msg|>")),
-    (MINIMAX_M3, ("]<]minimax[>[",)),
-    (STEP_3, ("<steptml:invoke",)),
     (ERNIE, ("<global_setting>", "<response>")),
-    (LONGCAT_2, ("<longcat_arg_key>",)),
     (LONGCAT, ("<longcat_tool_call>",)),
     (OLMO_3, ("<function_calls>", "<functions>")),
-    (INTERNLM, ("<|action_start|>",)),
-    (FUNCTION_GEMMA, ("<start_function_call>",)),
-    (HUNYUAN_3, (":opensource", "<tool_sep")),
-    (HUNYUAN_4, (":opensource", "<arg_key")),
-    (HUNYUAN_3_PREVIEW, ("<tool_sep>",)),
     (HUNYUAN, ("<tool_calls>", "<|extra_0|>")),
     (FIREFUNCTION, ("functools[", "<|start_header_id|>")),
     (PHI_4_MINI, ("functools[", "<|assistant|>")),
     (PHI_4_MINI, ("<|/tool|>",)),
-    (MINIMAX_M2, ("<minimax:tool_call>",)),
-    (SEED, ("<seed:tool_call>",)),
     (GLM, ("<arg_key>", "<tool_call>")),
     (QWEN_XML, ("<tool_call>", "<function=", "<parameter=")),
-    (SOLAR, ("<|tool_call:name|>",)),
     (MISTRAL, ("[TOOL_CALLS]", "[ARGS]")),
     (MISTRAL_LIST, ("[TOOL_CALLS]",)),
     (PYTHON_LIST, ("<|tool_call_start|>",)),
@@ -412,9 +420,6 @@ SIGNS: tuple[tuple[ReplyFormat, tuple[str, ...]], ...] = (
     (PYTHON_LIST, ("<|python_start|>",)),
     (PYTHON_LIST, ("[func_name1(",)),
     (APRIEL, ("<tool_calls>", "[BEGIN FINAL RESPONSE]")),
-    (APERTUS, ("<|tools_prefix|>",)),
-    (NEMOTRON_2, ("<TOOLCALL>",)),
-    (COMMAND_R7B, ("<|START_ACTION|>",)),
     (COMMAND_R, ("<|CHATBOT_TOKEN|>", "Action:", "tool_name")),
     (GIGACHAT, ("<|role_sep|>", "function")),
     (GRANITE_3, ("<|tool_call|>", "<|start_of_role|>")),
@@ -427,4 +432,4 @@ SIGNS: tuple[tuple[ReplyFormat, tuple[str, ...]], ...] = (
     (THINK, ("</think>",)),
     (THINK, ("<think>",)),
 )
-FORMATS = {reply_format.name: reply_format for reply_format, _ in SIGNS}
+FORMATS = {row.name: row for row in (*BY_MARKERS, *(row for row, _ in SIGNS))}

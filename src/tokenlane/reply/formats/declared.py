@@ -1,15 +1,15 @@
-"""From a chat template, a name or a description to a `ReplyFormat`."""
+"""The `ReplyFormat` that a caller or a model's config names or describes."""
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import fields
-from typing import Any, NamedTuple
+from typing import Any
 
 from tokenlane.errors import InvalidInput
 from tokenlane.reply.formats.format import ReplyFormat
 from tokenlane.reply.formats.patterns import split, words
 from tokenlane.reply.formats.response_template import REASONING_FIELDS, from_response_template
-from tokenlane.reply.formats.table import FORMATS, SIGNS
+from tokenlane.reply.formats.table import FORMATS
 
 # For each kind of call, the body slots that read it.
 _BODIES = {
@@ -19,32 +19,17 @@ _BODIES = {
 }
 
 
-class Detection(NamedTuple):
-    format: ReplyFormat | None
-    # Why the model's calls cannot be read or, if there is no format, why its replies cannot.
-    fault: str = ""
-
-
-def detect_format(template_source: str, tokenizer_config: Mapping[str, Any]) -> ReplyFormat | None:
-    """The format that a model declares, or else the one that its template writes."""
-    return detect(template_source, tokenizer_config).format
-
-
-def detect(template_source: str, tokenizer_config: Mapping[str, Any]) -> Detection:
-    """It never raises: a model must still render when its declaration is beyond us."""
-    found = (form for form, signs in SIGNS if all(sign in template_source for sign in signs))
-    written = next(found, None)
+def declared_format(tokenizer_config: Mapping[str, Any]) -> tuple[ReplyFormat | None, str]:
+    """As much of a model's `response_template` as can be translated, and why the rest cannot."""
     if not (declared := tokenizer_config.get("response_template")):
-        return Detection(written)
+        return None, ""
     try:
-        return Detection(from_response_template(declared))
+        return from_response_template(declared), ""
     except InvalidInput as error:
         fault = str(error)
-    if agrees(declared, written or ReplyFormat("plain")):
-        return Detection(written)
     with suppress(InvalidInput):
-        return Detection(from_response_template(declared, calls=False), fault)
-    return Detection(None, fault)
+        return from_response_template(declared, calls=False), fault
+    return None, fault
 
 
 def resolve_format(value: object) -> ReplyFormat | None:

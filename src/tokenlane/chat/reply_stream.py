@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from tokenlane.prompt import Prompt
+from tokenlane.chat.learning.choose import own_format
+from tokenlane.prompt import Prompt, tools_of, with_format
 from tokenlane.reply.detokenizer import Reason, Stops, check_reason
 from tokenlane.reply.events import (
     BlockStart,
@@ -60,7 +61,11 @@ class ReplyStream:
             ignore_eos=ignore_eos,
         )
         rules = ReplyRules(stop_anywhere=stop_anywhere, parse_tools=parse_tools)
-        self._reader = ReplyReader(core_of(tokenizer), prompt, stops, rules)
+        core = core_of(tokenizer)
+        if isinstance(prompt, Prompt) and not prompt.reply_format:
+            has_tools = bool(tools_of(prompt) if parse_tools is None else parse_tools)
+            prompt = with_format(prompt, own_format(core.info, has_tools).format)
+        self._reader = ReplyReader(core, prompt, stops, rules)
         self._transcript = Transcript()
         # The open block, and its text in the transcript.
         self._block = self._reader.blocks.block

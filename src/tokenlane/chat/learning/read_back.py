@@ -1,0 +1,108 @@
+"""Whether a format reads sample turns as what they were made from."""
+
+import json
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+from tokenlane.chat.learning.markup import MARKER
+from tokenlane.chat.learning.samples import (
+    AWKWARD,
+    KEY,
+    NAME,
+    ONE_CALL,
+    OTHER_KEY,
+    OTHER_NAME,
+    PLAIN,
+    REASONED,
+    THOUGHT,
+    TWO_CALLS,
+    TYPED,
+    VALUE,
+    Call,
+    Samples,
+    Turn,
+    calling,
+)
+from tokenlane.chat.templates.probe import REPLY, Traits
+from tokenlane.reply.formats.format import ReplyFormat
+from tokenlane.reply.machine import Machine
+from tokenlane.reply.parser import Parser
+from tokenlane.reply.scanner import Sentinels
+from tokenlane.tools import type_name
+
+_ARGUMENTS = {KEY: VALUE, OTHER_KEY: VALUE, **TYPED}
+_PARAMETERS = {"properties": {key: {"type": type_name(value)} for key, value in _ARGUMENTS.items()}}
+_TOOLS = [{"function": {"name": name, "parameters": _PARAMETERS}} for name in (NAME, OTHER_NAME)]
+
+
+def reads_calls(form: ReplyFormat, samples: Samples, traits: Traits) -> bool:
+    if not form.calls:
+        return False
+    turns = [ONE_CALL, calling(_ARGUMENTS)]
+    if traits.parallel_calls:
+        turns.append(TWO_CALLS)
+    # A template that escapes nothing cannot say where such a string ends, and nor can its model.
+    awkward = calling({KEY: AWKWARD})
+    if samples.written(awkward) != samples.written(ONE_CALL).replace(VALUE, AWKWARD):
+        turns.append(awkward)
+    for turn in turns:
+        content, calls, _ = _read(form, samples.written(turn, form.call_id))
+        # A marker that is left over is a special token, which no reply shows.
+        if any(map(str.isalnum, MARKER.sub("", content))):
+            return False
+        if len(calls) != len(turn.calls) or not all(map(_is_same, calls, turn.calls)):
+            return False
+    return True
+
+
+def _is_same(read: Call, given: Call) -> bool:
+    """Some templates quote every value, so a string that spells the value will do."""
+    if read.name != given.name or read.arguments.keys() != given.arguments.keys():
+        return False
+    return all(
+        read.arguments[key] in (value, str(value), json.dumps(value))
+        for key, value in given.arguments.items()
+    )
+
+
+def text_faults(form: ReplyFormat, samples: Samples) -> int:
+    """How many of the turns without calls come back wrong."""
+    faults = 0
+    for turn in (PLAIN, REASONED):
+        text = samples.written(turn)
+        if REPLY in text and (turn is PLAIN or THOUGHT in text):
+            faults += _read(form, text) != turn
+    return faults
+
+
+def _read(form: ReplyFormat, text: str) -> Turn:
+    for end in form.ends:
+        text = text.partition(end)[0]
+    parser = Parser(_machine(form), _TOOLS)
+    parser.feed(text, final=True)
+    parser.finish(is_complete=True)
+    texts = {"content": "", "reasoning": ""}
+    calls: list[list[str]] = []
+    for kind, piece in parser.pieces:
+        if kind == "name":
+            calls.append([piece, ""])
+        elif kind == "arguments":
+            calls[-1][1] += piece
+        elif kind in texts:
+            texts[kind] += piece
+    read = tuple(Call(name, _object(arguments)) for name, arguments in calls)
+    return Turn(texts["content"].strip(), read, texts["reasoning"].strip())
+
+
+@lru_cache(16)
+def _machine(form: ReplyFormat) -> Machine:
+    """It matches markers as text, so what is learnt does not depend on a vocabulary."""
+    return Machine(Sentinels((), ()), form, bool(form.calls), forgives=False)
+
+
+def _object(text: str) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    return {}
