@@ -6,6 +6,7 @@ Tests take them from here, so that a move in the source changes only this file.
 import json
 
 from tokenlane.chat.encoding import segments
+from tokenlane.chat.learning import choose
 from tokenlane.chat.messages import conversation
 from tokenlane.chat.renderer import chat_format_of, control_ids, store_of
 from tokenlane.chat.templates import budget
@@ -38,6 +39,11 @@ def record_encoded_texts(monkeypatch, tokenizer):
 def chat_format(renderer):
     """The compiled template, with its `traits` and its `control_tokens`."""
     return chat_format_of(renderer, None, has_tools=True)
+
+
+def hide_known_formats(monkeypatch):
+    """A renderer that is made from now on can only derive its format."""
+    monkeypatch.setattr(choose, "_rows_for", lambda source, samples: [])
 
 
 def json_messages(messages, dumps=json.dumps):

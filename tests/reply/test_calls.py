@@ -222,8 +222,8 @@ def test_odd_and_malformed_calls(tok, name, text, content, calls):
 
 @pytest.mark.parametrize("name", ["hermes", "qwen_xml", "glm", "dsml", "kimi_k2"])
 def test_the_end_of_reasoning_after_its_calls_is_no_content(tok, name):
-    result = read(tok, name, f"<think>a{sample(name, 'x')}\n</think>\n\nb")
-    assert (result[:2], loaded(result)) == (("b", "a"), [("f", {"s": "x"}), ("g", {})])
+    result = read(tok, name, f"<think>a{sample(name, 'x')}\n</think>\n\n")
+    assert (result[:2], loaded(result)) == (("", "a"), [("f", {"s": "x"}), ("g", {})])
 
 
 @pytest.mark.parametrize("anywhere", [False, True])

@@ -264,7 +264,7 @@ def test_a_message_to_any_other_recipient_is_a_call(recipient):
 @pytest.mark.parametrize("name", [name for name in FORMATS if FORMATS[name].reasoning])
 def test_a_second_end_of_reasoning_is_no_content(tok, name):
     opener, closer = FORMATS[name].reasoning_markers
-    assert read(tok, name, f"{opener}a{closer}b {closer}c", None) == ("b c", "a", [])
+    assert read(tok, name, f"{opener}a{closer}b {closer}", None) == ("b ", "a", [])
 
 
 def test_a_spelled_end_of_reasoning_is_content_if_there_was_no_reasoning():

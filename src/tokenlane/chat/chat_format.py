@@ -25,6 +25,8 @@ from tokenlane.tokenizer.core import Core
 
 # A template that passes its bounds on more messages than this is not itself to blame.
 _MANY_MESSAGES = 64
+# Such a template may ask for calls in words of its own, and the model would then follow those.
+_SPEAKS_OF_CALLS = re.compile("call|invoke", re.IGNORECASE)
 _SWITCH = re.compile(r"/\w+")
 
 
@@ -58,7 +60,10 @@ class ChatFormat:
         if learnt.format or self._template.source in info.chat_templates.values():
             return learnt.format
         # Another template shows nothing of replies, and the model still writes as it was taught.
-        return own_format(info, traits.tools).format
+        own = own_format(info, traits.tools).format
+        if own and _SPEAKS_OF_CALLS.search(self._template.source):
+            return replace(own, calls=(), call_lists=())
+        return own
 
     def guard(self, clean: Iterable[object] = ()) -> Guard:
         """`clean` has messages and tools that are already known to need no tags."""

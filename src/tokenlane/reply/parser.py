@@ -19,6 +19,7 @@ from tokenlane.reply.events import PieceKind
 from tokenlane.reply.machine import Machine
 from tokenlane.reply.parser_state import (
     ArgumentsReader,
+    Draft,
     ParserState,
     Unnamed,
     holds,
@@ -36,6 +37,8 @@ _TYPES = {"string": ["string"], "json": ["array", "boolean", "null", "number", "
 _IN_CALL = ("body", "pairs", "new_value", "value", "closing", "last_value", "broken")
 # A longer row of closers inside a value is text.
 _MAX_CLOSERS = 256
+# More whitespace than this after a draft is an answer.
+_MAX_SPACES = 256
 _ESCAPED = frozenset('"\\' + "".join(map(chr, range(32))))
 _JSON_SYNTAX = frozenset('"{}[]<`')
 
@@ -45,6 +48,7 @@ class Parser:
         self.machine = machine
         self._scanners = machine.scanners
         self._format = machine.format
+        self._given_tools = tools
         self._tools = DeclaredTools(tools)
         self.state = ParserState()
         self.pieces: list[Piece] = []
@@ -58,6 +62,9 @@ class Parser:
     def finish(self, is_complete: bool) -> None:
         """`is_complete` if the model ended the reply itself, so that a call may be closed."""
         state = self.state
+        if state.in_reasoning or state.draft:
+            self.feed("", final=True)
+            self._end_draft(is_complete)
         if state.mode in ("new_value", "value"):
             state.mode = "last_value"
         elif state.mode == "closing" and state.held.isspace():
@@ -86,12 +93,19 @@ class Parser:
     @property
     def awaits_tag(self) -> bool:
         """Whether the text so far ends in the marker that precedes an element's tag."""
-        body, tags = self.state.body, self.machine.tags
+        draft, tags = self.state.draft, self.machine.tags
+        body = draft.trial.body if draft else self.state.body
         return isinstance(body, Elements) and tags is not None and body.held.endswith(tags.prefix)
 
     def go_to(self, state: ParserState) -> bool:
         """Take over a state from outside, and say whether this parser can go on from it."""
         self.state = state
+        if draft := state.draft:
+            is_between = state.mode in ("draft", "opening", "content")
+            if draft.trial.draft or not (is_between and self._trial.go_to(draft.trial)):
+                return False
+        elif state.mode == "draft":
+            return False
         if isinstance(state.body, Elements) and not self.machine.tags:
             return False
         if state.mode == "body":
@@ -105,7 +119,9 @@ class Parser:
     def passage(self) -> tuple[PieceKind, frozenset[str]] | None:
         """If text now passes through unchanged: as what, and which characters end that."""
         state = self.state
-        if state.held or state.padding or state.borrowed or state.unnamed or state.wrapper:
+        if state.held or state.padding or state.borrowed:
+            return None
+        if state.unnamed or state.wrapper or state.draft:
             return None
         if state.mode == "content" or state.mode == "reasoning":
             return state.mode, self._scanners[state.mode].first_chars
@@ -121,6 +137,10 @@ class Parser:
         if isinstance(body, JsonValue) and (body.in_string or body.depth) and not body.escaped:
             return "arguments", _ESCAPED if body.in_string else _JSON_SYNTAX
         return None
+
+    @cached_property
+    def _trial(self) -> "Parser":
+        return Parser(self.machine, self._given_tools)
 
     @cached_property
     def _chars_ending_value(self) -> frozenset[str]:
@@ -156,6 +176,8 @@ class Parser:
         if end and state.mode in FALLS_TO:
             self._fall()
             return text
+        if end and state.mode == "draft":
+            return self._try_as_calls(text[:end]) + text[end:]
         if end:
             self._emit(text[:end])
         if not at_marker:
@@ -163,7 +185,8 @@ class Parser:
             return ""
         if found := scanner.match(text, end, self._holds):
             self._act(*found)
-            return text[found[1].end() :]
+            # A draft holds its own marker.
+            return text[end if found[0].action == "draft" else found[1].end() :]
         # No condition holds, so what looked like a marker is text.
         if state.mode in FALLS_TO:
             self._fall()
@@ -183,12 +206,20 @@ class Parser:
             self._write(state.value.write(text))
         elif state.mode == "broken":
             self._write(text)
+        elif state.draft and text.isspace() and len(state.draft.spaces + text) <= _MAX_SPACES:
+            state.draft.spaces += text
         else:
+            self._release_draft()
             text, state.borrowed = text[state.borrowed :], max(state.borrowed - len(text), 0)
             self.pieces.append(("reasoning" if state.in_reasoning else "content", text))
 
     def _act(self, marker: Marker, match: re.Match[str]) -> None:
         state = self.state
+        if marker.action not in ("answer", "drop"):
+            self._release_draft()
+        if marker.action == "draft":
+            state.mode, state.draft = "draft", Draft(ParserState(mode="content"))
+            return
         if marker.action == "call":
             if state.value:
                 self._end_unclosed_value()
@@ -200,8 +231,11 @@ class Parser:
             case "think":
                 state.mode, state.in_reasoning = "thinking", True
             case "answer":
-                state.has_reasoned = state.has_reasoned or state.in_reasoning
-                state.mode, state.in_reasoning = "opening", False
+                state.mode, state.in_reasoning, state.has_reasoned = "opening", False, True
+            case "mention":
+                state.mentions_opener = bool(marker.rule.body)
+                # It is spelled out here, so that a special token is not left out later.
+                self._emit(self.machine.sentinels.spell(match[0]))
             case "pair" if state.value and state.is_doubtful:
                 self._end_unclosed_value()
                 self._write(match[0])
@@ -226,6 +260,60 @@ class Parser:
             case "close" | "leave":
                 self._end_call()
                 state.mode, state.padding = "between" if marker.action == "close" else "after", " "
+
+    def _try_as_calls(self, text: str) -> str:
+        """Add to the draft until prose shows that it is reasoning. Give the text that is left."""
+        state = self.state
+        draft = state.draft
+        assert draft
+        self._trial.state = draft.trial
+        taken = 0
+        is_prose = False
+        # With a character at a time, the place of the prose does not depend on the chunks.
+        while taken < len(text) and not is_prose:
+            self._trial.feed(text[taken])
+            taken += 1
+            is_prose = self._trial_has_prose()
+        draft.text.append(text[:taken])
+        borrowed = min(state.borrowed, taken)
+        draft.borrowed += borrowed
+        state.borrowed -= borrowed
+        if not is_prose:
+            return ""
+        # What the trial holds back may begin another call.
+        again = draft.trial.held
+        draft.text = ["".join(draft.text).removesuffix(again)]
+        self._release_draft()
+        return again + text[taken:]
+
+    def _trial_has_prose(self) -> bool:
+        trial, spell = self._trial, self.machine.sentinels.spell
+        pieces, trial.pieces = trial.pieces, []
+        has_words = any(kind == "content" and spell(raw).strip() for kind, raw in pieces)
+        return has_words or trial.state.in_reasoning
+
+    def _release_draft(self) -> None:
+        """Something has followed it, so it is reasoning."""
+        state = self.state
+        if draft := state.draft:
+            state.draft = None
+            state.mode = "reasoning" if state.mode == "draft" else state.mode
+            self.pieces.append(("reasoning", "".join(draft.text)[draft.borrowed :]))
+            self.pieces.append(("content", draft.spaces))
+
+    def _end_draft(self, is_complete: bool) -> None:
+        state = self.state
+        draft = state.draft
+        if draft is None:
+            return
+        self._trial.state = draft.trial
+        is_cut = self._trial.in_call and not is_complete
+        self._trial.finish(is_complete)
+        if is_cut or self._trial_has_prose():
+            self._release_draft()
+            return
+        state.mode, state.in_reasoning, state.draft, state.padding = "content", False, None, ""
+        self.feed("".join(draft.text))
 
     def _begin_call(self, marker: Marker, match: re.Match[str]) -> None:
         state = self.state

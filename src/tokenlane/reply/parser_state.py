@@ -27,10 +27,25 @@ class Unnamed(msgspec.Struct):
     arguments: list[str] = []
 
 
+class Draft(msgspec.Struct):
+    """What may be calls inside reasoning. They count only if the reply ends with them."""
+
+    # The state of a second parser, which reads the text as calls.
+    trial: "ParserState"
+    text: list[str] = []
+    # How many characters of the text are the prompt's.
+    borrowed: SavedCount = 0
+    # The whitespace since the reasoning was closed.
+    spaces: Short = ""
+
+
 class ParserState(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     mode: Mode = "opening"
     in_reasoning: bool = False
     has_reasoned: bool = False
+    # Whether the answer has the opener of reasoning as text, and not yet the closer.
+    mentions_opener: bool = False
+    draft: Draft | None = None
     held: Short = ""
     # Whitespace to drop, if it comes next.
     padding: Short = ""
@@ -71,6 +86,10 @@ def holds(rule: Rule, match: re.Match[str], state: ParserState, tools: DeclaredT
             return state.value is not None and not state.value.may_be_text()
         case "has_reasoned":
             return state.has_reasoned
+        case "has_not_reasoned":
+            return not state.has_reasoned
+        case "mentions_opener":
+            return state.mentions_opener
         case None:
             return True
 

@@ -289,6 +289,8 @@ def _prime(parser: Parser, core: Core, prompt: Prompt) -> None:
         del pieces[: _last_call(pieces)]
     else:
         pieces.clear()
+        if state.draft:
+            state.draft.borrowed = sum(map(len, state.draft.text))
         state.borrowed = len(state.held) + sum(
             map(len, state.unnamed.text if state.unnamed else ())
         )

@@ -3,9 +3,10 @@
 | Mode       | Text is          | Markers                                              |
 |------------|------------------|------------------------------------------------------|
 | opening    | (content)        | those that count only before any content             |
-| content    | content          | the start of a call, or of reasoning (by id)         |
+| content    | content          | the start of a call, or of the first reasoning       |
 | thinking   | (reasoning)      | a repeated opener                                    |
-| reasoning  | reasoning        | its end, or the start of a call                      |
+| reasoning  | reasoning        | its end, or the start of a call, which is a draft    |
+| draft      | held back        | the end of reasoning                                 |
 | body       | arguments        | none: a reader finds where the arguments end         |
 | pairs      | (broken)         | the start of a value or a call, or the call's end    |
 | new_value  | (value)          | a repeated opener                                    |
@@ -34,6 +35,7 @@ Mode = Literal[
     "content",
     "thinking",
     "reasoning",
+    "draft",
     "body",
     "pairs",
     "new_value",
@@ -59,43 +61,82 @@ _BRACKETS = {"call": " {", "keywords": "(", "object": " {"}
 
 
 def rules_for(form: ReplyFormat, sentinels: Sentinels, parse_tools: bool) -> Rules:
-    def is_by_id(pattern: str) -> bool:
-        return sentinels.as_sampled(pattern) != pattern
-
     thoughts = [split(pattern) for pattern in form.reasoning]
     think = [Rule("think", thought.head.removeprefix(AT_START)) for thought in thoughts]
     answer = [Rule("answer", thought.tail) for thought in thoughts]
-    # Amid content, a marker that is only spelled is more likely talk about that marker.
-    think_by_id = [rule for rule in think if is_by_id(rule.pattern)]
-    stray_answer = [
-        Rule("drop", rule.pattern.strip(), when=None if is_by_id(rule.pattern) else "has_reasoned")
-        for rule in answer
-    ]
     drop_at_start, drop = _by_place(Rule("drop", marker) for marker in form.ignore)
     at_start, anywhere = _by_place(_call_starts(form) if parse_tools else ())
     _, in_reasoning = _by_place(_call_starts(form, in_reasoning=True) if parse_tools else ())
+    openers, closers = _amid_content(form, sentinels, think, answer, anywhere + drop)
     rules: Rules = {
         "opening": [*map(_spaced, think + answer), *at_start, *drop_at_start, *anywhere, *drop],
-        "content": think_by_id + anywhere + drop + stray_answer,
+        "content": openers + anywhere + drop + closers,
         "thinking": think + answer,
-        "reasoning": answer + in_reasoning,
+        "reasoning": answer + [_as_draft(form, rule) for rule in in_reasoning],
     }
     if not parse_tools:
         return rules
     later_calls = [*(_call_heads(form) if form.call_lists else at_start), *anywhere]
+    rules["draft"] = answer
     return rules | _after_heads(form, later_calls, answer) | _in_values(form, later_calls)
+
+
+def _headers(form: ReplyFormat) -> tuple[str, ...]:
+    """What begins a message, in a format whose turn is several messages."""
+    return tuple(start.strip() for start in form.turn_starts if start.strip() in form.ignore)
+
+
+def _as_draft(form: ReplyFormat, call: Rule) -> Rule:
+    """A call that begins a message of its own is not inside the reasoning."""
+    return call if call.pattern.startswith(_headers(form)) else call._replace(action="draft")
+
+
+def _amid_content(
+    form: ReplyFormat,
+    sentinels: Sentinels,
+    think: list[Rule],
+    answer: list[Rule],
+    followers: list[Rule],
+) -> tuple[list[Rule], list[Rule]]:
+    """The rules for openers and closers of reasoning. Once it has ended, an answer may quote them.
+
+    A marker that is only spelled is more likely talk about that marker even before.
+    """
+
+    def is_by_id(rule: Rule) -> bool:
+        return sentinels.as_sampled(rule.pattern) != rule.pattern
+
+    openers = list(filter(is_by_id, think))
+    strays = [Rule("drop", rule.pattern.strip()) for rule in answer]
+    strays = [rule if is_by_id(rule) else rule._replace(when="has_reasoned") for rule in strays]
+    # Any message of a turn may be reasoning.
+    if _headers(form):
+        return openers, strays
+    openers = [rule._replace(when="has_not_reasoned") for rule in openers]
+    tags = [rule.pattern.strip() for rule in think]
+    openers += [Rule("mention", tag, "opener") for tag in tags if not tag[0].isalnum()]
+    closers = []
+    for stray in strays:
+        after_answer = (stray.pattern, *_first_words(followers))
+        closers.append(Rule("mention", stray.pattern, when="mentions_opener"))
+        closers.append(stray._replace(before=after_answer, or_end=True))
+        if is_by_id(stray):
+            closers.append(stray._replace(when="has_not_reasoned"))
+            closers.append(Rule("mention", stray.pattern))
+    return openers, closers
 
 
 def well_formed(rules: Rules) -> Rules:
     """Without those that mend mistakes or look ahead, which take most of the time to compile."""
     return {
-        mode: [
-            rule._replace(before=())
-            for rule in listed
-            if rule.when in (None, "plausible_name") and rule.action not in ("doubt", "maybe_close")
-        ]
+        mode: [rule._replace(before=()) for rule in listed if not _mends(rule)]
         for mode, listed in rules.items()
     }
+
+
+def _mends(rule: Rule) -> bool:
+    is_usual = rule.when in (None, "plausible_name", "has_not_reasoned")
+    return rule.action in ("doubt", "maybe_close") or not is_usual
 
 
 def _after_heads(form: ReplyFormat, later_calls: list[Rule], answer: list[Rule]) -> Rules:

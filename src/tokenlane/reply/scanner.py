@@ -39,6 +39,8 @@ Action = Literal[
     "think",
     "answer",
     "drop",
+    "mention",
+    "draft",
     "call",
     "close",
     "leave",
@@ -57,6 +59,8 @@ Condition = Literal[
     "whole_value",
     "not_text",
     "has_reasoned",
+    "has_not_reasoned",
+    "mentions_opener",
 ]
 
 

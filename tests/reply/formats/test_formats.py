@@ -53,7 +53,7 @@ def test_a_users_own_format_is_read():
         ({"calls": "<a>{arguments}"}, "{name}"),
         ({"calls": "{call}"}, "begin with a marker"),
         ({"calls": "<a>{name}{pairs}"}, "pairs"),
-        ({"calls": "<a>{name}{name}{call}"}, "repeat"),
+        ({"calls": "<a>{id}{id}{call}"}, "repeat"),
         ({"pairs": "<a>{value}</a>"}, "{key}"),
         ({"reasoning": "<a>{text}"}, "after its body"),
         ({"ignore": " "}, "blank"),

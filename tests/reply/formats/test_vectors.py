@@ -37,7 +37,12 @@ def test_each_row_has_a_vector():
     assert sum(len(family.signs) for family in FAMILIES.values()) == len(SIGNS)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [name for name in FAMILIES if not FAMILIES[name].signs])
+def test_a_template_that_only_shows_a_call_has_its_format(name):
+    assert format_detected_in(FAMILIES[name].replies[0].text) == name
+
+
+@pytest.mark.parametrize("name", [name for name in FAMILIES if FAMILIES[name].signs])
 def test_a_template_needs_all_the_signs_of_its_format(name):
     for signs in FAMILIES[name].signs:
         assert detected(signs) == name

@@ -28,6 +28,7 @@ class Reply(NamedTuple):
 
 class Family(NamedTuple):
     # Each entry lists strings that give a template this format, and of which none can be spared.
+    # A format with no entry is known by its own markers.
     signs: list
     turn_starts: list
     # The first reply has all that the format can say. The others are its other spellings.
@@ -134,7 +135,7 @@ FAMILIES = {
         ],
     ),
     "seed": Family(
-        [["<seed:tool_call>"]],
+        [],
         ["<seed:bos>assistant\n"],
         [full("<seed:think>Hm</seed:think>\nOk🦉\n\n" + xml("seed:tool_call", ""))],
     ),
@@ -150,7 +151,7 @@ FAMILIES = {
         ends=("<|observation|>", "<|user|>"),
     ),
     "deepseek_v3": Family(
-        [["<｜tool▁sep｜>", "```json"]],
+        [],
         DEEPSEEK_TURNS,
         [
             full(f"{THOUGHT}Ok🦉<｜tool▁calls▁begin｜>{deepseek(FENCED_F, FENCED_G)}"),
@@ -158,7 +159,7 @@ FAMILIES = {
         ],
     ),
     "deepseek_v31": Family(
-        [["<｜tool▁sep｜>"]],
+        [],
         DEEPSEEK_TURNS,
         [
             full(
@@ -169,7 +170,7 @@ FAMILIES = {
         ],
     ),
     "dsml": Family(
-        [["｜DSML｜"]],
+        [],
         ["<｜Assistant｜>", "</function_results>\n\n"],
         [
             full(f"{THOUGHT}Ok🦉\n\n{dsml('function_calls')}", calls=(F,)),
@@ -178,7 +179,7 @@ FAMILIES = {
         ],
     ),
     "kimi_k2": Family(
-        [["<|tool_call_argument_begin|>"]],
+        [],
         ["<|im_middle|>"],
         [
             full(
@@ -189,7 +190,7 @@ FAMILIES = {
         ],
     ),
     "minimax_m2": Family(
-        [["<minimax:tool_call>"]],
+        [],
         ["]~b]ai\n"],
         [
             full(
@@ -295,7 +296,7 @@ FAMILIES = {
         ],
     ),
     "solar": Family(
-        [["<|tool_call:name|>"]],
+        [],
         ["<|begin|>assistant"],
         [
             full(
@@ -318,7 +319,7 @@ FAMILIES = {
         [full(f"{THOUGHT}Ok🦉<|tool_call|>[{BOTH}]")],
     ),
     "nemotron_2": Family(
-        [["<TOOLCALL>"]],
+        [],
         ["<SPECIAL_11>Assistant\n"],
         [full(f"{THOUGHT}Ok🦉\n\n<TOOLCALL>[{BOTH}]</TOOLCALL>")],
     ),
@@ -333,7 +334,7 @@ FAMILIES = {
         ],
     ),
     "apertus": Family(
-        [["<|tools_prefix|>"]],
+        [],
         ["<|assistant_start|>"],
         [
             full(
@@ -343,7 +344,7 @@ FAMILIES = {
         ],
     ),
     "command_r7b": Family(
-        [["<|START_ACTION|>"]],
+        [],
         ["<|CHATBOT_TOKEN|>"],
         [
             full(
@@ -358,7 +359,7 @@ FAMILIES = {
         [full(f"Ok🦉\nAction:\n```json\n{COHERE}\n```", reasoning="")],
     ),
     "kimi_k3": Family(
-        [["<|open|>", "<|sep|>", "<|end_of_msg|>"]],
+        [],
         ['<|open|>message role="assistant"<|sep|>'],
         [
             full(
@@ -372,7 +373,7 @@ FAMILIES = {
         ("<|end_of_msg|>",),
     ),
     "minimax_m3": Family(
-        [["]<]minimax[>["]],
+        [],
         ["]~b]ai\n"],
         [
             full(
@@ -386,7 +387,7 @@ FAMILIES = {
         ],
     ),
     "step_3": Family(
-        [["<steptml:invoke"]],
+        [],
         ["<|BOT|>assistant\n"],
         [
             full(
@@ -422,7 +423,7 @@ FAMILIES = {
         ],
     ),
     "longcat_2": Family(
-        [["<longcat_arg_key>"]],
+        [],
         ["<longcat_assistant>"],
         [
             full(
@@ -438,7 +439,7 @@ FAMILIES = {
         [full(f'{THOUGHT}Ok🦉<function_calls>f(s="é", n=2)\ng()</function_calls>')],
     ),
     "internlm": Family(
-        [["<|action_start|>"]],
+        [],
         [CHATML],
         [
             full(
@@ -451,7 +452,7 @@ FAMILIES = {
         ],
     ),
     "function_gemma": Family(
-        [["<start_function_call>"]],
+        [],
         ["<start_of_turn>model\n", "<end_function_response>"],
         [
             full(
@@ -472,16 +473,14 @@ FAMILIES = {
             Reply("<think>\n\n</think>\n<answer>\n助手：Ok🦉\n</answer>", "Ok🦉", calls=()),
         ],
     ),
-    "hunyuan_3_preview": Family(
-        [["<tool_sep>"]], ["<｜hy_Assistant｜>"], hunyuan("", "<tool_sep>")
-    ),
+    "hunyuan_3_preview": Family([], ["<｜hy_Assistant｜>"], hunyuan("", "<tool_sep>")),
     "hunyuan_3": Family(
-        [[":opensource", "<tool_sep"]],
+        [],
         ["<｜hy_Assistant:opensource｜>"],
         hunyuan(":opensource", "<tool_sep>"),
     ),
     "hunyuan_4": Family(
-        [[":opensource", "<arg_key"]],
+        [],
         ["<｜hy_start:opensource｜>assistant<｜hy_middle:opensource｜>"],
         hunyuan(":opensource", ""),
     ),

@@ -131,6 +131,8 @@ def _plain(for_text: ReplyFormat, samples: Samples) -> ReplyFormat | None:
 
 def _with_text(form: ReplyFormat, for_text: ReplyFormat, samples: Samples) -> ReplyFormat:
     """A model may write one family's calls, and reason or frame its answers in its own way."""
+    if form.turn_starts and not any(start.strip() in samples.header for start in form.turn_starts):
+        form = replace(form, turn_starts=for_text.turn_starts or form.turn_starts)
     if faults := text_faults(form, samples):
         with suppress(InvalidInput):
             own = for_text.reasoning if THOUGHT in samples.written(REASONED) else ()

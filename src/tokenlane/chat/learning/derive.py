@@ -76,7 +76,9 @@ def derive_calls(samples: Samples, form: ReplyFormat) -> ReplyFormat | None:
         return None
     alone = _opener(parts[0], samples, form)
     first = _after_text(samples, body, form) or alone
-    last, ends = _without_end(parts[1], first, samples)
+    # Some templates close a list of calls only if it has several.
+    after_last = max([parts[1], *_around_bodies(samples, TWO_CALLS, body)[2:3]], key=len)
+    last, ends = _without_end(after_last, first, samples)
     between = _between_calls(samples, body)
     around = _split_one_call(first, last) if between is None else _split(first, between, last)
     call = f"{loosened(around.head).rstrip()}{{{body.slot}}}{loosened(around.tail)}".strip()
@@ -189,15 +191,18 @@ def _between_calls(samples: Samples, body: Body) -> str | None:
     if len(parts) != 3:
         return None
     if joint := _joint(samples):
-        return re.sub(
-            rf"{re.escape(joint)}\s*{re.escape(samples.turn_start.strip())}", "", parts[1]
-        )
+        # Where the last call is followed by it too, it is the closer of each.
+        kept = joint if parts[2].rstrip().endswith(joint) else ""
+        header = rf"{re.escape(joint)}\s*{re.escape(samples.turn_start.strip())}"
+        return re.sub(header, lambda found: kept, parts[1])
     return parts[1]
 
 
 def _without_end(last: str, first: str, samples: Samples) -> tuple[str, list[str]]:
     """A turn with calls may end in a marker of its own, which closes nothing that was opened."""
     if joint := _joint(samples):
+        if last.rstrip().endswith(joint):
+            return last, []
         last = last.partition(joint)[0]
     marker = MARKER.fullmatch(last[last_marker_at(last) :].strip())
     if samples.ends_as_usual(ONE_CALL) or not marker or "/" in marker[0]:
@@ -228,8 +233,8 @@ def _split_one_call(first: str, last: str) -> _Around:
 def _placed(pattern: str, written: str, samples: Samples) -> list[str]:
     """A start that prose could have counts only before any content."""
     if _TELLING_START.match(pattern) or MARKER.match(pattern):
-        newlines = written[: len(written) - len(written.lstrip())].count("\n")
-        return ["\n" * min(newlines, 2) + pattern]
+        lead = written.removesuffix(written.lstrip())
+        return [(" " if lead.endswith(" ") else "\n" * min(lead.count("\n"), 2)) + pattern]
     return _at_start(pattern, samples)
 
 

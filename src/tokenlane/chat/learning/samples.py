@@ -70,9 +70,9 @@ class Samples:
             # With no generation prompt, the header is what all kinds of turn begin with.
             wholes = filter(None, map(self._whole, (REASONED, ONE_CALL)))
             prompt = shared_start(self._whole(PLAIN).partition(REPLY)[0], *wholes)
-        self._header = before_reasoning(prompt)
+        self.header = before_reasoning(prompt)
         # What a prompt has after the header, which opens reasoning or closes it.
-        self.opening = prompt[len(self._header) :]
+        self.opening = prompt[len(self.header) :]
         self.turn_start = self._find_turn_start()
         self._endings = self._find_endings()
 
@@ -97,23 +97,20 @@ class Samples:
 
     def _find_turn_start(self) -> str:
         """The header from its last marker on, or from the one before if a reply has that too."""
-        at = last_marker_at(self._header)
-        after_header = self._whole(PLAIN).removeprefix(self._header).partition(REPLY)[0]
-        if (
-            self._whole(PLAIN).startswith(self._header)
-            and self._header[at:].strip() in after_header
-        ):
-            at = last_marker_at(self._header[:at])
-        return self._header[at:].lstrip()
+        at = last_marker_at(self.header)
+        after_header = self._whole(PLAIN).removeprefix(self.header).partition(REPLY)[0]
+        if self._whole(PLAIN).startswith(self.header) and self.header[at:].strip() in after_header:
+            at = last_marker_at(self.header[:at])
+        return self.header[at:].lstrip()
 
     def _without_header(self, whole: str) -> str:
         """Templates may end the user's turn in another way once a reply follows it."""
         marker = MARKER.match(self.turn_start)
-        if marker and marker[0] in whole and self._header.count(marker[0]) == 1:
+        if marker and marker[0] in whole and self.header.count(marker[0]) == 1:
             whole = whole[whole.index(marker[0]) :]
             header = self.turn_start
         else:
-            header = self._header
+            header = self.header
         rest = whole.removeprefix(shared_start(whole, header))
         return rest.removeprefix(header[len(header.rstrip()) :])
 

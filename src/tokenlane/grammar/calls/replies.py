@@ -254,7 +254,8 @@ class Replies:
         if not form.call_lists:
             # Each call is a message, and a token that begins every message tells nothing.
             for token in re.findall(r"<[^<>]+>", "".join(form.ignore)):
-                start = start.removeprefix(token)
+                if SLOT.split(start)[0].removeprefix(token).strip():
+                    start = start.removeprefix(token)
         literal = SLOT.split(start)[0]
         # A space inside a tag does not end a word.
         found = list(re.finditer(r"(?:<[^<>]*>?|[^\s<=])+=?|=", literal))
@@ -268,6 +269,9 @@ class Replies:
         """One token may open calls, reasoning and the answer, as Kimi K3's `<|open|>` does."""
         form = self._format
         markers = [word for pattern in (*form.reasoning, *form.ignore) for word in words(pattern)]
+        if trigger in form.ignore:  # It is all of a message's header, and any marker may follow.
+            openers = [split(pattern).head.strip() for pattern in form.reasoning]
+            return [marker for marker in (*openers, *form.ignore) if marker != trigger]
         rests = (marker.removeprefix(trigger) for marker in markers if marker.startswith(trigger))
         return list(dict.fromkeys(rests))
 
@@ -283,7 +287,9 @@ class Replies:
                 start = start.removeprefix(AT_START).strip()
                 if start.startswith("<"):
                     continue
-                if not _is_weak(start):
+                if start.startswith("{name}<"):
+                    found += [start.split()[0].replace("{name}", name) for name in self._names]
+                elif not _is_weak(start):
                     found += [trigger for trigger, _ in self._triggers(start)]
                 elif body == "call":
                     keys = [f'"{key}" : "{n}"' for key in form.name_keys for n in self._names]
