@@ -130,6 +130,36 @@ def test_a_turn_may_be_several_messages_of_which_a_call_begins_with_its_name(are
         assert text == prose or not allows(lazy, tok, text.replace('"owl"', "1")), text
 
 
+@pytest.mark.parametrize("call", ["{{ message.tool_calls[loop.index0] | tojson }}", OBJECT])
+@pytest.mark.parametrize("around", [("[", ", ", "]"), ("<use>", "</use><use>", "</use>")])
+def test_a_call_in_openais_shape_is_read_whatever_the_order_of_its_keys(call, around):
+    tok = load("smollm2")
+    prompt = Renderer(tok, chat_template=template(call, *around)).render(ASK, tools=TOOLS)
+    function = '"function": {"name": "find", "arguments": {"q": "owl"}}'
+    calls = [f'{{"id": "a", "type": "function", {function}}}', f'{{{function}, "id": "b"}}']
+    text = around[0] + around[1].join(calls) + around[2]
+    found = run(ReplyStream(tok, prompt), encode(tok, text))
+    assert found == ("", "", [("find", '{"q": "owl"}')] * 2)
+
+
+def test_a_value_that_a_template_quotes_gets_its_type_from_the_schema():
+    tok = load("smollm2")
+    source = template(f"<|call|>{NAME}(" + pairs('{{ key }}="{{ value }}"', ", ") + ")<|/call|>")
+    renderer = Renderer(tok, chat_template=source)
+    given = [VALID[2], VALID[4], ("find", {"q": "12", "n": 12}), ("find", {"q": "", "n": "many"})]
+    stream = ReplyStream(tok, renderer.render(ASK, tools=TOOLS))
+    _, _, calls = run(stream, encode(tok, written(renderer, *given)))
+    assert [(name, json.loads(text)) for name, text in calls] == given
+
+
+def test_calls_that_look_like_any_code_can_be_forced_and_not_left_free_and_strict():
+    renderer = Renderer(load("smollm2"), chat_template=template(f"```json\n{OBJECT}\n```"))
+    form = renderer.render(ASK, tools=TOOLS).reply_format
+    assert allows(matcher_for(tiny(), form), tiny(), written(renderer, VALID[0]))
+    with pytest.raises(InvalidInput, match="any block of code"):
+        matcher_for(tiny(), form, lazy=True)
+
+
 def test_a_derived_format_recovers_from_a_missing_closer():
     tok = load("smollm2")
     prompt = Renderer(tok, chat_template=UNKNOWN["tags with attributes"]).render(ASK, tools=TOOLS)

@@ -154,9 +154,6 @@ class Parser:
     def _holds(self, rule: Rule, match: re.Match[str]) -> bool:
         return holds(rule, match, self.state, self._tools)
 
-    def _is_text(self, key: str) -> bool:
-        return "string" in self._tools.types_of(self.state.name, key)
-
     def _unpad(self, text: str) -> str:
         state = self.state
         if " " in state.padding:
@@ -369,7 +366,7 @@ class Parser:
                     return self._wait_for_name(unnamed, text, rest, bool(body.name))
                 arguments = ""
         elif isinstance(body, Loose):
-            arguments, rest = body.read(text, self._is_text)
+            arguments, rest = body.read(text, partial(self._tools.types_of, state.name))
         elif isinstance(body, Elements):
             assert self.machine.tags
             types_at = partial(self._tools.types_at, state.name)

@@ -20,7 +20,7 @@ from tokenlane.chat.learning.samples import (
     Samples,
     calling,
 )
-from tokenlane.reply.arguments.json_text import IDLE_KEYS
+from tokenlane.reply.arguments.json_text import IDLE_KEYS, NESTING_KEY
 from tokenlane.reply.formats.format import ReplyFormat
 
 # It stands where a call's arguments were.
@@ -52,6 +52,8 @@ def _as_json(text: str) -> Body | None:
     [call] = ONE_CALL.calls
 
     def keys_in(value: dict[str, Any], call: Call) -> dict[str, Any] | None:
+        if isinstance(value.get(NESTING_KEY), dict) and value.keys() <= {NESTING_KEY, *IDLE_KEYS}:
+            value = value[NESTING_KEY]
         names = [key for key in value if value[key] == call.name]
         arguments = [key for key in value if _parsed(value[key]) == call.arguments]
         if not (names and arguments and value.keys() <= {names[0], arguments[0], *IDLE_KEYS}):

@@ -4,6 +4,7 @@ A model's own declaration comes first, then the rows of the table, and then a de
 """
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -28,6 +29,9 @@ from tokenlane.reply.formats.declared import agrees, declared_format
 from tokenlane.reply.formats.format import ReplyFormat
 from tokenlane.reply.formats.patterns import words
 from tokenlane.reply.formats.table import BY_MARKERS, SIGNS, THINK
+
+# Any family may write `<tool_call>`, but not `<seed:tool_call>` or `<|tools_prefix|>`.
+_FAMILY_MARK = re.compile(r"</?(?:\w*[|｜:]|[A-Z]{4})")
 
 
 class Learnt(NamedTuple):
@@ -57,6 +61,8 @@ def learn_format(
         # It writes no calls, so only the words in its source can tell of them.
         if first:
             return Learnt(declared)
+        if not any(row.calls for row in rows):
+            rows = _mentioned(template.source) + rows
         form = _with_text(rows[0], for_text, samples) if rows else _plain(for_text, samples)
         return Learnt(form) if fits(form or ReplyFormat("plain")) else Learnt(declared, fault)
     for form in chain(first, rows, _derived(samples, for_text)):
@@ -96,6 +102,17 @@ def _rows_for(source: str, samples: Samples) -> list[ReplyFormat]:
     written = samples.written(ONE_CALL, "{name}") + source
     marked = [row for row in BY_MARKERS if _is_in(row, written)]
     return marked + [row for row, signs in SIGNS if all(sign in source for sign in signs)]
+
+
+def _mentioned(source: str) -> list[ReplyFormat]:
+    """The rows with a marker in the source that bears their family's mark, the nearest first."""
+
+    def found(row: ReplyFormat) -> list[str]:
+        markers = row.markers - set(words(" ".join(row.reasoning)))
+        return [marker for marker in markers if marker.lstrip("</") in source]
+
+    rows = [row for row in BY_MARKERS if any(map(_FAMILY_MARK.match, found(row)))]
+    return sorted(rows, key=lambda row: (-len(found(row)), len(row.markers)))
 
 
 def _derived(samples: Samples, for_text: ReplyFormat) -> Iterator[ReplyFormat]:

@@ -81,7 +81,10 @@ def derive_calls(samples: Samples, form: ReplyFormat) -> ReplyFormat | None:
     last, ends = _without_end(after_last, first, samples)
     between = _between_calls(samples, body)
     around = _split_one_call(first, last) if between is None else _split(first, between, last)
-    call = f"{loosened(around.head).rstrip()}{{{body.slot}}}{loosened(around.tail)}".strip()
+    head = loosened(around.head)
+    # Any other body takes the whitespace before it by itself.
+    head = head if body.slot == "call" else head.rstrip()
+    call = f"{head}{{{body.slot}}}{loosened(around.tail)}".strip()
     calls = [call]
     call_lists = []
     if around.opener.strip():

@@ -51,19 +51,9 @@ def reads_calls(form: ReplyFormat, samples: Samples, traits: Traits) -> bool:
         # A marker that is left over is a special token, which no reply shows.
         if any(map(str.isalnum, MARKER.sub("", content))):
             return False
-        if len(calls) != len(turn.calls) or not all(map(_is_same, calls, turn.calls)):
+        if calls != turn.calls:
             return False
     return True
-
-
-def _is_same(read: Call, given: Call) -> bool:
-    """Some templates quote every value, so a string that spells the value will do."""
-    if read.name != given.name or read.arguments.keys() != given.arguments.keys():
-        return False
-    return all(
-        read.arguments[key] in (value, str(value), json.dumps(value))
-        for key, value in given.arguments.items()
-    )
 
 
 def text_faults(form: ReplyFormat, samples: Samples) -> int:

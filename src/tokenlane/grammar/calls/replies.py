@@ -34,6 +34,7 @@ _NAME = re.compile(r"[\w./:\-]{1,128}")
 _CALL_ID = Recursive(Lexeme(regex(r"[\w-]{1,40}")))
 # A word shows that a call has begun if prose would hardly have it.
 _TELLING = re.compile(r"[<>\[=`]")
+_CODE_FENCE = re.compile(r"```(?:json|python)?")
 
 
 class ToolSchema(NamedTuple):
@@ -98,6 +99,8 @@ class Replies:
         """Any text, in which whatever opens a call must go on as one."""
         openings = [list(self._openings(each)) for each in self._forms]
         triggers = tuple(dict.fromkeys(trigger for each in openings for trigger, _ in each))
+        if any(map(_CODE_FENCE.fullmatch, triggers)):
+            raise Inexpressible("This model's calls begin as any block of code does.")
         text = Free(triggers, has_tokens=True)
         until = {trigger: Free(triggers, trigger, has_tokens=True) for trigger in triggers}
         starts = [[sequence(until[trigger], rest) for trigger, rest in each] for each in openings]

@@ -16,6 +16,7 @@ _NESTED = re.compile(rf'["{{}}\[\]<`{SENTINELS}]')
 _OUTERMOST = re.compile(rf'["{{}}\[\]<`{SENTINELS},\s]')
 _PUNCTUATION = " \t\r\n,:"
 IDLE_KEYS = ("id", "type", "tool_call_id")
+NESTING_KEY = "function"
 _decode = json.JSONDecoder(strict=False).raw_decode
 KEYS = ("arguments", "input", "parameters")
 # The first key must be whole within this many characters.
@@ -86,12 +87,17 @@ class Envelope(msgspec.Struct, tag=True):
     kept: list[str] = []
     # Whether the arguments, or the whole object, ended properly.
     closed: bool = False
+    # Whether it is inside the `function` object of a call in OpenAI's shape.
+    is_nested: bool = False
 
     def read(self, text: str, form: ReplyFormat) -> tuple[str, str | None]:
         """New text of the arguments, and what follows the call once it has ended."""
         arguments = ""
         while text := text if self.item else text.lstrip(_PUNCTUATION):
             if self.item is None:
+                if (self.key, text[0]) == ((None, "}") if self.is_nested else (NESTING_KEY, "{")):
+                    self.is_nested, self.key, text = not self.is_nested, None, text[1:]
+                    continue
                 if text[0] == "}":
                     self.closed = True
                     return arguments, text[1:]
@@ -122,14 +128,14 @@ class Envelope(msgspec.Struct, tag=True):
     def _take(self, item: JsonValue, string: str | None, form: ReplyFormat) -> bool:
         """Note a finished key or value. False if it does not fit a call."""
         if self.key is None:
-            return string in form.name_keys or string in form.argument_keys or string in IDLE_KEYS
+            return string in (*form.name_keys, *form.argument_keys, *IDLE_KEYS, NESTING_KEY)
         if self.key in form.argument_keys:
             self.closed = item.closed if self.passing else string is not None
             return self.closed
         if self.key in form.name_keys:
             self.name = self.name or string or ""
             return bool(self.name)
-        return True
+        return self.key != NESTING_KEY
 
 
 def _from_string(arguments: str) -> str:

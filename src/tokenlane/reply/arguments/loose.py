@@ -5,12 +5,14 @@ import math
 import re
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from json.encoder import encode_basestring
 from typing import Annotated
 
 import msgspec
 
 from tokenlane.reply.scanner import SENTINELS
+from tokenlane.tools import type_name
 
 MAX_DEPTH = 256
 _CONSTANTS = {"true": "true", "false": "false", "none": "null", "null": "null"}
@@ -25,6 +27,9 @@ _PATIENCE = 256
 _CALL_END = re.compile(rf"[{SENTINELS}]|\}}<\w")
 _BEFORE_LATER_STRING = re.compile(r",.*[,:\[]\s*", re.DOTALL)
 _OPEN_BRACKETS = re.compile(r"[\[{](?:.*[,:\[])?\s*", re.DOTALL)
+# A longer string stays one, whatever the schema wants.
+_MAX_QUOTED = 1024
+_QUOTED = re.compile(rf"""(["'])(.{{0,{_MAX_QUOTED}}}?)\1(?=\s*[,)}}])""", re.DOTALL)
 _QUOTES = ('"""', "'''", '"', "'")
 
 # A saved state comes from a client, which must not make each step costly.
@@ -32,6 +37,7 @@ Short = Annotated[str, msgspec.Meta(max_length=8192)]
 # JSON text and how many characters it stands for, or None to wait for more.
 _Step = tuple[str, int] | None
 _NO_STEP = ("", 0)
+_TypesOf = Callable[[str], list[str]]
 
 
 def escape(text: str) -> str:
@@ -39,8 +45,8 @@ def escape(text: str) -> str:
     return encode_basestring(text)[1:-1]
 
 
-def _never(key: str) -> bool:
-    return False
+def _untyped(key: str) -> list[str]:
+    return []
 
 
 class Loose(msgspec.Struct, tag=True):
@@ -59,14 +65,14 @@ class Loose(msgspec.Struct, tag=True):
     # The outermost key, from when it is read until its value begins.
     key: Short = ""
 
-    def read(self, text: str, is_text: Callable[[str], bool] = _never) -> tuple[str, str | None]:
+    def read(self, text: str, types_of: _TypesOf = _untyped) -> tuple[str, str | None]:
         """New JSON, and what follows the value once it has ended.
 
-        `is_text` says whether the schema wants a string for an outermost key.
+        `types_of` gives the types that the schema allows for an outermost key.
         """
         text, self.held, written = self.held + text, "", ""
         while text and not self.closed:
-            step = self._inside(text) if self.open_quote else self._outside(text, is_text)
+            step = self._inside(text) if self.open_quote else self._outside(text, types_of)
             if step is None:
                 self.held = text
                 return written, None
@@ -81,7 +87,7 @@ class Loose(msgspec.Struct, tag=True):
             return written + (rest or "") + self.held
         return self.held
 
-    def _outside(self, text: str, is_text: Callable[[str], bool]) -> _Step:
+    def _outside(self, text: str, types_of: _TypesOf) -> _Step:
         char = text[0]
         if char.isspace():
             return "", 1
@@ -95,7 +101,7 @@ class Loose(msgspec.Struct, tag=True):
             self.closed = not self.brackets
             return closer, 1
         is_value = bool(self.key) and not self.wants_key
-        step = self._item(text, wants_text=is_value and is_text(self.key))
+        step = self._item(text, types_of(self.key) if is_value else [])
         if step and is_value:
             self.key = ""
         if step and step[1] and self.owes_comma:
@@ -103,14 +109,18 @@ class Loose(msgspec.Struct, tag=True):
             return ", " + step[0], step[1]
         return step
 
-    def _item(self, text: str, wants_text: bool) -> _Step:
+    def _item(self, text: str, types: list[str]) -> _Step:
+        wants_text = "string" in types
+        may_be_quoted = types and not (wants_text or self.quote)
+        if may_be_quoted and (step := _unquoted(text, types)) != _NO_STEP:
+            return step
         for quote in filter(None, (self.quote, *_QUOTES)):
             if text.startswith(quote):
                 self.open_quote = quote
                 return '"', len(quote)
             if quote.startswith(text):
                 return None
-        if wants_text and (step := self._unopened(text)) != _NO_STEP:
+        if wants_text and self.quote and (step := self._unopened(text)) != _NO_STEP:
             return step
         if text[0] in "([{" and len(self.brackets) < MAX_DEPTH:
             self.wants_key = text[0] == "{"
@@ -127,7 +137,7 @@ class Loose(msgspec.Struct, tag=True):
             if self.quote and self.quote.startswith(text[word.end() :]):
                 return None
             return _scalar(word[0].strip()), word.end()
-        if self.quote and len(self.brackets) == 1:
+        if len(self.brackets) == 1:
             self.key = word[0].strip()
         return encode_basestring(word[0].strip()), word.end()
 
@@ -167,6 +177,21 @@ class Loose(msgspec.Struct, tag=True):
         ends = [at for char in (quote[0], "\\") if (at := text.find(char, 1)) > 0]
         end = min(ends, default=len(text))
         return escape(text[:end]), end
+
+
+def _unquoted(text: str, types: list[str]) -> _Step:
+    """Some templates put quotes around a value of any type, and their models do the same."""
+    if text[0] not in _QUOTES:
+        return _NO_STEP
+    found = _QUOTED.match(text)
+    if found is None:
+        return None if len(text) < _MAX_QUOTED else _NO_STEP
+    written, rest = Loose().read(f"[{found[2]}]")
+    with suppress(ValueError, RecursionError):
+        [value] = json.loads(written)
+        if rest == "" and type_name(value) in types:
+            return written[1:-1], found.end()
+    return _NO_STEP
 
 
 def _scalar(word: str) -> str:
