@@ -145,6 +145,10 @@ def _sampling_params(plan: Plan, prompt: Prompt, is_stream: bool) -> Object:
         **msgspec.to_builtins(request.stops),
         "max_tokens": plan.max_tokens(prompt),
     }
+    # An engine finds the model's own end ids in its configs, and must be told of the others.
+    further_end_ids = plan.end_ids(prompt) - plan.facts.end_ids
+    if further_end_ids and not request.stops.ignore_eos:
+        params["stop_token_ids"] = sorted(further_end_ids.union(request.stops.stop_token_ids or ()))
     if is_stream:
         params["output_kind"] = _DELTAS
     if request.n > 1:

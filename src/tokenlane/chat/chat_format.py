@@ -18,6 +18,7 @@ from tokenlane.chat.messages.tool_forms import simpler_forms
 from tokenlane.chat.templates.budget import Overrun
 from tokenlane.chat.templates.probe import REASONING_FIELDS, SIMPLE_TOOL, Message, Traits, probe
 from tokenlane.chat.templates.template import Template
+from tokenlane.chat.turn_end import ending_at, find_turn_end
 from tokenlane.errors import Avoidable, InvalidInput, TooMuchHistory
 from tokenlane.prompt import Run, join_ids
 from tokenlane.reply.formats.format import ReplyFormat
@@ -39,7 +40,10 @@ class ChatFormat:
         self._writes_boundaries = "token_boundary" in self._template.names
         self._constants = {"documents": None, **core.info.named_tokens}
         traits = probe(self._template, self._constants)
-        self.reply_format = reply_format or self._learn_format(traits)
+        reply_format = reply_format or self._learn_format(traits)
+        # The token that ends an assistant's turn. It ends a reply, whatever the configs say.
+        self.turn_end = find_turn_end(core, self._template, traits, self._constants, reply_format)
+        self.reply_format = ending_at(core, reply_format, self.turn_end)
         self.traits = _with_call_notation(traits, self.reply_format)
         self.control_tokens = find_control_tokens(
             core, self._template, self.traits, self.reply_format

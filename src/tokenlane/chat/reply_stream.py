@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from tokenlane.chat.learning.choose import own_format
+from tokenlane.chat.messages.conversation import conversation_of
+from tokenlane.chat.turn_end import ending_at, own_turn_end
 from tokenlane.prompt import Prompt, tools_of, with_format
 from tokenlane.reply.detokenizer import Reason, Stops, check_reason
 from tokenlane.reply.events import (
@@ -18,6 +20,7 @@ from tokenlane.reply.events import (
     text_delta,
 )
 from tokenlane.reply.reader import ReplyReader, ReplyRules
+from tokenlane.tokenizer.core import Core
 from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
 
 
@@ -62,9 +65,8 @@ class ReplyStream:
         )
         rules = ReplyRules(stop_anywhere=stop_anywhere, parse_tools=parse_tools)
         core = core_of(tokenizer)
-        if isinstance(prompt, Prompt) and not prompt.reply_format:
-            has_tools = bool(tools_of(prompt) if parse_tools is None else parse_tools)
-            prompt = with_format(prompt, own_format(core.info, has_tools).format)
+        if isinstance(prompt, Prompt):
+            prompt = _with_models_defaults(core, prompt, parse_tools)
         self._reader = ReplyReader(core, prompt, stops, rules)
         self._transcript = Transcript()
         # The open block, and its text in the transcript.
@@ -127,3 +129,12 @@ class ReplyStream:
                 self.finish_reason = event.reason
                 self.stop_reason = event.stop_reason
         return deltas
+
+
+def _with_models_defaults(core: Core, prompt: Prompt, parse_tools: bool | None) -> Prompt:
+    """The model's own template tells what a prompt does not: a format, and the end of a turn."""
+    has_tools = bool(tools_of(prompt) if parse_tools is None else parse_tools)
+    reply_format = prompt.reply_format or own_format(core.info, has_tools).format
+    if conversation_of(prompt) is None:
+        reply_format = ending_at(core, reply_format, own_turn_end(core, has_tools))
+    return prompt if reply_format is prompt.reply_format else with_format(prompt, reply_format)

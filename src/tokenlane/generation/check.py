@@ -16,6 +16,7 @@ from tokenlane.errors import EngineError
 from tokenlane.grammar.matcher import Matcher
 from tokenlane.grammar.validation import Validator
 from tokenlane.prompt import Prompt
+from tokenlane.reply.ends import reply_end_ids
 from tokenlane.reply.events import Block, BlockEnd, BlockStart, Delta, Event, Finish
 from tokenlane.tokenizer.core import Core
 
@@ -119,12 +120,13 @@ async def matched(
 ) -> Steps:
     """The steps up to the first id that their grammar forbids, which is an error."""
     matcher = sampling.grammar and sampling.grammar.copy()
+    end_ids = reply_end_ids(core, prompt.reply_format)
     async with aclosing(generate(prompt, sampling)) as steps:
         async for step in steps:
             for count, token_id in enumerate(step.ids if matcher else ()):
                 assert matcher
                 is_end = token_id in sampling.stop_ids and matcher.is_complete
-                if not (is_end or _accepts(matcher, core, token_id)):
+                if not (is_end or _accepts(matcher, core, end_ids, token_id)):
                     if count:
                         yield first_ids(step, count)
                     spelling = core.spelling(token_id)
@@ -135,11 +137,11 @@ async def matched(
             yield step
 
 
-def _accepts(matcher: Matcher, core: Core, token_id: int) -> bool:
+def _accepts(matcher: Matcher, core: Core, end_ids: frozenset[int], token_id: int) -> bool:
     """Other grammar libraries let an added token stand for its text, and split text otherwise."""
     if matcher.accept(token_id):
         return True
-    if token_id in core.end_ids or token_id >= core.vocab_size:
+    if token_id in end_ids or token_id >= core.vocab_size:
         return False
     byte_ids = _byte_ids(core)
     data = core.vocabulary().bytes[token_id]

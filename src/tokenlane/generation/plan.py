@@ -12,12 +12,13 @@ from tokenlane.generation.check import JsonCheck, Promise
 from tokenlane.generation.prompts import Rendered
 from tokenlane.generation.request import Chat, GenerationRequest, Grammar
 from tokenlane.grammar.bad_words import BadWords
-from tokenlane.grammar.matcher import Matcher
+from tokenlane.grammar.matcher import Matcher, copy_ending_at
 from tokenlane.grammar.sources import Reasoning
 from tokenlane.prompt import Prompt, count_ids, with_format
 from tokenlane.reply.detokenizer import Stops
+from tokenlane.reply.ends import reply_end_ids
 from tokenlane.reply.formats.format import as_json_list
-from tokenlane.reply.reader import ReplyReader, ReplyRules, format_end_ids
+from tokenlane.reply.reader import ReplyReader, ReplyRules
 from tokenlane.reply.text_readers import IdReader, Reader, TextReader
 from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
 
@@ -126,7 +127,7 @@ class Plan(Struct, frozen=True):
             # With one seed, all the replies would be the same.
             seed=None if seed == _NO_SEED else seed ^ (index << 20),
             bad_words=self.bad_words,
-            grammar=matcher.copy() if matcher else None,
+            grammar=copy_ending_at(matcher, self.end_ids(prompt)) if matcher else None,
             cache_salt=request.input.cache_salt,
             priority=request.priority,
             adapter=self.adapter,
@@ -160,13 +161,16 @@ class Plan(Struct, frozen=True):
             return None
         shows_end = stops.include_stop_str_in_output and not stops.skip_special_tokens
         spelling = core_of(self.facts.tokenizer).spelling
-        return JsonCheck(promise, list(map(spelling, self.facts.end_ids)) if shows_end else [])
+        end_ids = self.end_ids(self.prompts[0].prompt) if shows_end else ()
+        return JsonCheck(promise, list(map(spelling, end_ids)))
+
+    def end_ids(self, prompt: Prompt) -> frozenset[int]:
+        """The ids with which the model ends its reply to the prompt."""
+        if self.facts.tokenizer is None:
+            return self.facts.end_ids
+        return reply_end_ids(core_of(self.facts.tokenizer), prompt.reply_format)
 
     def _stop_ids(self, prompt: Prompt) -> frozenset[int]:
         stops = self.request.stops
         ids = frozenset(stops.stop_token_ids or ())
-        if stops.ignore_eos:
-            return ids
-        if self.facts.tokenizer and prompt.reply_format:
-            ids |= format_end_ids(core_of(self.facts.tokenizer), prompt.reply_format.ends)
-        return ids | self.facts.end_ids
+        return ids if stops.ignore_eos else ids | self.end_ids(prompt)

@@ -15,6 +15,7 @@ from tokenlane.generation.check import matched
 from tokenlane.generation.plan import Plan
 from tokenlane.grammar.sources import Reasoning
 from tokenlane.prompt import Prompt, continued
+from tokenlane.reply.ends import reply_end_ids
 from tokenlane.reply.formats.patterns import split
 from tokenlane.reply.reader import ReplyReader
 from tokenlane.reply.text_readers import Reader
@@ -146,7 +147,8 @@ async def _after_reasoning(
         forced_ids = []
     opener = "" if reasoning.is_open else reasoning.opener
     # A reply that ended inside its reasoning would have no answer.
-    unending = banning(replace(sampling, grammar=None), sorted(core.end_ids - {first}))
+    end_ids = reply_end_ids(core, prompt.reply_format)
+    unending = banning(replace(sampling, grammar=None), sorted(end_ids - {first}))
     free = generate(prompt, unending)
     table = core.vocabulary().bytes
     sampled: list[int] = []

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from tokenlane.errors import InvalidInput
 from tokenlane.grammar import compile_guard, enforceable
-from tokenlane.grammar.matcher import Matcher, MatcherKind, check_state, prepared
+from tokenlane.grammar.matcher import Matcher, MatcherKind, check_state, copy_ending_at, prepared
 from tokenlane.grammar.refusals import Subject, Unsupported
 from tokenlane.grammar.sources import (
     Kind,
@@ -21,6 +21,7 @@ from tokenlane.grammar.sources import (
     reasoning_before,
 )
 from tokenlane.once import Once
+from tokenlane.reply.ends import reply_end_ids
 from tokenlane.reply.formats.declared import resolve_format
 from tokenlane.reply.formats.format import ReplyFormat
 from tokenlane.schemas import Schema
@@ -98,7 +99,8 @@ class GrammarCompiler:
         """A new matcher for exactly one of the six kinds of grammar.
 
         Unless it is `strict`, a schema loses the keywords that cannot be enforced.
-        With a `reply_format`, the reply may reason freely before the grammar applies.
+        With a `reply_format`, the reply may reason freely before the grammar applies, and may end
+        with one of the format's `ends`.
         `in_reasoning` says that the prompt has already opened the reasoning.
         """
         core = self._core()
@@ -118,10 +120,12 @@ class GrammarCompiler:
         [(kind, value)] = given
         subject = Subject.of_kind(kind)
         source = checked_source(kind, value, subject)
-        reasoning = reasoning_before(core, resolve_format(reply_format), in_reasoning)
+        form = resolve_format(reply_format)
+        reasoning = reasoning_before(core, form, in_reasoning)
         grammar, enforced = self._cached_start(kind, json.dumps(source), reasoning, strict)
         build = partial(self._new_state, grammar, subject)
-        return prepared(Matcher(build, core, kind, json.loads(enforced), subject))
+        matcher = Matcher(build, core, kind, json.loads(enforced), subject)
+        return prepared(copy_ending_at(matcher, reply_end_ids(core, form)))
 
     async def compile_async(self, **options: Unpack[GrammarOptions]) -> Matcher:
         """`compile`, on a thread of the compiler's own."""

@@ -35,6 +35,8 @@ class Matcher:
         self._subject = subject
         # llguidance's state, once there is one. It is a list so that threads can take it safely.
         self._built: list[LLMatcher] = []
+        # The ids that end the reply, besides the model's own, which llguidance knows.
+        self._further_end_ids: frozenset[int] = frozenset()
         self._has_moved = False
         self._accepts_left = _ACCEPTS_A_MASK
         # The grammar as it is enforced, for an engine that applies it by itself.
@@ -63,12 +65,17 @@ class Matcher:
             )
         bits = self._mask()
         target[:] = bits[: len(target)].ljust(len(target), b"\0")
+        if self._further_end_ids and self.is_complete:
+            for token_id in self._further_end_ids:
+                target[token_id // 8] |= 1 << token_id % 8
 
     def accept(self, token_id: int) -> bool:
         """Move past a sampled id. If the grammar forbids it, stay and give False."""
         token_id = check_id(token_id, 2**32, "token_id")
         if token_id in self._core.end_ids:
             return self.is_complete
+        if token_id in self._further_end_ids and self.is_complete:
+            return True
         self._has_moved = True
         self._accepts_left -= 1
         if self._accepts_left < 0:
@@ -109,6 +116,13 @@ def prepared(matcher: Matcher) -> Matcher:
     """For the rest of the package: do now the work that the matcher's first use would."""
     matcher._mask()
     return matcher
+
+
+def copy_ending_at(matcher: Matcher, end_ids: frozenset[int]) -> Matcher:
+    """For the rest of the package: a copy that allows these ids wherever the reply may end."""
+    other = matcher.copy()
+    other._further_end_ids = end_ids - matcher._core.end_ids
+    return other
 
 
 def check_state(state: "LLMatcher", subject: Subject) -> None:

@@ -10,6 +10,7 @@ from msgspec import Struct
 from tokenlane.errors import InvalidInput
 from tokenlane.prompt import Prompt, last_ids, tools_of, with_format
 from tokenlane.reply.detokenizer import Reason, Stops, Stream
+from tokenlane.reply.ends import reply_end_ids
 from tokenlane.reply.events import Blocks, Delta, Event, Finish, PieceKind, Transcript
 from tokenlane.reply.formats.format import ReplyFormat, as_json_list
 from tokenlane.reply.formats.table import FORMATS
@@ -51,7 +52,7 @@ class ReplyReader(Stream):
 
     def __init__(self, core: Core, prompt: Prompt, stops: Stops, rules: ReplyRules) -> None:
         machine = _machine_for(core, prompt, rules)
-        end_ids = core.end_ids | format_end_ids(core, machine.format.ends)
+        end_ids = reply_end_ids(core, machine.format)
         super().__init__(core, _last_text_ids(core, prompt), end_ids, stops)
         self.rules = rules
         self._skip_special = stops.skip_special_tokens
@@ -231,11 +232,6 @@ class ReplyReader(Stream):
             self._passage = passage
             sees_stops = self.rules.stop_anywhere or kind == "content"
             self._special_chars = chars | self._stops.first_chars if sees_stops else chars
-
-
-def format_end_ids(core: Core, ends: Iterable[str]) -> set[int]:
-    """The ids of those of a format's `ends` that this vocabulary has."""
-    return {core.added_ids[end] for end in ends if end in core.added_ids}
 
 
 def ends_in_reasoning(core: Core, prompt: Prompt) -> bool:

@@ -34,7 +34,7 @@ from tokenlane.tokenizer.literals import any_of
 _REPLY_MARKER = re.compile(r"think|thought|tool.?call", re.IGNORECASE)
 _THINKS = re.compile(r"think|thought|channel", re.IGNORECASE)
 # Some models have added tokens for line breaks, indents or plain words. Those are not structure.
-_LOOKS_LIKE_MARKUP = re.compile(r"(?=.*[^\w\s▁])(?=.*\w).{3,}", re.DOTALL)
+LOOKS_LIKE_MARKUP = re.compile(r"(?=.*[^\w\s▁])(?=.*\w).{3,}", re.DOTALL)
 _ROLES = frozenset({"system", "developer", "user", "assistant", "tool"})
 _ROLES_WITH_REPLY_MARKERS = frozenset({"system", "developer", "assistant"})
 _FIELDS_WITH_REPLY_MARKERS = frozenset({"content", *REASONING_FIELDS})
@@ -71,7 +71,7 @@ def find_control_tokens(
     of_format = set(added.findall("\0".join(reply_format.markers))) if reply_format else set()
     used = set(added.findall("\0".join([*template.literals, traits.written]))) | of_format
     control = special_tokens(core)
-    control |= {marker for marker in used if _LOOKS_LIKE_MARKUP.fullmatch(marker)}
+    control |= {marker for marker in used if LOOKS_LIKE_MARKUP.fullmatch(marker)}
     control |= {marker for marker in of_format if marker.startswith("<")}
 
     # The markers that open and close turns are those around the reply in a probed dialogue.
