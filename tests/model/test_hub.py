@@ -1,4 +1,3 @@
-import logging
 import os
 import subprocess
 import sys
@@ -213,24 +212,54 @@ def test_cache_stands_in_only_when_each_config_is_there_or_known_absent(tmp_path
 
 
 @pytest.mark.usefixtures("hub")
-def test_offline_a_cache_with_gaps_needs_the_tokenizer_config_and_warns(
-    monkeypatch, tmp_path, caplog
-):
+@pytest.mark.parametrize("unknown", NEEDED)
+def test_offline_cache_with_a_gap_is_refused(monkeypatch, tmp_path, unknown):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    fill_cache(tmp_path)
-    with pytest.raises(LoadError, match=r"lacks tokenizer_config\.json"):
+    fill_cache(tmp_path, present=set(NEEDED) - {unknown})
+    with pytest.raises(LoadError, match=f"lacks {unknown},.*HF_HUB_OFFLINE") as refusal:
         Tokenizer.load(NAME)
-    fill_cache(tmp_path, present=NEEDED[:2], absent=["chat_template.jinja"])
-    with caplog.at_level(logging.WARNING):
-        assert Tokenizer.load(NAME).encode("ab") == [256]
-    assert "lacks generation_config.json." in caplog.text
+    folder = str(refusal.value).rpartition(": ")[2]
+    assert Tokenizer.load(folder).encode("ab") == [256]
 
 
 @pytest.mark.usefixtures("failing_hub")
-def test_cache_that_records_no_absent_files_still_stands_in(tmp_path):
-    files = {"tokenizer.json": tiny_tokenizer(), "tokenizer_config.json": {"eos_token": "</s>"}}
+def test_cache_that_cannot_say_which_files_are_absent_is_refused(tmp_path):
+    files = {"tokenizer.json": tiny_tokenizer(), "tokenizer_config.json": {"bos_token": "<s>"}}
     write_folder(tmp_path / "cache/models--owner--name/snapshots" / ("c" * 40), files)
-    assert Tokenizer.load(NAME, revision="c" * 40).end_ids == {258}
+    with pytest.raises(LoadError, match=r"generation_config\.json, special_tokens_map\.json"):
+        Tokenizer.load(NAME, revision="c" * 40)
+
+
+READ_FILES = {
+    "generation_config.json": {"eos_token_id": 257},
+    "tokenizer_config.json": {"chat_template": "Old"},
+    "special_tokens_map.json": {"eos_token": "</s>"},
+    "chat_template.jinja": "New",
+    "additional_chat_templates/rag.jinja": "R",
+    "processor_config.json": {},
+    "modules.json": [{"type": "sentence_transformers.models.Pooling", "path": "1_Pooling"}],
+    "1_Pooling/config.json": {},
+}
+
+
+@pytest.mark.parametrize("lost", READ_FILES)
+def test_offline_cache_that_lost_any_file_is_refused(hub, monkeypatch, tmp_path, lost):
+    hub.files |= READ_FILES
+    Tokenizer.load(NAME)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert Tokenizer.load(NAME).end_ids == {257, 258}
+    (tmp_path / "cache/models--owner--name/snapshots" / hub.commit / lost).unlink()
+    with pytest.raises(LoadError, match=f"lacks {lost},"):
+        Tokenizer.load(NAME)
+
+
+@pytest.mark.usefixtures("failing_hub")
+def test_hub_librarys_list_of_files_says_which_are_absent(tmp_path):
+    fill_cache(tmp_path, present=["config.json"])
+    files = dict.fromkeys(["tokenizer.json", "config.json", "params.json", "model.safetensors"], 0)
+    tree = {f"trees/{'c' * 40}.json": {"format_version": 1, "files": files}}
+    write_folder(tmp_path / "cache/models--owner--name", tree)
+    assert Tokenizer.load(NAME).encode("ab") == [256]
 
 
 @pytest.mark.parametrize("headers", [{"Retry-After": "7"}, {"RateLimit": '"api";r=0;t=7'}])

@@ -1,6 +1,6 @@
 """Which files of a hub repository are fetched, and when the Hugging Face cache is enough."""
 
-import logging
+import json
 import re
 from contextlib import suppress
 from functools import partial
@@ -44,26 +44,30 @@ def fetch(repository: str, revision: str | None, *, inspecting: bool = False) ->
     cache = Path(constants.HF_HUB_CACHE).expanduser() / f"models--{name.replace('/', '--')}"
     old = _CachedCommit(cache, revision)
     cached = old.source(file, inspecting)
-    unknown = old.unknown_configs() if cached and not file else []
+    missing = old.missing_files(name) if cached and not file else []
     try:
-        is_whole = cached is not None and not unknown
+        is_whole = cached is not None and not missing
         remote = Repository(name, revision, cached=is_whole, usual=_usual_files(file))
         new = _CachedCommit(cache, remote.commit)
         for wanted in _wanted(name, remote.names, file, inspecting):
-            if wanted == "tokenizer.json" and TEKKEN in remote.names:
-                _download_tekken_if_needed(remote, new.folder)
+            if wanted == "tokenizer.json" and TEKKEN in remote.names and _needs_tekken(new.folder):
+                _download(remote, TEKKEN, new.folder)
             _download(remote, wanted, new.folder)
             if wanted == layout.SENTENCE_MODULES:
-                _download_sentence_files(remote, new.folder)
+                for settings in remote.existing(_sentence_files(new.folder)):
+                    _download(remote, settings, new.folder)
     except DownloadError as failure:
         if cached is None:
             raise
-        if unknown:
-            accepted = constants.HF_HUB_OFFLINE or old.lacks_records()
-            _report_unknown(name, unknown, failure, accepted)
+        if missing:
+            raise LoadError(
+                f"The cached copy of {name} lacks {', '.join(missing)}, so its results could be "
+                f"wrong. {failure} If the model needs no such file, give the folder in place of "
+                f"the name: {cached}"
+            ) from None
         return cached
     with suppress(DownloadError):  # A read-only cache that has the files is good enough.
-        new.record_absent(set(layout.CONFIGS) - remote.names)
+        new.record_files(remote.names)
         if revision != remote.commit:
             store(cache / "refs" / revision, remote.commit.encode())
     header = new.folder.header_of(file) if file else None
@@ -80,6 +84,9 @@ class _CachedCommit:
         self.folder = Folder(repository / "snapshots" / commit)
         # An empty file in here says that the commit has no file of that name.
         self._absent = Folder(repository / ".no_exist" / commit)
+        # Each of these names the commit's files. The hub library's has more than we know of them.
+        self._librarys_listing = repository / "trees" / f"{commit}.json"
+        self._our_listing = repository / "tokenlane" / f"{commit}.json"
 
     def source(self, file: str | None, inspecting: bool) -> Path | None:
         """The file or folder to load, if its vocabulary is here."""
@@ -91,45 +98,57 @@ class _CachedCommit:
             return self.folder.path
         return None
 
-    def unknown_configs(self) -> list[str]:
-        """Files that matter to the model, and are neither here nor known to be absent."""
+    def missing_files(self, repository: str) -> list[str]:
+        """Files that would change a result, and are neither here nor known to be absent."""
         names = self.folder.names()
         if not vocabulary_files([name for name in names if not layout.is_gguf(name)]):
             return []  # A GGUF file needs no configs, and an inspection no tokenizer.
+        if listed := self._listed_files():
+            needed = self._needed_of(repository, listed)
+        else:
+            needed = [name for name in self._usually_needed() if not self._absent.has(name)]
+        return [name for name in needed if not self.folder.has(name)]
+
+    def record_files(self, names: set[str]) -> None:
+        if not self._listed_files():
+            store(self._our_listing, json.dumps({"files": sorted(names)}).encode())
+
+    def _listed_files(self) -> set[str]:
+        """The names of the commit's files on the hub. Empty if the cache has no list of them."""
+        for path in (self._librarys_listing, self._our_listing):
+            with suppress(OSError, ValueError, KeyError, TypeError):
+                return set(map(str, json.loads(path.read_bytes())["files"]))
+        return set()
+
+    def _needed_of(self, repository: str, listed: set[str]) -> list[str]:
+        """Those of the commit's files that loading it reads."""
+        needed = _wanted(repository, listed, None, inspecting=False)
+        if "config.json" in listed:
+            needed = [name for name in needed if name != "params.json"]
+        with suppress(LoadError):  # The loader reports a damaged file if it comes to use it.
+            needed += _sentence_files(self.folder)
+            if _needs_tekken(self.folder):
+                needed.append(TEKKEN)
+        return [name for name in dict.fromkeys(needed) if name in listed]
+
+    def _usually_needed(self) -> list[str]:
+        """With no list of the commit's files, those that are here tell which others to expect."""
         needed = ["tokenizer_config.json", "config.json", "generation_config.json"]
-        has_template = "chat_template" in self._config("tokenizer_config.json")
-        if not (has_template or "chat_template.json" in names):
+        settings = self._config("tokenizer_config.json")
+        if settings and "eos_token" not in settings:
+            needed.append("special_tokens_map.json")
+        if not ("chat_template" in settings or self.folder.has("chat_template.json")):
             needed.append("chat_template.jinja")
-        if "vision_config" in self._config("config.json") and "processor_config.json" not in names:
+        has_images = "vision_config" in self._config("config.json")
+        if has_images and not self.folder.has("processor_config.json"):
             needed.append("preprocessor_config.json")
-        return [name for name in needed if name not in names and not self._absent.has(name)]
-
-    def lacks_records(self) -> bool:
-        """Whether it was filled by a program that records no absent files.
-
-        The hub library does record them, and keeps its files as links into `blobs`.
-        """
-        blobs = self.folder.path.parents[1] / "blobs"
-        return not (self._absent.path.exists() or blobs.exists())
-
-    def record_absent(self, names: set[str]) -> None:
-        for name in names - self._absent.names():
-            store(self._absent.path / name, b"")
+        return needed
 
     def _config(self, name: str) -> Config:
         """Empty if the file is damaged, which the loader reports if it comes to use it."""
         with suppress(LoadError):
             return self.folder.json(name)
         return {}
-
-
-def _report_unknown(name: str, unknown: list[str], failure: LoadError, accepted: bool) -> None:
-    """A warning if a cache with gaps is `accepted` and has the main config. Otherwise an error."""
-    gaps = f"The cached copy of {name} lacks {', '.join(unknown)}"
-    if not accepted or "tokenizer_config.json" in unknown:
-        raise LoadError(f"{gaps}, so its template or end ids could be wrong. {failure}") from None
-    advice = "If the model has such files, load it once with the hub in reach."
-    logging.getLogger("tokenlane").warning("%s. %s", gaps, advice)
 
 
 def _usual_files(file: str | None) -> list[str]:
@@ -165,16 +184,15 @@ def _wanted(repository: str, names: set[str], file: str | None, inspecting: bool
     return [name for name in wanted if name in names] + vocabulary
 
 
-def _download_tekken_if_needed(remote: Repository, folder: Folder) -> None:
+def _needs_tekken(folder: Folder) -> bool:
     """Beside a tokenizer.json, it is read only to choose a template for a model that has none."""
-    if not read_templates(folder, folder.json("tokenizer_config.json")):
-        _download(remote, TEKKEN, folder)
+    return not read_templates(folder, folder.json("tokenizer_config.json"))
 
 
-def _download_sentence_files(remote: Repository, folder: Folder) -> None:
-    modules = read_sentence_files(folder).get(layout.SENTENCE_MODULES, "")
-    for name in remote.existing(layout.sentence_files(modules)):
-        _download(remote, name, folder)
+def _sentence_files(folder: Folder) -> list[str]:
+    """The files that the folder's modules.json leads to, if it has one."""
+    modules = read_sentence_files(folder).get(layout.SENTENCE_MODULES)
+    return [] if modules is None else layout.sentence_files(modules)
 
 
 def _download(remote: Repository, name: str, folder: Folder) -> None:
