@@ -1,5 +1,6 @@
 """Tekken, versioned SentencePiece, tiktoken and Grok files give their makers' ids."""
 
+import base64
 import functools
 import importlib
 import pickle
@@ -48,7 +49,7 @@ def grok_file(count):
 
 def source(name):
     if name == "kimi":
-        return makers.scratch_folder(name, kimi_files(STAND_IN_SIZE))
+        return data("makers", "kimi-k2.6")
     if name == "grok":
         return makers.scratch_folder(name, {"tokenizer.tok.json": grok_file(STAND_IN_SIZE)})
     return llama_file(name[-1]) if name.startswith("llama") else mistral_file(name)
@@ -73,8 +74,11 @@ def theirs(name):
     if name in makers.MISTRAL_FILES:
         tokenizer = makers.mistral_reference(name).instruct_tokenizer.tokenizer
         return functools.partial(tokenizer.encode, bos=True, eos=False)
-    shift = len(GROK_SPECIAL) if name == "grok" else 0
-    ids = {token: rank + shift for token, rank in ranks(STAND_IN_SIZE).items()}
+    if name == "grok":
+        ids = {token: rank + len(GROK_SPECIAL) for token, rank in ranks(STAND_IN_SIZE).items()}
+    else:
+        rows = map(bytes.split, (source(name) / "tiktoken.model").read_bytes().splitlines())
+        ids = {base64.b64decode(token): int(rank) for token, rank in rows}
     pattern = GROK_PATTERN if name == "grok" else KIMI_PATTERN
     tiktoken = pytest.importorskip("tiktoken")
     return tiktoken.Encoding(name, pat_str=pattern, mergeable_ranks=ids, special_tokens={}).encode
@@ -131,9 +135,9 @@ def test_tekken_has_its_special_tokens_and_is_cut_to_size():
 
 def test_kimi_and_grok_have_their_special_tokens():
     kimi = ours("kimi")
-    assert kimi.encode("<|open|>[EOS]") == [30_003, 30_001]
-    assert kimi.token(30_255) == "<|reserved_token_30255|>"
-    assert kimi.end_ids == {30_001, 30_002}
+    assert kimi.encode("<|im_user|>[EOS]") == [163_587, 163_585]
+    assert kimi.token(163_837) == "<|reserved_token_163837|>"
+    assert kimi.end_ids == {163_585, 163_586}
     assert ours("grok").encode("<|separator|>") == [1]
     assert ours("grok").end_ids == {1, 2}
 

@@ -8,11 +8,14 @@ from itertools import chain
 from typing import Any
 
 from tokenlane.chat.cache import NO_CACHE, SaltedCache, new_kind
+from tokenlane.chat.declared_tools import TYPESCRIPT_VARIABLE, declared_tools
 from tokenlane.chat.encoding.guard import Guard, MarkerFinder, find_control_tokens
 from tokenlane.chat.encoding.segments import Caller, Segmenter, SegmentStore
 from tokenlane.chat.learning.choose import learn_format, own_format
+from tokenlane.chat.learning.samples import NAME, ONE_CALL, VALUE, Samples
 from tokenlane.chat.media.slots import without_urls
 from tokenlane.chat.messages.conversation import Conversation, InputReader
+from tokenlane.chat.messages.named_ids import NamedIds
 from tokenlane.chat.messages.repairs import arrange, can_write_calls, take_turns
 from tokenlane.chat.messages.tool_forms import simpler_forms
 from tokenlane.chat.templates.budget import Overrun
@@ -45,6 +48,7 @@ class ChatFormat:
         self.turn_end = find_turn_end(core, self._template, traits, self._constants, reply_format)
         self.reply_format = ending_at(core, reply_format, self.turn_end)
         self.traits = _with_call_notation(traits, self.reply_format)
+        self.named_ids = self._find_named_ids(traits)
         self.control_tokens = find_control_tokens(
             core, self._template, self.traits, self.reply_format
         )
@@ -64,6 +68,14 @@ class ChatFormat:
         # Another template shows nothing of replies, and the model still writes as it was taught.
         return own_format(info, traits.tools).format
 
+    def _find_named_ids(self, traits: Traits) -> NamedIds | None:
+        """None unless the template writes a call's name only as a part of its id."""
+        form = self.reply_format.call_id if self.reply_format else ""
+        if not ("{name}" in form and "{id}" in form):
+            return None
+        call = Samples(self._template, self._constants, traits).written(ONE_CALL)
+        return NamedIds(form) if VALUE in call and NAME not in call else None
+
     def guard(self, clean: Iterable[object] = ()) -> Guard:
         """`clean` has messages and tools that are already known to need no tags."""
         return Guard(self.finder, clean)
@@ -75,7 +87,8 @@ class ChatFormat:
         """The messages in the order in which the template gets them."""
         has_tools = bool(conversation.tools)
         for_reply = conversation.add_generation_prompt
-        return arrange(conversation.messages, self.traits, has_tools, for_reply)
+        messages = arrange(conversation.messages, self.traits, has_tools, for_reply)
+        return self.named_ids.given_to(messages) if self.named_ids else messages
 
     def write(self, conversation: Conversation, guard: Guard) -> str:
         """The prompt's text, with the guard's tags still in it."""
@@ -92,9 +105,15 @@ class ChatFormat:
             )
         if self.traits.images:
             messages = list(map(without_urls, messages))
+        cache = SaltedCache(self._cache, conversation.salt)
+        declared = {}
+        if tools and self.reads(TYPESCRIPT_VARIABLE):
+            declared = declared_tools(tools, guard, conversation.trusted, cache, self._kind)
+            tools = declared["tools"]
+        elif tools and not conversation.trusted:
+            tools = guard.value(tools)
         if not conversation.trusted:
             messages = guard.messages(messages)
-            tools = tools and guard.value(tools)
             # A template cannot print a variable's name, and a tag in it would hide the variable.
             variables = {name: guard.value(value) for name, value in variables.items()}
         if conversation.continue_final_message:
@@ -108,8 +127,7 @@ class ChatFormat:
         if self._writes_boundaries:
             given["token_boundary"] = guard.boundary()
         try:
-            cache = SaltedCache(self._cache, conversation.salt)
-            pieces = self._run(self._constants | variables | given, cache)
+            pieces = self._run(self._constants | declared | variables | given, cache)
         except InvalidInput as error:
             if isinstance(error, Overrun) and len(messages) > _MANY_MESSAGES:
                 raise TooMuchHistory(

@@ -176,16 +176,22 @@ class Bridge:
             raise _rewrites(f"does not end this reply with {self._end}")
 
     def _calls(self, results: list[Message]) -> list[Message]:
-        """Some templates repeat a call's name in its result. It is known if there is only one."""
-        name = min(self._called) if len(self._called) == 1 else self._no_name
         arguments = json.dumps({"key": self._words})
         return [
             {
                 "id": result.get("tool_call_id"),
-                "function": {"name": result.get("name") or name, "arguments": arguments},
+                "function": {"name": self._name_for(result), "arguments": arguments},
             }
             for result in results
         ]
+
+    def _name_for(self, result: Message) -> str:
+        """Some templates repeat a call's name in its result. It is known if there is only one."""
+        named_ids = self._chat_format.named_ids
+        in_id = named_ids and named_ids.name_in(result.get("tool_call_id"))
+        if name := in_id or result.get("name"):
+            return str(name)
+        return min(self._called) if len(self._called) == 1 else self._no_name
 
 
 def called_names(chat_format: ChatFormat, prompt: Prompt, sampled: list[int]) -> set[str]:
