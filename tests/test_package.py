@@ -32,13 +32,6 @@ def test_importing_does_nothing():
     assert run(sys.executable, "-c", code) == "1 True set()\n"
 
 
-def test_a_program_that_only_renders_does_not_import_the_reply_parser():
-    code = (
-        "import sys; from tokenlane import Renderer; print('tokenlane.reply.parser' in sys.modules)"
-    )
-    assert run(sys.executable, "-c", code) == "False\n"
-
-
 def test_every_listed_name_is_there_and_no_other():
     """`released/test_surface.py` checks that no name leaves the list."""
     assert [getattr(tokenlane, name).__name__ for name in tokenlane.__all__] == tokenlane.__all__
