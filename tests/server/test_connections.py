@@ -5,11 +5,13 @@ import json
 import socket
 import time
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import httpx
 import pytest
 
 from tests.support import load
+from tokenlane.server.connection import _HeadWithBody
 
 
 def post(text, *headers):
@@ -96,3 +98,16 @@ def test_an_idle_connection_outlasts_a_clients_own_limit(smollm2):
             quick.send(post("Hello"))
             slow.send(post(["Hello"] * 1000))
             assert (quick.tokens(), slow.tokens()) == ([19556], [[19556]] * 1000)
+
+
+def test_a_whole_answer_leaves_in_one_write():
+    writes = []
+    transport = SimpleNamespace(write=writes.append, close=None, is_closing=None)
+    transport.writelines = lambda parts: writes.append(b"".join(parts))
+    head = b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\n"
+    stream = [b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n", head]
+    for answer in ([head, b"{}"], stream):
+        joining = _HeadWithBody(transport)
+        for part in answer:
+            joining.write(part)
+    assert writes == [head + b"{}", *stream]

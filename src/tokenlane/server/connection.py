@@ -6,7 +6,7 @@ builds on uvicorn's private parts, which is why its version is capped.
 
 import asyncio
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import (
@@ -86,6 +86,8 @@ class Connection(HttpToolsProtocol):
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         if cycle.scope["http_version"] == "1.0":
             app = partial(_without_chunks, cycle, app)
+        elif cycle.scope["method"] == "POST":
+            cycle.transport = cast(asyncio.Transport, _HeadWithBody(self.transport))
         super()._start_asgi_task(cycle, app)
 
     @property
@@ -150,6 +152,30 @@ class Connection(HttpToolsProtocol):
         if self._timer:
             self._timer.cancel()
             self._timer = None
+
+
+class _HeadWithBody:
+    """A transport that sends a whole answer in one write, where uvicorn would take two.
+
+    Each write is a system call and wakes the client, which costs as much as a short prompt does.
+    """
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self._head = b""
+        self._has_begun = False
+        self.close = transport.close
+        self.is_closing = transport.is_closing
+
+    def write(self, data: bytes) -> None:
+        if self._head:
+            self._transport.writelines([self._head, data])
+            self._head = b""
+        elif self._has_begun or b"\r\ncontent-length: " not in data:
+            self._transport.write(data)
+        else:
+            self._head = data
+        self._has_begun = True
 
 
 async def _without_chunks(
