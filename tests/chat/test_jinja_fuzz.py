@@ -20,11 +20,12 @@ VARIABLES = {
     "d": {"a": 1, "items": [2], "_p": "q"},
     "s": " a,b\nc ",
     "n": 3,
+    "long": "<long>" * 50,
 }
 # A slice starts with a variable: Jinja forgives a slice of a number only if it is a literal.
 # In each rule, E stands for an expression, B for a body and K for a new name.
 ATOMS = [
-    *("chat", "chat[0]", "d", "s", "s", "n", "x", "x", "y", "absent", "none", "true"),
+    *("chat", "chat[0]", "d", "s", "s", "long", "n", "x", "x", "y", "absent", "none", "true"),
     *("0", "2", "-1", "1.5", "100000", "''", "'a'", "'%'", "'{'", "[]", "ns.v", "ns.w"),
     *("loop.index", "loop.last", "loop.previtem", "loop.revindex0", "loop.length"),
 ]
@@ -48,6 +49,7 @@ EXPRESSIONS = [
     *("(E | map(attribute='role') | join)", "(E | wordwrap(100000))", "(E | sum(start=100000))"),
 ]
 STATEMENTS = [
+    *("{{ E + long + E }}", "{{ s + long + s + long + 'a' }}"),
     *("{{ E }}", "{{ E }}", "{{- E -}} ", " text\n", "BB", "BB", "{# note #}\n"),
     *("{% set x = E %}B", "{% set x, y = E, E %}B", "{% set ns.v = E %}B"),
     *("{% set y %}B{% endset %}B", "{% with x = E %}B{% endwith %}"),
@@ -93,6 +95,7 @@ def agrees(source):
     "source",
     [
         "{{ '**%s**' % s }}{{ '{{}}{}'.format(s) }}",
+        "{{ s + long + 'a' }}{{ long + s | safe }}{{ s | safe + long }}{{ n + n }}",
         "{% set x = 1 %}{% block a %}{{ x }}{% endblock %}{{ self.a() }}",
         "{% for x in s %}{% block a scoped %}{{ x }}{{ loop.index }}{% endblock %}{% endfor %}",
     ],

@@ -20,7 +20,7 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import compress, count, repeat
-from operator import methodcaller, not_
+from operator import not_
 from typing import Any, TypeVar
 
 # An entry's slots in the two dicts, and the headers that `__sizeof__` leaves out.
@@ -28,7 +28,6 @@ _ENTRY_BYTES = 300
 _PLACEHOLDER_BYTES = 200
 # For each so many bytes of the cache, the hash of one forgotten key is remembered.
 _BYTES_A_HASH = 2048
-_size_of = methodcaller("__sizeof__")
 
 Key = tuple[Hashable, ...]
 T = TypeVar("T")
@@ -151,7 +150,11 @@ def new_kind() -> str:
 
 
 def _cost(key: Key, value: object) -> int:
-    return sum(map(_size_of, key)) + value.__sizeof__() + _ENTRY_BYTES
+    return _deep_size(key) + value.__sizeof__() + _ENTRY_BYTES
+
+
+def _deep_size(key: Hashable) -> int:
+    return key.__sizeof__() + (sum(map(_deep_size, key)) if type(key) is tuple else 0)
 
 
 NO_CACHE = SaltedCache(Cache(0))

@@ -104,13 +104,14 @@ class Segmenter:
         if not (has_cuts and self._is_worth_caching(sum(map(len, pieces)))):
             return self.encode("".join(pieces), (), caller)
         bounds = sorted({0, *starts, len(pieces)})
-        segments = ["".join(pieces[start:end]) for start, end in pairwise(bounds)]
+        # The pieces are not joined, since the long ones know their hashes from earlier turns.
+        whole = tuple(pieces)
+        segments = [whole[start:end] for start, end in pairwise(bounds)]
 
         def encode_segment(index: int) -> list[int]:
-            ids = self._encode_whole(segments[index], caller.protect)
-            return ids or join_ids(
-                self.encode(segments[index], (), Caller(NO_CACHE, caller.protect))
-            )
+            text = "".join(segments[index])
+            ids = self._encode_whole(text, caller.protect)
+            return ids or join_ids(self.encode(text, (), Caller(NO_CACHE, caller.protect)))
 
         return self._cached("message", segments, encode_segment, caller)
 

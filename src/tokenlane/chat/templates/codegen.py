@@ -5,7 +5,8 @@ general path.
 """
 
 from collections.abc import Callable
-from typing import Any
+from itertools import groupby
+from typing import Any, cast
 
 from jinja2 import nodes
 from jinja2.compiler import CodeGenerator, Frame, find_undeclared
@@ -128,6 +129,16 @@ def _is_plain(method: nodes.Getattr, call: nodes.Call, has_caller: bool) -> bool
     return method.attr in PLAIN_METHODS and not unusual
 
 
+def _terms(node: nodes.BinExpr) -> list[nodes.Expr]:
+    """The last few terms of a sum, after the sum of all the others."""
+    terms = [node.right]
+    rest = node.left
+    while isinstance(rest, nodes.Add) and len(terms) < _TERMS_A_CHARGE:
+        terms.append(rest.right)
+        rest = rest.left
+    return [rest, *reversed(terms)]
+
+
 class BoundedGenerator(ShortcutGenerator):
     visit_Mul = _through_budget("multiply")
     visit_Pow = _through_budget("power")
@@ -151,18 +162,29 @@ class BoundedGenerator(ShortcutGenerator):
 
     def visit_Add(self, node: nodes.BinExpr, frame: Frame) -> None:
         """A sum is charged once for every few terms, since so few cannot make it much larger."""
-        terms = [node.right]
-        rest = node.left
-        while isinstance(rest, nodes.Add) and len(terms) < _TERMS_A_CHARGE:
-            terms.append(rest.right)
-            rest = rest.left
-        terms = [rest, *reversed(terms)]
         name = self.temporary_identifier()
         self.write(f"({name} if type({name} := ")
-        for index, term in enumerate(terms):
+        for index, term in enumerate(_terms(node)):
             self.write(" + " if index else "")
             self.visit(term, frame)
         self.write(f") is str and len({name}) < {FREE_CHARS} else budget.made({name}))")
+
+    def visit_Output(self, node: nodes.Output, frame: Frame) -> None:
+        """A sum that goes straight to the prompt may go in pieces."""
+        escapes = frame.eval_ctx.volatile or frame.eval_ctx.autoescape
+        if frame.buffer or frame.require_output_check or escapes:
+            super().visit_Output(node, frame)
+            return
+        for is_sum, children in groupby(node.nodes, lambda child: isinstance(child, nodes.Add)):
+            if not is_sum:
+                super().visit_Output(nodes.Output(list(children)), frame)
+                continue
+            for child in children:
+                self.writeline("yield from budget.sum_in_pieces(", child)
+                for term in _terms(cast(nodes.Add, child)):
+                    self.visit(term, frame)
+                    self.write(", ")
+                self.write(")")
 
     def visit_Call(self, node: nodes.Call, frame: Frame, forward_caller: bool = False) -> None:
         function = node.node
