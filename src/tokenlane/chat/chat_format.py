@@ -13,9 +13,12 @@ from tokenlane.chat.encoding.segments import Caller, Segmenter, SegmentStore
 from tokenlane.chat.learning.choose import learn_format, own_format
 from tokenlane.chat.media.slots import without_urls
 from tokenlane.chat.messages.conversation import Conversation, InputReader
-from tokenlane.chat.messages.repairs import arrange, can_write_calls, take_turns
+from tokenlane.chat.messages.losses import LossCheck
+from tokenlane.chat.messages.normalise import as_content
+from tokenlane.chat.messages.repairs import arrange, can_write_calls, take_turns, with_call_ids
 from tokenlane.chat.messages.tool_forms import simpler_forms
 from tokenlane.chat.templates.budget import Overrun
+from tokenlane.chat.templates.efforts import Efforts
 from tokenlane.chat.templates.probe import REASONING_FIELDS, SIMPLE_TOOL, Message, Traits, probe
 from tokenlane.chat.templates.template import Template
 from tokenlane.errors import Avoidable, InvalidInput, TooMuchHistory
@@ -51,6 +54,8 @@ class ChatFormat:
         # Those of them, such as "/no_think", by which a message may change the generation prompt.
         self.switches = [text for text in self.sought if _SWITCH.fullmatch(text.strip())]
         self._segmenter = Segmenter(core, store, self.control_tokens.all)
+        self._losses = LossCheck(self.traits, self._template.names, self._write_sample)
+        self._efforts = Efforts(self._takes)
 
     def _learn_format(self, traits: Traits) -> ReplyFormat | None:
         info = self.core.info
@@ -65,13 +70,15 @@ class ChatFormat:
         return Guard(self.finder, clean)
 
     def reader(self, cache: SaltedCache) -> InputReader:
-        return InputReader(self.traits, self.guard().needs_no_tag, cache, self._kind)
+        return InputReader(self.traits, self._efforts, self.guard().needs_no_tag, cache, self._kind)
 
     def arranged(self, conversation: Conversation) -> list[Message]:
         """The messages in the order in which the template gets them."""
         has_tools = bool(conversation.tools)
         for_reply = conversation.add_generation_prompt
-        return arrange(conversation.messages, self.traits, has_tools, for_reply)
+        variables = conversation.variables
+        messages = self._losses.repaired(conversation.messages, has_tools, for_reply, variables)
+        return arrange(messages, self.traits, has_tools, for_reply)
 
     def write(self, conversation: Conversation, guard: Guard) -> str:
         """The prompt's text, with the guard's tags still in it."""
@@ -138,6 +145,26 @@ class ChatFormat:
     def reads(self, variable: str) -> bool:
         return variable in self._template.names
 
+    def _write_sample(
+        self, messages: list[Message], has_tools: bool, variables: dict[str, Any]
+    ) -> str | None:
+        """None if the template refuses. The variables must have `add_generation_prompt`."""
+        no_tools: list[Message] | None = [] if self.traits.needs_tool_list else None
+        for_reply = variables["add_generation_prompt"]
+        given = {
+            "messages": arrange(messages, self.traits, has_tools, for_reply),
+            "tools": [SIMPLE_TOOL] if has_tools else no_tools,
+        }
+        try:
+            return "".join(self._run(self._constants | variables | given, NO_CACHE))
+        except InvalidInput:
+            return None
+
+    def _takes(self, variables: dict[str, Any]) -> bool:
+        user = {"role": "user", "content": as_content("?", self.traits)}
+        variables = variables | {"add_generation_prompt": True}
+        return self._write_sample([user], False, variables) is not None
+
     def _run(self, variables: dict[str, Any], cache: SaltedCache) -> list[str]:
         try:
             return self._template.pieces(variables, cache)
@@ -166,10 +193,12 @@ class ChatFormat:
         for form in simpler_forms(tools) if tools else ():
             if isinstance(outcome := attempt(variables["messages"], form), list):
                 return outcome
-        in_turns = take_turns(variables["messages"], self.traits)
-        for form in chain([tools], simpler_forms(tools) if tools else ()):
-            if isinstance(outcome := attempt(in_turns, form), list):
-                return outcome
+        with_ids = with_call_ids(variables["messages"])
+        in_turns = take_turns(with_ids, self.traits)
+        for messages in [in_turns] if with_ids == variables["messages"] else [with_ids, in_turns]:
+            for form in chain([tools], simpler_forms(tools) if tools else ()):
+                if isinstance(outcome := attempt(messages, form), list):
+                    return outcome
         if not tools:
             raise refusal
         # A tool that the template is known to take shows whether the messages are at fault.

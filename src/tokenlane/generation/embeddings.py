@@ -162,7 +162,7 @@ async def rerank(model: ServedModel, request: Reranking, headers: Mapping[str, s
     call = call._replace(is_raw=request.is_raw)
     documents = request.documents
     check_prompt_count(len(documents), "documents")
-    variables = template_variables(request.template_kwargs, None, None)
+    variables = template_variables(request.template_kwargs)
     wording = _wording(model, request, request.prompt_name, variables)
     if request.add_special_tokens is False and not call.config.templating:
         raise InvalidInput(

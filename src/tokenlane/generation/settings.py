@@ -64,7 +64,7 @@ class _GenerationConfig(Struct, omit_defaults=True, forbid_unknown_fields=True):
 
 def _read_template_kwargs(text: str) -> dict[str, Any]:
     given = read_json_flag(text, dict[str, Any], '{"enable_thinking": false}')
-    return template_variables(given, None, None)
+    return template_variables(given)
 
 
 def _read_generation_config(text: str) -> Any:

@@ -13,6 +13,7 @@ import msgspec
 
 from tokenlane.chat.cache import SaltedCache
 from tokenlane.chat.messages.normalise import is_plain_text, normalise, tools_for_template
+from tokenlane.chat.templates.efforts import Efforts
 from tokenlane.chat.templates.probe import Message, Traits
 from tokenlane.errors import InvalidInput
 from tokenlane.plain import MAX_NESTING, check_strings, is_too_deep, levels, plain_copy, too_deep
@@ -107,7 +108,12 @@ class InputReader:
     """Reads one call's tools and messages, whether they are JSON or a caller's own objects."""
 
     def __init__(
-        self, traits: Traits, is_clean: Callable[[object], bool], cache: SaltedCache, kind: str
+        self,
+        traits: Traits,
+        efforts: Efforts,
+        is_clean: Callable[[object], bool],
+        cache: SaltedCache,
+        kind: str,
     ) -> None:
         """`is_clean` says whether a value needs none of the guard's tags.
 
@@ -115,6 +121,7 @@ class InputReader:
         """
         self._kind = kind
         self._traits = traits
+        self._efforts = efforts
         self._is_clean = is_clean
         self._cache = cache
         # The cached values of which that is true.
@@ -147,15 +154,25 @@ class InputReader:
         return Conversation(
             messages=self._messages(chat),
             tools=tools_for_template(tools if is_listed else None, self._traits),
-            variables=template_variables(
-                chat.template_kwargs, chat.reasoning_effort, chat.tool_choice
-            ),
+            variables=self._variables(chat),
             add_generation_prompt=add_generation_prompt,
             continue_final_message=chat.continue_final_message,
             chat_template=chat.chat_template,
             trusted=chat.trust_control_tokens,
             salt=chat.cache_salt,
         )
+
+    def _variables(self, chat: ChatInput) -> dict[str, Any]:
+        variables = template_variables(chat.template_kwargs)
+        if chat.reasoning_effort is not None:
+            if type(chat.reasoning_effort) is not str:
+                raise InvalidInput(
+                    'reasoning_effort must be a string, such as "low".', param="reasoning_effort"
+                )
+            variables = self._efforts.variables(chat.reasoning_effort) | variables
+        if chat.tool_choice is not None:
+            variables.setdefault("tool_choice", chat.tool_choice)
+        return variables
 
     def _messages(self, chat: ChatInput) -> list[Message]:
         traits = self._traits
@@ -209,9 +226,7 @@ def decode(json: bytes, param: str) -> Any:
     return value
 
 
-def template_variables(
-    template_kwargs: Mapping[str, object] | None, reasoning_effort: str | None, tool_choice: object
-) -> dict[str, Any]:
+def template_variables(template_kwargs: Mapping[str, object] | None) -> dict[str, Any]:
     variables = {} if template_kwargs is None else plain_copy(template_kwargs, "template_kwargs")
     if type(variables) is not dict:
         raise InvalidInput("template_kwargs must be a mapping.", param="template_kwargs")
@@ -219,15 +234,6 @@ def template_variables(
         raise InvalidInput(
             f"template_kwargs cannot set {min(reserved)!r}. Leave it out.", param="template_kwargs"
         )
-    if reasoning_effort is not None:
-        if type(reasoning_effort) is not str:
-            raise InvalidInput(
-                'reasoning_effort must be a string, such as "low".', param="reasoning_effort"
-            )
-        variables.setdefault("reasoning_effort", reasoning_effort)
-        variables.setdefault("enable_thinking", reasoning_effort != "none")
-    if tool_choice is not None:
-        variables.setdefault("tool_choice", tool_choice)
     return variables
 
 

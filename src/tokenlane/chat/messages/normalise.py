@@ -1,7 +1,7 @@
 """From a message as OpenAI clients send it, to that message as one template reads it.
 
 Everything here works in place, on a private copy. What a template would drop is refused, unless
-`history.py` can repair it by looking at the whole conversation.
+`repairs.py` can repair it by looking at the whole conversation.
 """
 
 import hashlib
@@ -12,13 +12,19 @@ from typing import Any
 
 import msgspec
 
-from tokenlane.chat.templates.probe import REASONING_FIELDS, Message, Traits
+from tokenlane.chat.templates.probe import REASONING_FIELDS, REPLY, USER, Message, Traits
 from tokenlane.errors import InvalidInput
 from tokenlane.plain import MAX_NESTING, is_too_deep
 
 INSTRUCTING_ROLES = ("system", "developer")
 Content = str | list[Message]
 _PLAIN_ROLES = ("user", "assistant", "system")
+# What clients and data sets call the usual roles, in lower case.
+_ROLES = {
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
+    "human": "user",
+    **dict.fromkeys(("gpt", "chatgpt", "bot", "chatbot", "ai", "model"), "assistant"),
+}
 # Fields that say something about a message, and are not what it says.
 _LABELS = ("role", "name", "id", "type", "tool_call_id")
 # Templates read these keys of a content part. On a message they are a caller's mistake.
@@ -105,7 +111,7 @@ def _normalise(message: object, traits: Traits, call_names: dict[object, str]) -
             del message[key]
     role = message.get("role")
     if role != "user" and role != "assistant":
-        _check_role(message, traits)
+        role = message["role"] = _role(role, traits)
     if type(message.get("content")) is not str or not traits.string_content:
         message["content"] = _content(message, traits)
     if role == "tool" and traits.results_as_json:
@@ -151,17 +157,20 @@ def _check_nothing_is_lost(message: Message, traits: Traits) -> None:
             raise _Problem(f'has no "content", and its {key!r:.40} would be lost. Rename it.')
 
 
-def _check_role(message: Message, traits: Traits) -> None:
-    role = message.get("role")
+def _role(role: object, traits: Traits) -> str:
     if type(role) is not str or not role:
         raise _Problem('needs a "role", such as "user".')
+    # A template that names this role and cannot write the usual ones has roles of its own.
+    if role not in traits.keys or (REPLY in traits.finished and USER in traits.dialogue):
+        role = _ROLES.get(role.strip().lower(), role)
     if role == "developer" and not traits.developer:
-        role = message["role"] = "system"
+        role = "system"
     if role == "tool":
         if not traits.tool_results:
             raise _lacks("tool results", "Send the result as a user message")
-    elif not (role in INSTRUCTING_ROLES or traits.other_roles or role in traits.extra_roles):
+    elif not (role in _ROLES.values() or traits.other_roles or role in traits.extra_roles):
         raise _lacks(f"the role {role!r:.60}", "Use system, user, assistant or tool")
+    return role
 
 
 def _content(message: Message, traits: Traits) -> Content:
@@ -262,7 +271,7 @@ def _parsed(arguments: str) -> object:
 def _call_id(call_id: object, traits: Traits) -> str:
     if type(call_id) is not str:
         raise _Problem("has a tool call id that is not a string.")
-    if traits.long_call_ids or _SHORT_CALL_ID.fullmatch(call_id):
+    if traits.long_call_ids or not call_id or _SHORT_CALL_ID.fullmatch(call_id):
         return call_id
     # Some templates take only nine letters or digits, and OpenAI's ids are longer.
     if _SHORT_CALL_ID.fullmatch(call_id[-9:]):

@@ -1,13 +1,16 @@
 """Repairs that concern several messages, so that a template can write a whole conversation.
 
-`arrange` makes the repairs that the template is known to need. `take_turns` is tried only after a
-template has refused, so it cannot change a prompt that renders without it. Neither changes its
-argument, whose messages may be shared through the message cache.
+`arrange` makes the repairs that the template is known to need. `with_call_ids` and `take_turns` are
+tried after a template has refused, and `LOSS_REPAIRS` after it has left a text out. So those cannot
+change a prompt that is whole without them. None changes its argument, whose messages may be shared
+through the message cache.
 """
 
 import json
-from itertools import chain, repeat, zip_longest
-from operator import itemgetter
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import chain, compress, count, repeat, zip_longest
+from operator import contains, itemgetter
 from typing import NamedTuple
 
 from tokenlane.chat.messages.normalise import (
@@ -24,21 +27,15 @@ from tokenlane.reply.formats.patterns import AT_START, SLOT, split
 # What a turn says when a template insists on one. Some templates refuse an empty string.
 _FILLER = " "
 _role_of = itemgetter("role")
+Repair = Callable[[list[Message], Traits], list[Message]]
 
 
 def arrange(
     messages: list[Message], traits: Traits, has_tools: bool, for_reply: bool = True
 ) -> list[Message]:
     """`for_reply` is false if the model will not go on from the last message."""
-    if traits.tool_calls and _may_have_parallel_calls(messages):
-        if not traits.parallel_calls:
-            messages = _one_call_a_message(messages)
-        elif not traits.call_ids:
-            messages = _results_in_order(messages)
-    if traits.call_notation:
-        messages = [with_calls_as_text(message, traits.call_notation) for message in messages]
-    if not traits.calls_beside_text:
-        messages = _text_before_calls(messages)
+    if traits.tool_calls:
+        messages = _arrange_calls(messages, traits)
     if traits.text_after_results and for_reply and messages[-1]["role"] == "tool":
         messages = _open_turn(messages)
     if not traits.late_system:
@@ -82,13 +79,52 @@ def take_turns(messages: list[Message], traits: Traits) -> list[Message]:
     return repaired
 
 
-def _may_have_parallel_calls(messages: list[Message]) -> bool:
-    """Every render asks this, so it runs no loop in Python."""
-    calls = list(filter(None, map(dict.get, messages, repeat("tool_calls"))))
-    if calls and sum(map(len, calls)) > len(calls):
+def with_call_ids(messages: list[Message]) -> list[Message]:
+    """A call and its result get the same id, where either has none.
+
+    New ids are counted from the start, so a conversation keeps them as it grows.
+    """
+    given = {message.get("tool_call_id") for message in messages}
+    given |= {call.get("id") for message in messages for call in message.get("tool_calls", ())}
+    # Some templates take only nine letters or digits.
+    unused = (id_ for number in count() if (id_ := f"call{number:05}") not in given)
+    linked = [dict(message) for message in messages]
+    for exchange in _exchanges(linked):
+        answers = iter(_answers(linked, exchange))
+        for index in exchange.callers:
+            calls = []
+            for call in linked[index]["tool_calls"]:
+                result = next(answers) or {}
+                call_id = call.get("id") or result.get("tool_call_id") or next(unused)
+                result["tool_call_id"] = result.get("tool_call_id") or call_id
+                calls.append(call | {"id": call_id})
+            linked[index]["tool_calls"] = calls
+    return linked
+
+
+def _arrange_calls(messages: list[Message], traits: Traits) -> list[Message]:
+    """Every render comes here, so it runs no loop in Python until it has found a need."""
+    callers = list(compress(messages, map(contains, messages, repeat("tool_calls"))))
+    if not callers:
+        return messages
+    if _may_have_parallel_calls(messages, callers):
+        if not traits.parallel_calls:
+            messages = _one_call_a_message(messages)
+        elif not traits.call_ids:
+            messages = _results_in_order(messages)
+    if traits.call_notation:
+        return [with_calls_as_text(message, traits.call_notation) for message in messages]
+    writes_both = traits.calls_beside_text and traits.text_beside_calls
+    if not writes_both and any(map(itemgetter("content"), callers)):
+        return _text_before_calls(messages, traits)
+    return messages
+
+
+def _may_have_parallel_calls(messages: list[Message], callers: list[Message]) -> bool:
+    if sum(map(len, map(itemgetter("tool_calls"), callers))) > len(callers):
         return True
     # Some agents send each of the calls in a message of its own.
-    return len(calls) > 1 and "assistantassistant" in "".join(map(_role_of, messages))
+    return len(callers) > 1 and "assistantassistant" in "".join(map(_role_of, messages))
 
 
 class _Exchange(NamedTuple):
@@ -135,6 +171,7 @@ def _answers(messages: list[Message], exchange: _Exchange) -> list[Message | Non
     for index in reversed(range(len(calls))):
         waiting.setdefault(calls[index].get("id"), []).append(index)
     waiting.pop(None, None)
+    waiting.pop("", None)
     answers: dict[int, Message] = {}
     unknown = []
     for result in results:
@@ -167,13 +204,14 @@ def _split_calls(message: Message) -> list[Message]:
     return [message | {"tool_calls": [first]}, *(bare | {"tool_calls": [call]} for call in others)]
 
 
-def _text_before_calls(messages: list[Message]) -> list[Message]:
+def _text_before_calls(messages: list[Message], traits: Traits) -> list[Message]:
     """For a template that writes either a message's text or its calls."""
+    empty = as_content("", traits) if traits.calls_beside_text else None
     split = []
     for message in messages:
         if "tool_calls" in message and message["content"]:
             split.append({"role": "assistant", "content": message["content"]})
-            message = message | {"content": None}
+            message = message | {"content": empty}
         split.append(message)
     return split
 
@@ -207,11 +245,11 @@ def _instructions_in_place(messages: list[Message], traits: Traits) -> list[Mess
 
     A later one is not moved to the front, as that would change the ids of all that came before it.
     """
-    count = count_instructions(messages) if traits.system else 0
-    rest = messages[count:]
-    placed = messages[:1] if count else []
-    if count > 1:
-        placed = [messages[0] | {"content": _joined([m["content"] for m in messages[:count]])}]
+    opening = count_instructions(messages) if traits.system else 0
+    rest = messages[opening:]
+    placed = messages[:1] if opening else []
+    if opening > 1:
+        placed = [messages[0] | {"content": _joined([m["content"] for m in messages[:opening]])}]
     if set(map(_role_of, rest)).isdisjoint(INSTRUCTING_ROLES):
         return placed + rest
     for message in rest:
@@ -223,6 +261,53 @@ def _instructions_in_place(messages: list[Message], traits: Traits) -> list[Mess
         else:
             placed.append(message | {"role": "user"})
     return placed
+
+
+def _instructions_in_last_turn(messages: list[Message], traits: Traits) -> list[Message]:
+    """Mistral's templates write the system prompt there, but only if a user speaks last."""
+    if not (traits.system_in_last_turn and count_instructions(messages)):
+        return messages
+    system, *rest = _instructions_in_place(messages, traits)
+    users = [index for index, message in enumerate(rest) if message["role"] == "user"]
+    if not users:
+        return messages
+    start = users.pop()
+    while users and users[-1] == start - 1:
+        start = users.pop()
+    rest[start] = rest[start] | {"content": _joined([system["content"], rest[start]["content"]])}
+    return rest
+
+
+def _instructions_as_user(messages: list[Message], traits: Traits) -> list[Message]:
+    return _instructions_in_place(messages, replace(traits, system=False))
+
+
+def _with_parts_joined(messages: list[Message], traits: Traits) -> list[Message]:
+    """For a template that writes only one text part of a message. The first takes in the others."""
+    joined = []
+    for message in messages:
+        parts = as_parts(message["content"] or "")
+        texts = [part for part in parts if part["type"] == "text"]
+        if len(texts) > 1:
+            start = parts.index(texts[0])
+            text = {"type": "text", "text": "\n".join(part["text"] for part in texts)}
+            images = [part for part in parts[start:] if part["type"] != "text"]
+            message = message | {"content": [*parts[:start], text, *images]}
+        joined.append(message)
+    return joined
+
+
+# These are tried in order when a template leaves a text out. The smallest changes come first.
+LOSS_REPAIRS: tuple[Repair, ...] = (
+    lambda messages, _: with_call_ids(messages),
+    _with_parts_joined,
+    _instructions_in_place,
+    _instructions_in_last_turn,
+    _instructions_as_user,
+    _text_before_calls,
+    lambda messages, _: _one_call_a_message(messages),
+    take_turns,
+)
 
 
 def _joined(contents: list[Content]) -> Content:

@@ -48,6 +48,8 @@ class Traits:
     system: bool = True
     # A system message that is not the first message.
     late_system: bool = True
+    # It writes the system prompt in the last user's turn.
+    system_in_last_turn: bool = False
     developer: bool = True
     # Any role at all. If not, `extra_roles` has the unusual ones that it knows, such as "ipython".
     other_roles: bool = True
@@ -64,10 +66,13 @@ class Traits:
     tool_calls: bool = True
     parallel_calls: bool = True
     calls_beside_text: bool = True
+    text_beside_calls: bool = True
     # Reasoning, text and a call in one message.
     reasoning_beside_text: bool = True
     # It writes the text of a message with calls only after their results.
     text_after_results: bool = False
+    # It writes the text of a message with calls as reasoning, and so may remove it once it is old.
+    text_as_reasoning: bool = False
     object_arguments: bool = True
     string_arguments: bool = True
     # It writes the ids of both calls and results, so their order does not matter.
@@ -123,11 +128,13 @@ class _Prober:
         text_parts = USER in in_parts and NEXT in in_parts and not dumped
         with_image = self._render([{"role": "user", "content": [{"type": "image"}, *texts]}])
         two_systems = self._render([system, user, reply, self._says("system", _OTHER), follow_up])
+        one_system = self._render([system, user, reply, follow_up])
         as_developer = self._render([self._says("developer", SYSTEM), user])
         other_roles = self._takes_role("narrator")
         traits = Traits(
             system=SYSTEM in self._render([system, user]),
             late_system=SYSTEM in two_systems and _OTHER in two_systems,
+            system_in_last_turn=SYSTEM in one_system.partition(REPLY)[2],
             # A template that writes out whatever role it is given was not trained on this one.
             developer=SYSTEM in as_developer and "developer" in self._template.literals,
             other_roles=other_roles,
@@ -197,6 +204,8 @@ class _Prober:
         both = exchange(first, second, text=empty)
         results = _RESULT in (from_object if objects else from_string)
         with_text = exchange(first, text=REPLY)
+        thought: dict[str, Any] = dict.fromkeys(REASONING_FIELDS, REPLY)
+        with_thought = exchange(first, text=empty, **thought)
         caller = self._says("assistant", empty)
         function = {"name": _TOOL, "arguments": first}
         return replace(
@@ -206,8 +215,10 @@ class _Prober:
             tool_calls=_VALUE in from_object + from_string,
             parallel_calls=_VALUE in both and _OTHER in both,
             calls_beside_text=_VALUE in with_text,
+            text_beside_calls=REPLY in with_text,
             reasoning_beside_text=bool(exchange(first, text=REPLY, thinking=_OTHER)),
             text_after_results=REPLY in with_text.partition(_RESULT)[2],
+            text_as_reasoning=REPLY in with_text and with_text == with_thought,
             object_arguments=objects,
             string_arguments=_VALUE in exchange(f'{{"key": {_VALUE}', text=empty),
             call_ids=self._links_by_id(opening, caller, function),

@@ -1,0 +1,110 @@
+"""The middle of a long conversation, which is sampled only where the template may lose some of it.
+
+A long conversation has a new shape on every turn, and its two ends seldom do. So the template is
+tried once on each of the middles below, and after that only the ends need a look.
+"""
+
+from collections.abc import Callable, Iterator
+from itertools import pairwise, repeat
+from operator import contains, itemgetter
+
+from tokenlane.chat.messages.normalise import normalise
+from tokenlane.chat.templates.probe import Message, Traits
+from tokenlane.errors import InvalidInput
+
+# A conversation of up to this many messages has no middle.
+_SHORT = 8
+# The end of a longer one has at least this many messages.
+_END = 4
+_TEXT = {"type": "text", "text": "?"}
+# The conversations below have one of these letters for each message.
+_LETTERS: dict[str, Message] = {
+    "s": {"role": "system"},
+    "d": {"role": "developer"},
+    "u": {"role": "user"},
+    "n": {"role": "narrator"},
+    "a": {"role": "assistant"},
+    "e": {"role": "assistant", "content": ""},
+    "p": {"role": "assistant", "content": [_TEXT, _TEXT]},
+    "r": {"role": "assistant", "reasoning": "?"},
+    # These make calls: one, one beside text, one beside reasoning and text, and two.
+    "c": {"role": "assistant", "content": ""},
+    "C": {"role": "assistant"},
+    "R": {"role": "assistant", "reasoning": "?"},
+    "2": {"role": "assistant", "content": ""},
+    # These are results: of the oldest call that has none, and of no known call.
+    "t": {"role": "tool"},
+    "x": {"role": "tool", "tool_call_id": "unknown"},
+}
+_CALL_COUNTS = {"c": 1, "C": 1, "R": 1, "2": 2}
+_MIDDLES = (
+    *("au", "u", "aau", "su", "sau", "assu", "du", "nu", "ru", "pu", "eu"),
+    *("ct", "Ct", "Rt", "act", "ctu", "cts", "ctct", "ctCt", "2tt", "cctt", "cu", "cx", "x", "ax"),
+)
+# A template that keeps only the latest messages shows it on this conversation.
+_LONG = "su" + "au" * 64
+
+# A message's role, and whether it has content and calls.
+_Kind = tuple[str, bool, bool]
+
+
+def without_middle(messages: list[Message]) -> list[Message]:
+    """Both cuts are just before an assistant's message, so that the two ends fit together."""
+    if len(messages) <= _SHORT:
+        return messages
+    stop = len(messages) - _END
+    while stop and messages[stop]["role"] != "assistant":
+        stop -= 1
+    start = 0
+    while start < stop and messages[start]["role"] != "assistant":
+        start += 1
+    return messages[:start] + messages[stop:]
+
+
+class Middles:
+    def __init__(self, traits: Traits, loses: Callable[[list[Message]], bool]) -> None:
+        """`loses` says whether the template leaves out a text of such a conversation."""
+        safe: set[tuple[_Kind, _Kind]] = set()
+        lossy = []
+        for middle in _MIDDLES:
+            try:
+                messages = normalise(_spelled(f"uau{middle}auau"), traits)
+            except InvalidInput:
+                continue
+            if loses(messages):
+                lossy.append(set(_neighbours(messages)))
+            else:
+                safe.update(_neighbours(messages))
+        # A loss is put down to those neighbours that no whole conversation had.
+        causes = [neighbours - safe for neighbours in lossy]
+        self._risky_neighbours = set().union(*causes)
+        self._all_are_risky = not all(causes) or loses(normalise(_spelled(_LONG), traits))
+
+    def may_lose(self, messages: list[Message]) -> bool:
+        if self._all_are_risky:
+            return True
+        risky = self._risky_neighbours
+        return bool(risky) and not risky.isdisjoint(_neighbours(messages))
+
+
+def _neighbours(messages: list[Message]) -> Iterator[tuple[_Kind, _Kind]]:
+    """Long conversations come here, so it runs no loop in Python."""
+    roles = map(itemgetter("role"), messages)
+    have_content = map(bool, map(itemgetter("content"), messages))
+    have_calls = map(contains, messages, repeat("tool_calls"))
+    return pairwise(zip(roles, have_content, have_calls, strict=True))
+
+
+def _spelled(letters: str) -> list[Message]:
+    messages = []
+    waiting: list[str] = []
+    for index, letter in enumerate(letters):
+        message: Message = {"content": "?"} | _LETTERS[letter]
+        if letter in _CALL_COUNTS:
+            ids = [f"{index}-{number}" for number in range(_CALL_COUNTS[letter])]
+            message["tool_calls"] = [{"id": id_, "function": {"name": "f"}} for id_ in ids]
+            waiting += ids
+        elif letter == "t":
+            message["tool_call_id"] = waiting.pop(0)
+        messages.append(message)
+    return messages
