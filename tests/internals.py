@@ -40,6 +40,20 @@ def chat_format(renderer):
     return chat_format_of(renderer, None, has_tools=True)
 
 
+def record_template_runs(monkeypatch, renderer):
+    """A list to which the variables are added of each run of the template from now on."""
+    template = chat_format(renderer)._template
+    pieces = template.pieces
+    runs = []
+
+    def recording(variables, cache):
+        runs.append(variables)
+        return pieces(variables, cache)
+
+    monkeypatch.setattr(template, "pieces", recording)
+    return runs
+
+
 def json_messages(messages, dumps=json.dumps):
     """The messages in the form in which the server gives them to a renderer."""
     return conversation.JsonMessages(dumps(message).encode() for message in messages)

@@ -3,6 +3,7 @@
 import copy
 import functools
 import importlib
+from itertools import dropwhile
 
 import pytest
 
@@ -111,9 +112,16 @@ def test_mistral_gives_the_ids_of_mistral_common(name, whole):
     compared = 0
     for messages, tools in prefixes(whole, reasoning=name in ("tekken-v13", "tekken-v15")):
         tools = None if name == "v1" else tools
-        if expected := mistral_ids(name, messages, tools):
+        if not (expected := mistral_ids(name, messages, tools)):
+            continue
+        after_first_call = dropwhile(lambda message: not message.get("tool_calls"), messages)
+        if name == "v2" and any(message["role"] == "user" for message in after_first_call):
+            # This version leaves out the calls and results of earlier turns.
+            with pytest.raises(InvalidInput, match="would be lost"):
+                renderer(name).render(messages, tools=tools)
+        else:
             assert_same(renderer(name).render(messages, tools=tools), expected, name)
-            compared += 1
+        compared += 1
     assert compared > (500 if whole else 30)
 
 
@@ -137,8 +145,9 @@ def test_mistral_writes_the_reasoning_effort_that_its_file_allows():
     name = "tekken-v15"
     expected = mistral_ids(name, [USER], None, reasoning_effort="high")
     assert_same(renderer(name).render([USER], reasoning_effort="high"), expected, name)
+    assert_same(renderer(name).render([USER], reasoning_effort="low"), expected, name)
     with pytest.raises(InvalidInput, match="one of: none, high"):
-        renderer(name).render([USER], reasoning_effort="low")
+        renderer(name).render([USER], reasoning_effort="some")
 
 
 @pytest.mark.parametrize("text", ['"\\u005bINST]"', '["[\\/INST]"]', "[INST]", '"\\ud800[INST]"'])

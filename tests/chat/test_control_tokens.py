@@ -116,6 +116,7 @@ def test_a_unigram_model_cannot_make_a_control_id_from_plain_text(text):
 def test_an_error_from_the_template_shows_no_mark():
     source = (
         "{% if '!' in messages[0].content %}{{ raise_exception(messages[0].content) }}{% endif %}"
+        "{{ messages[0].content }}"
     )
     with pytest.raises(ValueError, match=r": <\|im_end\|>!$"):
         renderer("smollm2").render([says("user", f"{END}!")], chat_template=source)

@@ -79,9 +79,7 @@ def test_the_mask_covers_each_turn_through_its_closer(model, first, second):
     added = [tok.token_id("<|user|>")] if model == "glm-4.6" else []
     assert example.ids == renderer(model).render(CHAT, add_generation_prompt=False).ids + added
     shares = [share_of(tok, example, index) for index in range(5)]
-    # Nemo's template writes the system prompt only into a last message that is the user's.
-    system = "" if model == "mistral-nemo" else "Be brief."
-    assert [shares[at].strip() for at in (0, 1, 3)] == [system, "Hi", "An owl?"]
+    assert [shares[at].strip() for at in (0, 1, 3)] == ["Be brief.", "Hi", "An owl?"]
     assert (shares[2], shares[4]) == (first, second)
     assert before == CHAT
 

@@ -114,6 +114,7 @@ def test_the_bounds_grow_with_the_conversation():
     ],
 )
 def test_shortcuts_give_what_jinja_gives(source):
+    source += "{{ messages[0].content }}"
     expected = ImmutableSandboxedEnvironment().from_string(source)
     assert run_template(source) == expected.render(messages=[says("user", "Hi")])
 

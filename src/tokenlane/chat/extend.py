@@ -110,6 +110,14 @@ class Bridge:
         reply: Message = {"role": "assistant", "content": None if results else self._words}
         if len(results) > 1 and not traits.parallel_calls:
             raise _rewrites("writes each result straight after its own call")
+        needs_ids = traits.call_ids and not traits.long_call_ids
+        if needs_ids and not all(result.get("tool_call_id") for result in results):
+            # An id that is made up would differ from the one that the model has sampled.
+            raise InvalidInput(
+                "This chat template writes a call's id in its result. Give each tool message a "
+                '"tool_call_id".',
+                param="new_messages",
+            )
         if results:
             reply["tool_calls"] = self._calls(results)
         if self._reasoned:

@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from tokenlane.chat.messages.normalise import usual_role
 from tokenlane.chat.renderer import Renderer
 from tokenlane.errors import InvalidInput
 from tokenlane.prompt import Prompt
@@ -167,7 +168,8 @@ def parse_nested_json(value: object, name: str) -> object:
 
 
 def role_of(message: object) -> object:
-    return message.get("role") if isinstance(message, dict) else None
+    role = message.get("role") if isinstance(message, dict) else None
+    return usual_role(role) if isinstance(role, str) else role
 
 
 def render_request(

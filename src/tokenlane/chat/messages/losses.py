@@ -131,15 +131,16 @@ class LossCheck:
         return _Outcome(tuple(repairs), lost)
 
     def _try_middles(self, repairs: _Repairs, has_tools: bool, switches: _Switches) -> Middles:
-        def loses(messages: list[Message]) -> bool:
+        def find_lost(messages: list[Message]) -> set[int]:
             sample = Sample(shapes_of(messages), self._traits)
             messages = sample.messages
             for repair in repairs:
                 messages = repair(messages, self._traits)
             text = self._write(messages, has_tools, dict(switches))
-            return text is not None and bool(sample.missing_from(text))
+            lost = set() if text is None else sample.missing_from(text)
+            return {place.message for place in lost}
 
-        return Middles(self._traits, loses)
+        return Middles(self._traits, find_lost)
 
 
 def _refusal(messages: list[Message], lost: set[Place]) -> InvalidInput:

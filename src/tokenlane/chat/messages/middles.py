@@ -39,10 +39,10 @@ _LETTERS: dict[str, Message] = {
 _CALL_COUNTS = {"c": 1, "C": 1, "R": 1, "2": 2}
 _MIDDLES = (
     *("au", "u", "aau", "su", "sau", "assu", "du", "nu", "ru", "pu", "eu"),
-    *("ct", "Ct", "Rt", "act", "ctu", "cts", "ctct", "ctCt", "2tt", "cctt", "cu", "cx", "x", "ax"),
+    *("ct", "Ct", "Rt", "act", "ctu", "cts", "ctCt", "2tt", "cctt", "cu", "cx", "x", "ax"),
 )
 # A template that keeps only the latest messages shows it on this conversation.
-_LONG = "su" + "au" * 64
+_LONG = "su" + "au" * 40
 
 # A message's role, and whether it has content and calls.
 _Kind = tuple[str, bool, bool]
@@ -55,44 +55,56 @@ def without_middle(messages: list[Message]) -> list[Message]:
     stop = len(messages) - _END
     while stop and messages[stop]["role"] != "assistant":
         stop -= 1
-    start = 0
-    while start < stop and messages[start]["role"] != "assistant":
-        start += 1
-    return messages[:start] + messages[stop:]
+    # The first reply stays, since many templates treat the first turn apart.
+    has_reply = False
+    for start in range(stop):
+        if messages[start]["role"] == "assistant":
+            if has_reply:
+                return messages[:start] + messages[stop:]
+            has_reply = True
+    return messages
 
 
 class Middles:
-    def __init__(self, traits: Traits, loses: Callable[[list[Message]], bool]) -> None:
-        """`loses` says whether the template leaves out a text of such a conversation."""
+    def __init__(self, traits: Traits, find_lost: Callable[[list[Message]], set[int]]) -> None:
+        """`find_lost` gives the indices of the messages that the template leaves a text out of."""
         safe: set[tuple[_Kind, _Kind]] = set()
-        lossy = []
-        for middle in _MIDDLES:
+        losses = []
+        # Each middle comes twice, since a template may write only the first or the last of a kind.
+        for letters in (_LONG, *(f"uau{middle}au{middle}au" for middle in _MIDDLES)):
             try:
-                messages = normalise(_spelled(f"uau{middle}auau"), traits)
+                messages = normalise(_spelled(letters), traits)
             except InvalidInput:
                 continue
-            if loses(messages):
-                lossy.append(set(_neighbours(messages)))
+            kinds = list(_kinds(messages))
+            if lost := find_lost(messages):
+                losses.append((set(pairwise(kinds)), {kinds[index] for index in lost}))
             else:
-                safe.update(_neighbours(messages))
-        # A loss is put down to those neighbours that no whole conversation had.
-        causes = [neighbours - safe for neighbours in lossy]
-        self._risky_neighbours = set().union(*causes)
-        self._all_are_risky = not all(causes) or loses(normalise(_spelled(_LONG), traits))
+                safe.update(pairwise(kinds))
+        # A loss is put down to the neighbours that no whole conversation had, if there are any.
+        self._risky_neighbours: set[tuple[_Kind, _Kind]] = set()
+        self._risky_kinds: set[_Kind] = set()
+        for neighbours, lost_kinds in losses:
+            if neighbours <= safe:
+                self._risky_kinds |= lost_kinds
+            else:
+                self._risky_neighbours |= neighbours - safe
 
     def may_lose(self, messages: list[Message]) -> bool:
-        if self._all_are_risky:
+        if not (self._risky_kinds or self._risky_neighbours):
+            return False
+        kinds = list(_kinds(messages))
+        if self._risky_kinds.intersection(kinds):
             return True
-        risky = self._risky_neighbours
-        return bool(risky) and not risky.isdisjoint(_neighbours(messages))
+        return not self._risky_neighbours.isdisjoint(pairwise(kinds))
 
 
-def _neighbours(messages: list[Message]) -> Iterator[tuple[_Kind, _Kind]]:
+def _kinds(messages: list[Message]) -> Iterator[_Kind]:
     """Long conversations come here, so it runs no loop in Python."""
     roles = map(itemgetter("role"), messages)
     have_content = map(bool, map(itemgetter("content"), messages))
     have_calls = map(contains, messages, repeat("tool_calls"))
-    return pairwise(zip(roles, have_content, have_calls, strict=True))
+    return zip(roles, have_content, have_calls, strict=True)
 
 
 def _spelled(letters: str) -> list[Message]:

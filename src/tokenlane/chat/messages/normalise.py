@@ -75,6 +75,11 @@ def is_plain_text(message: object) -> bool:
     )
 
 
+def usual_role(role: str) -> str:
+    """The role that a name such as "Human" or "gpt" stands for. An unknown one stays as it is."""
+    return _ROLES.get(role.strip().lower(), role)
+
+
 def as_parts(content: Content) -> list[Message]:
     if isinstance(content, str):
         return [{"type": "text", "text": content}] if content else []
@@ -162,7 +167,7 @@ def _role(role: object, traits: Traits) -> str:
         raise _Problem('needs a "role", such as "user".')
     # A template that names this role and cannot write the usual ones has roles of its own.
     if role not in traits.keys or (REPLY in traits.finished and USER in traits.dialogue):
-        role = _ROLES.get(role.strip().lower(), role)
+        role = usual_role(role)
     if role == "developer" and not traits.developer:
         role = "system"
     if role == "tool":

@@ -282,6 +282,13 @@ def _instructions_as_user(messages: list[Message], traits: Traits) -> list[Messa
     return _instructions_in_place(messages, replace(traits, system=False))
 
 
+def _in_turns(messages: list[Message], traits: Traits) -> list[Message]:
+    """A system message that will become a user message takes its turn as one."""
+    if not traits.late_system:
+        messages = _instructions_in_place(messages, traits)
+    return take_turns(messages, traits)
+
+
 def _with_parts_joined(messages: list[Message], traits: Traits) -> list[Message]:
     """For a template that writes only one text part of a message. The first takes in the others."""
     joined = []
@@ -306,7 +313,7 @@ LOSS_REPAIRS: tuple[Repair, ...] = (
     _instructions_as_user,
     _text_before_calls,
     lambda messages, _: _one_call_a_message(messages),
-    take_turns,
+    _in_turns,
 )
 
 
