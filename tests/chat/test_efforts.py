@@ -4,7 +4,7 @@ import pytest
 
 from tests.chat.helpers import renderer, says
 from tests.serving import serve
-from tests.support import load
+from tests.support import folder, load
 from tokenlane import InvalidInput
 
 
@@ -55,7 +55,7 @@ def test_each_protocol_gets_the_nearest_level(tmp_path):
         "/v1/responses": {"input": chat, "reasoning": {"effort": "high"}},
         "/v1/messages": {"messages": chat, "max_tokens": 9, "output_config": {"effort": "high"}},
     }
-    with serve("smollm2", "--chat-template", str(template)) as server:
+    with serve(folder("smollm2"), "--chat-template", str(template)) as server:
         for path, body in bodies.items():
             ids = server.post(f"{path}/render", json=body).json()["token_ids"]
             assert load("smollm2").decode(ids) == "Hi xhigh True"

@@ -103,6 +103,11 @@ def test_each_shape_of_a_chat_trains_on_its_reply(tmp_path, record):
         ([USER, LARK, USER, OWL], ["--last-turn-only"], "An owl.<|im_end|>"),
         ([USER, LARK, USER, OWL | {"weight": 0}], [], "A lark.<|im_end|>"),
         ({"prompt": [USER, LARK, USER], "completion": [OWL]}, [], "An owl.<|im_end|>"),
+        (
+            {"prompt": [USER, LARK | {"role": "gpt"}, USER], "completion": [OWL]},
+            [],
+            "An owl.<|im_end|>",
+        ),
         ({"text": "An owl."}, [], "An owl.<|im_end|>"),
         ({"text": "An owl.<|im_end|>"}, [], "An owl.<|im_end|>"),
         ({"text": "An owl."}, ["--no-add-special-tokens"], "An owl."),

@@ -32,8 +32,7 @@ _ANSWER_FIELDS = {
     "prompt": ("completion", "response"),
     "instruction": ("completion", "output", "response"),
 }
-_SHAREGPT_ROLES = {"human": "user", "observation": "tool", "function_response": "tool"}
-_SHAREGPT_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model"), "assistant")
+_SHAREGPT_ROLES = {"observation": "tool", "function_response": "tool"}
 
 
 class Record(Struct, frozen=True):
@@ -119,7 +118,10 @@ def _from_sharegpt(turn: dict[str, Any]) -> dict[str, Any]:
         raise InvalidInput(f'Its turn from {speaker!r:.40} has no "value".')
     said = message.pop("value")
     if speaker != "function_call":
-        return message | {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": said}
+        return message | {
+            "role": _SHAREGPT_ROLES.get(speaker, usual_role(speaker)),
+            "content": said,
+        }
     called = parse_nested_json(said, "function_call")
     functions = called if isinstance(called, list) else [called]
     calls = [{"type": "function", "function": function} for function in functions]

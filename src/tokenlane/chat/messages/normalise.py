@@ -19,11 +19,14 @@ from tokenlane.plain import MAX_NESTING, is_too_deep
 INSTRUCTING_ROLES = ("system", "developer")
 Content = str | list[Message]
 _PLAIN_ROLES = ("user", "assistant", "system")
+_USUAL_ROLES = ("tool", "system", "developer", "user", "assistant")
 # What clients and data sets call the usual roles, in lower case.
-_ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
+_ROLE_NAMES = {
+    **{role: role for role in _USUAL_ROLES},
     "human": "user",
-    **dict.fromkeys(("gpt", "chatgpt", "bot", "chatbot", "ai", "model"), "assistant"),
+    **dict.fromkeys(
+        ("gpt", "chatgpt", "bing", "bard", "bot", "chatbot", "ai", "model"), "assistant"
+    ),
 }
 # Fields that say something about a message, and are not what it says.
 _LABELS = ("role", "name", "id", "type", "tool_call_id")
@@ -77,7 +80,7 @@ def is_plain_text(message: object) -> bool:
 
 def usual_role(role: str) -> str:
     """The role that a name such as "Human" or "gpt" stands for. An unknown one stays as it is."""
-    return _ROLES.get(role.strip().lower(), role)
+    return _ROLE_NAMES.get(role.strip().lower(), role)
 
 
 def as_parts(content: Content) -> list[Message]:
@@ -165,17 +168,21 @@ def _check_nothing_is_lost(message: Message, traits: Traits) -> None:
 def _role(role: object, traits: Traits) -> str:
     if type(role) is not str or not role:
         raise _Problem('needs a "role", such as "user".')
-    # A template that names this role and cannot write the usual ones has roles of its own.
-    if role not in traits.keys or (REPLY in traits.finished and USER in traits.dialogue):
+    if role not in _USUAL_ROLES and not _is_templates_own(role, traits):
         role = usual_role(role)
     if role == "developer" and not traits.developer:
         role = "system"
     if role == "tool":
         if not traits.tool_results:
             raise _lacks("tool results", "Send the result as a user message")
-    elif not (role in _ROLES.values() or traits.other_roles or role in traits.extra_roles):
+    elif not (role in _USUAL_ROLES or traits.other_roles or role in traits.extra_roles):
         raise _lacks(f"the role {role!r:.60}", "Use system, user, assistant or tool")
     return role
+
+
+def _is_templates_own(role: str, traits: Traits) -> bool:
+    """Whether the template names this role, and cannot write a user's and an assistant's turn."""
+    return role in traits.keys and not (USER in traits.dialogue and REPLY in traits.finished)
 
 
 def _content(message: Message, traits: Traits) -> Content:
