@@ -7,7 +7,7 @@ from tests import internals
 from tests.chat.helpers import TOOL, calls, renderer, result, says, with_template
 from tests.support import DATA_MODELS, conversations, data_files, folder, needs_transformers
 from tokenlane import InvalidInput
-from tokenlane.chat.messages.repairs import arrange
+from tokenlane.chat.messages.repairs import take_turns
 from tokenlane.chat.messages.tool_forms import simpler_forms
 
 pytestmark = needs_transformers
@@ -88,12 +88,16 @@ def test_real_conversations_render_as_in_transformers_or_would_lose_something_th
             assert not is_whole_in_transformers(path, messages, tools), chat["id"]
             continue
         request = internals.conversation.conversation_of(prompt)
-        shaped = arrange(request.messages, internals.chat_format(ours).traits, bool(tools))
+        chat_format = internals.chat_format(ours)
+        shaped = chat_format.arranged(request)
         expected = transformers_text(path, shaped, request.tools, add_generation_prompt=True)
         if expected is None:  # Some templates fail on a tool that omits an optional field.
             forms = simpler_forms(request.tools or [])
             texts = (transformers_text(path, shaped, f, add_generation_prompt=True) for f in forms)
             expected = next(filter(None, texts), None)
+        if expected is None:  # A text that was moved from beside its call may be out of turn.
+            shaped = take_turns(shaped, chat_format.traits)
+            expected = transformers_text(path, shaped, request.tools, add_generation_prompt=True)
         if expected is not None or path.stem not in REPAIRED:
             assert prompt.text == expected
             compared += 1

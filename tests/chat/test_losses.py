@@ -183,6 +183,12 @@ def test_nemos_system_prompt_stands_where_mistral_common_puts_it(turns):
     assert Renderer(tok, chat_template=source).render(messages, tools=[TOOL]).ids == expected
 
 
+def test_nemo_lists_the_tools_once_however_many_calls_have_text():
+    steps = [calls(content="Qwait"), result()] * 3
+    written = with_template(NEMO).render([HI, *steps], tools=[TOOL]).text
+    assert (written.count("Qwait"), written.count("[AVAILABLE_TOOLS]")) == (3, 1)
+
+
 def test_a_chat_that_grows_is_not_sampled_again(monkeypatch):
     chosen, messages = with_template(NEMO), [SYSTEM, HI, *[calls(), result()] * 6]
     chosen.render(messages, tools=[TOOL])

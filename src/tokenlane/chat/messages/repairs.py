@@ -71,7 +71,8 @@ def take_turns(messages: list[Message], traits: Traits) -> list[Message]:
                 content = _joined([earlier["content"], message["content"]])
                 message = earlier | message | {"content": content}
             else:
-                repaired.append({"role": due, "content": filler})
+                # Mistral's templates list the tools at each message that equals the last user's.
+                repaired.append({"role": due, "content": filler, "place": len(repaired)})
         if not (in_exchange or message["content"]):
             message = message | {"content": filler}
         repaired.append(message)
