@@ -201,7 +201,9 @@ def test_any_reply_that_we_give_can_be_sent_back(path):
     """The replies are pieces of what the template writes, cut and joined anywhere."""
     chosen = with_calls(path)
     prompt = render(chosen, HI)
-    sound = two_calls() | {"content": "So.", "reasoning": "Hm."}
+    # Text that a template cannot write beside calls would be a reply of its own.
+    words = "So." if traits_of(chosen).text_beside_calls else None
+    sound = two_calls() | {"content": words, "reasoning": "Hm."}
     sound["tool_calls"][1]["function"]["arguments"] = '{"a": [1, {"b": null}], "c": null}'
     history = render(chosen, HI, sound, OWL, CAT).text
     shared = os.path.commonprefix([prompt.text, history])  # noqa: RUF071
