@@ -23,7 +23,8 @@ def server():
 @pytest.mark.parametrize("reasons", [False, True])
 @pytest.mark.parametrize("name", [None, *FORMATS])
 def test_the_forced_list_is_read_as_calls_in_every_format(server, name, reasons):
-    signs = FAMILIES[name].signs[0] if name else ()
+    family = FAMILIES.get(name)
+    signs = next(iter(family.signs), [family.replies[0].text]) if family else ()
     markers = reasons and name and FORMATS[name].reasoning_markers
     reasoning = "Hm.".join(markers) + "\n\n" if markers else ""
     calls = json.dumps([{"name": "find", "arguments": {"n": n}} for n in range(2)])

@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from tokenlane.chat.messages.normalise import usual_role
 from tokenlane.chat.renderer import Renderer
 from tokenlane.errors import InvalidInput
 from tokenlane.prompt import Prompt
@@ -31,8 +32,7 @@ _ANSWER_FIELDS = {
     "prompt": ("completion", "response"),
     "instruction": ("completion", "output", "response"),
 }
-_SHAREGPT_ROLES = {"human": "user", "observation": "tool", "function_response": "tool"}
-_SHAREGPT_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model"), "assistant")
+_SHAREGPT_ROLES = {"observation": "tool", "function_response": "tool"}
 
 
 class Record(Struct, frozen=True):
@@ -118,7 +118,10 @@ def _from_sharegpt(turn: dict[str, Any]) -> dict[str, Any]:
         raise InvalidInput(f'Its turn from {speaker!r:.40} has no "value".')
     said = message.pop("value")
     if speaker != "function_call":
-        return message | {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": said}
+        return message | {
+            "role": _SHAREGPT_ROLES.get(speaker, usual_role(speaker)),
+            "content": said,
+        }
     called = parse_nested_json(said, "function_call")
     functions = called if isinstance(called, list) else [called]
     calls = [{"type": "function", "function": function} for function in functions]
@@ -167,7 +170,8 @@ def parse_nested_json(value: object, name: str) -> object:
 
 
 def role_of(message: object) -> object:
-    return message.get("role") if isinstance(message, dict) else None
+    role = message.get("role") if isinstance(message, dict) else None
+    return usual_role(role) if isinstance(role, str) else role
 
 
 def render_request(
