@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.text import Text
 from typer import Argument, Exit, Option
 
-from tokenlane.cli.flags import AsJson, DoctorPoolFlags, ModelArgument, Revision
-from tokenlane.cli.terminal import print_json
+from tokenlane.cli.flags import AsJson, ChatTemplate, DoctorPoolFlags, ModelArgument, Revision
+from tokenlane.cli.terminal import print_json, template_source
 
 _COLOURS = {"ok": "green", "warning": "yellow", "problem": "bold red"}
 
@@ -50,17 +50,22 @@ def inspect(
         *(("Problem", problem) for problem in report["problems"]),
     ]
     for label, value in rows:
-        print(f"{label:<16}{value}")
+        print(f"{label:<16}{_printable(str(value))}")
 
 
 def doctor(
     model: ModelArgument,
     *,
     revision: Revision = None,
+    chat_template: ChatTemplate = None,
+    against: Annotated[
+        str | None,
+        Option(help="Another model, which must have the same ids, prompts, stop ids and masks."),
+    ] = None,
     as_json: AsJson = False,
     pool_flags: DoctorPoolFlags = DoctorPoolFlags(size=1),
 ) -> None:
-    """Check versions, chat, the backend, transformers' ids and the pools, and suggest fixes."""
+    """Check a model's tokenizer and template, and the installation. A problem exits with 1."""
     from tokenlane.diagnosis.doctor import examine
 
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
@@ -70,12 +75,18 @@ def doctor(
         pools.append({**chosen, "kind": "process"})
     findings = []
     console = Console(soft_wrap=True)
-    for finding in examine(model, revision, pools):
+    for finding in examine(model, revision, pools, template_source(chat_template), against):
         findings.append(finding)
         if not as_json:
             level = (f"{finding.level:<9}", _COLOURS[finding.level])
-            fix = f"\n{'':<23}Fix: {finding.fix}" if finding.fix else ""
-            console.print(Text.assemble(level, f"{finding.topic:<14}{finding.text}{fix}"))
+            fix = f"\n{'':<23}Fix: {_printable(finding.fix)}" if finding.fix else ""
+            text = f"{finding.topic:<14}{_printable(finding.text)}{fix}"
+            console.print(Text.assemble(level, text))
     if as_json:
         print_json([finding.to_dict() for finding in findings])
     raise Exit(int(any(finding.level == "problem" for finding in findings)))
+
+
+def _printable(text: str) -> str:
+    """A model's files must not drive the terminal, so what is not printable shows as an escape."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

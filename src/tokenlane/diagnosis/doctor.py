@@ -3,13 +3,23 @@
 import asyncio
 import platform
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from importlib import metadata
-from typing import Literal, NamedTuple
 
 from packaging.requirements import Requirement
 
-from tokenlane.diagnosis.inspection import USES, inspect_model
-from tokenlane.errors import TokenlaneError
+from tokenlane.chat.renderer import Renderer, source_of
+from tokenlane.diagnosis.calls import check_calls
+from tokenlane.diagnosis.chats import ASKED, NEXT, reply, user
+from tokenlane.diagnosis.compare import Side, compare, side_of
+from tokenlane.diagnosis.compare_ids import TRICKY_TEXTS
+from tokenlane.diagnosis.findings import Finding
+from tokenlane.diagnosis.headers import check_header
+from tokenlane.diagnosis.history import check_history
+from tokenlane.diagnosis.inspection import USES, Support, find_support, inspect_model
+from tokenlane.diagnosis.markers import check_bos, check_markers
+from tokenlane.diagnosis.stops import check_end_of_turn
+from tokenlane.errors import InvalidInput, TokenlaneError
 from tokenlane.model.encoder_config import ROUTES, read_encoder_config
 from tokenlane.model.load import locate
 from tokenlane.pool.jobs import encode
@@ -21,19 +31,13 @@ from tokenlane.tokenizer.backends import choose_backend
 from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
 
 _PACKAGES = ("tokenlane", "tokenizers", "fastokens", "transformers", "ray")
-# Texts that different pipelines for one vocabulary are known to encode differently.
-_PROBES = (
-    "Hello, world!",
-    "a  1",
-    " a",
-    "in 20480 ways, 3.14",
-    "It's, I'LL, don't",
-    "one\ntwo\r\n\n\tthree  ",
-    "def f(x):\n    return x_1 + CamelCase",
-    "é e\u0301 ﬁ Å\xa0ß",
-    "你好，世界。한글 ไทย Привет",
-    "🦉 👩‍👧",
-    "",
+_TEMPLATE_CHECKS = (
+    check_markers,
+    check_bos,
+    check_end_of_turn,
+    check_header,
+    check_calls,
+    check_history,
 )
 _CANNOT = {
     "chat": "It cannot chat.",
@@ -47,19 +51,14 @@ _POOL_FIXES = {
 }
 
 
-class Finding(NamedTuple):
-    level: Literal["ok", "warning", "problem"]
-    topic: str
-    text: str
-    fix: str | None = None
-
-    def to_dict(self) -> dict[str, str | None]:
-        """The keys of `doctor --json`, which programs rely on."""
-        return {"level": self.level, "topic": self.topic, "text": self.text, "mend": self.fix}
-
-
-def examine(source: str, revision: str | None, pools: Sequence[PoolOptions]) -> Iterator[Finding]:
-    """`pools` holds the keywords of each pool to try."""
+def examine(
+    source: str,
+    revision: str | None,
+    pools: Sequence[PoolOptions],
+    chat_template: str | None,
+    other: str | None,
+) -> Iterator[Finding]:
+    """`pools` holds the keywords of each pool to try, and `other` is a model to compare with."""
     found = [f"{name} {version_of(name) or 'absent'}" for name in _PACKAGES]
     yield Finding("ok", "versions", ", ".join([f"Python {platform.python_version()}", *found]))
     yield from list(_conflicts()) or [Finding("ok", "conflicts", "These versions go together.")]
@@ -73,7 +72,10 @@ def examine(source: str, revision: str | None, pools: Sequence[PoolOptions]) -> 
         yield Finding("problem", "model", f"A library is broken ({describe(error)}).", fix)
         return
     yield Finding("ok", "model", f"{source} loads, with {tokenizer.vocab_size:,} ids.")
-    yield from _uses(source, revision)
+    renderer = Renderer(tokenizer, chat_template=chat_template)
+    yield from _chat(renderer, source, revision, chat_template is not None)
+    if other is not None:
+        yield from _against(side_of(renderer, source, revision), other)
     yield from _sentence_files(tokenizer)
     yield _backend(tokenizer)
     yield _against_transformers(tokenizer, source, revision)
@@ -103,36 +105,81 @@ def _conflicts() -> Iterator[Finding]:
                 )
 
 
-def _uses(source: str, revision: str | None) -> Iterator[Finding]:
-    """It is a warning if chat, or something that the model's files offer, does not work."""
-    try:
-        report = inspect_model(source, revision=revision)
-    except TokenlaneError as error:
-        yield Finding("warning", "chat", "The model cannot be inspected.", str(error))
-        return
-    for problem in report.problems:
-        yield Finding("problem", "template", problem)
+def _chat(
+    renderer: Renderer, source: str, revision: str | None, has_other_template: bool
+) -> Iterator[Finding]:
+    info = core_of(renderer.tokenizer).info
     template = "its own template"
-    if report.built_in_template:
-        template = f"the built-in template {report.built_in_template}"
+    if has_other_template:
+        template = "the given template"
+        try:
+            given = source_of(renderer, None, has_tools=False)
+        except InvalidInput as error:
+            yield Finding("problem", "template", str(error))
+            return
+        info = replace(info, chat_templates={"default": given})
+    elif info.built_in_template:
+        template = f"the built-in template {info.built_in_template}"
+    try:
+        has_image_encoder = "image" in inspect_model(source, revision=revision).modalities
+    except TokenlaneError as error:
+        yield Finding("warning", "images", "The model cannot be inspected.", str(error))
+        has_image_encoder = False
+    support = find_support(info, has_image_encoder)
+    if support.template_fault:
+        yield Finding("problem", "template", support.template_fault)
+    yield from _uses(support, template, has_image_encoder)
+    if "chat" not in support.cannot:
+        yield from _template_checks(renderer)
+    elif support.format_fault:
+        yield Finding("problem", "calls", support.format_fault)
+
+
+def _uses(support: Support, template: str, has_image_encoder: bool) -> Iterator[Finding]:
+    """It is a warning if chat, or something that the model's files offer, does not work."""
+    supported = support.template_supports or frozenset()
+    format_name = support.reply_format and support.reply_format.name
     works = {
         "chat": f"It can chat, with {template}.",
-        "tools": f"It can call tools, in the format {report.reply_format}.",
+        "tools": f"It can call tools, in the format {format_name}.",
         "images": "It takes images.",
     }
-    is_expected = {
+    is_fault = {
         "chat": True,
-        "tools": "tools" in (report.template_supports or ()),
-        "images": "image" in report.modalities,
+        "tools": "tools" in supported,
+        # If the template writes images, the limit is tokenlane's and not the model's.
+        "images": has_image_encoder and "images" not in supported,
     }
     for use in USES:
-        reason = (report.cannot or {}).get(use)
+        reason = support.cannot.get(use)
         if reason is None:
             yield Finding("ok", use, works[use])
-        elif is_expected[use]:
+        elif is_fault[use]:
             yield Finding("warning", use, _CANNOT[use], reason)
         else:
             yield Finding("ok", use, f"{_CANNOT[use]} {reason}")
+
+
+def _template_checks(renderer: Renderer) -> Iterator[Finding]:
+    try:
+        ASKED.prompt(renderer)
+        ASKED.then(reply(), user(NEXT)).prompt(renderer)
+    except InvalidInput as error:
+        text = "It cannot write the history of a plain conversation: user, assistant, user."
+        yield Finding("problem", "template", text, str(error))
+        return
+    for check in _TEMPLATE_CHECKS:
+        yield check(renderer)
+
+
+def _against(ours: Side, other: str) -> Iterator[Finding]:
+    try:
+        theirs = side_of(Renderer(Tokenizer.load(other)), other, None)
+    except TokenlaneError as error:
+        yield Finding("problem", "other model", "It cannot be loaded.", str(error))
+        return
+    yield Finding("ok", "other model", f"{other} loads, with {theirs.tokenizer.vocab_size:,} ids.")
+    yield from compare(ours, theirs)
 
 
 def _sentence_files(tokenizer: Tokenizer) -> Iterator[Finding]:
@@ -167,7 +214,7 @@ def _against_transformers(tokenizer: Tokenizer, source: str, revision: str | Non
     if file is None or file.name != "tokenizer.json":
         return Finding("ok", topic, "Not compared: the model has no tokenizer.json.")
     added = list(core_of(tokenizer).added_ids)
-    probes = [*_PROBES, *(f"a {token} b{token}c" for token in added[:8])]
+    probes = [*TRICKY_TEXTS, *(f"a {token} b{token}c" for token in added[:8])]
     try:
         theirs = _transformers_ids(str(folder.path), probes)
     except Exception as error:  # Whatever a broken installation raises is the finding.
@@ -197,7 +244,7 @@ def _transformers_ids(folder: str, texts: list[str]) -> list[list[int]]:
 
 async def _try_pool(tokenizer: Tokenizer, options: PoolOptions) -> Finding:
     topic = f"{options['kind']} pool"
-    text = " ".join(_PROBES)
+    text = " ".join(TRICKY_TEXTS)
     try:
         async with TokenizerPool(tokenizer, **options) as pool:
             ids = await run(pool, encode, text, {}, chars=HEAVY)

@@ -90,7 +90,7 @@ def inspect_model(
         info = _folder_info(name, folder, file, problems)
         found = override or folder_modalities(folder)
     found["text"] = found["text"] or ["every language model takes text"]
-    support = _find_support(info, has_image_encoder="image" in found)
+    support = find_support(info, has_image_encoder="image" in found)
     cannot = support.cannot
     if problems:
         cannot = dict.fromkeys(USES, "Its tokenizer cannot be loaded.") | cannot
@@ -102,7 +102,7 @@ def inspect_model(
         end_ids=frozenset(info.end_ids),
         template_supports=support.template_supports,
         reply_format=support.reply_format.name if support.reply_format else None,
-        problems=(*problems, *support.problems),
+        problems=(*problems, *filter(None, (support.format_fault, support.template_fault))),
         cannot=cannot,
         built_in_template=info.built_in_template,
     )
@@ -135,7 +135,7 @@ def _folder_info(name: str, folder: Folder, file: Path | None, problems: list[st
     return read_info(name, folder, config, listed_tokens(config))
 
 
-class _Support(NamedTuple):
+class Support(NamedTuple):
     """Whether a model can chat, call tools and take images, and what to pass where it cannot."""
 
     # What the templates handle, or None if there is no usable one.
@@ -143,17 +143,18 @@ class _Support(NamedTuple):
     reply_format: ReplyFormat | None
     # For each of `USES` that the model lacks, the reason and what to do.
     cannot: dict[str, str]
-    # Faults in the model's template or in its declared reply format.
-    problems: list[str]
+    # Why the model's replies cannot be read, and why its template cannot be used.
+    format_fault: str
+    template_fault: str
 
 
-def _find_support(info: ModelInfo, has_image_encoder: bool) -> _Support:
+def find_support(info: ModelInfo, has_image_encoder: bool) -> Support:
     reply_format, fault = own_format(info, has_tools=True)
-    problems = [fault] if fault else []
+    template_fault = ""
     try:
         supports = _template_supports(info)
     except InvalidInput as error:
-        problems.append(str(error))
+        template_fault = str(error)
         supports = None
     reasons = {
         "chat": _why_no_chat(info, supports),
@@ -161,7 +162,7 @@ def _find_support(info: ModelInfo, has_image_encoder: bool) -> _Support:
         "images": _why_no_images(info, supports, has_image_encoder),
     }
     cannot = {use: reason for use, reason in reasons.items() if reason}
-    return _Support(supports, reply_format, cannot, problems)
+    return Support(supports, reply_format, cannot, fault, template_fault)
 
 
 def _why_no_chat(info: ModelInfo, supports: frozenset[str] | None) -> str | None:
