@@ -1,7 +1,7 @@
 """`doctor --against`: the first difference of each kind between two models."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -44,7 +44,7 @@ _OTHER_TOOL = {
         "parameters": {"type": "object", "properties": _PROPERTIES, "required": ["key"]},
     },
 }
-_SETTINGS: tuple[dict[str, object], ...] = (
+_SETTINGS: tuple[Mapping[str, object], ...] = (
     *({name: value} for name in ("enable_thinking", "thinking") for value in (True, False)),
     *({"reasoning_effort": effort} for effort in ("low", "high")),
 )

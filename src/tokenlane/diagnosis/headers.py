@@ -31,6 +31,7 @@ from tokenlane.diagnosis.findings import Finding, quote
 
 _TOPIC = "header"
 _ROLE = re.compile(r"assistant|model|bot", re.IGNORECASE)
+_ANNOUNCEMENT = re.compile(rf"{MARKER.pattern}| \w+=|")
 _MOST_HEADER_WORDS = 4
 _FIX = "Under {% if add_generation_prompt %}, write the same header as before a reply."
 
@@ -80,10 +81,10 @@ def _leads_to(whole_prompt: str, whole_header: str, renderer: Renderer, chat: Ch
     if not rest.strip(" "):
         # A space belongs to the reply's first token.
         return True
-    closing = after(chat.then(reply()).text(renderer, for_reply=False), REPLY)
     if not rest.strip():
         # Where a role's token is all that parts two turns, the model writes the rest of its line.
-        return not closing and bool(MARKER.fullmatch(prompt))
+        return bool(MARKER.fullmatch(prompt)) and _is_closed_by_next_role(renderer)
+    closing = after(chat.then(reply()).text(renderer, for_reply=False), REPLY)
     # The model itself may write what the history has beyond the prompt.
     return _frames_the_answer(rest, closing) or _chooses_a_kind(rest, renderer)
 
@@ -103,6 +104,11 @@ def _past_the_result(prompt: str, header: str) -> tuple[str, str]:
     if of_prompt and of_header and of_prompt[0].strip() == of_header[0].strip():
         return prompt[of_prompt.end() :], header[of_header.end() :]
     return prompt, header
+
+
+def _is_closed_by_next_role(renderer: Renderer) -> bool:
+    parting = between(ASKED.then(reply(), user(NEXT)).text(renderer), REPLY, NEXT)
+    return bool(MARKER.fullmatch(parting.strip()))
 
 
 def _adds_a_turn(prompt: str, header: str) -> bool:
@@ -129,6 +135,6 @@ def _chooses_a_kind(rest: str, renderer: Renderer) -> bool:
     choice = plain.removeprefix(shared_start(plain, *filter(None, others))).strip()
     if not choice or not rest.rstrip().endswith(choice):
         return False
-    # One marker may announce the choice. Anything more is a part of the header.
+    # A marker or a key may announce the choice. Anything more is a part of the header.
     before_choice = rest.rstrip().removesuffix(choice)
-    return not MARKER.sub("", before_choice, count=1) and not _ROLE.search(rest)
+    return bool(_ANNOUNCEMENT.fullmatch(before_choice)) and not _ROLE.search(rest)

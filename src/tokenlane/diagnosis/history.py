@@ -19,6 +19,7 @@ from tokenlane.diagnosis.chats import (
     user,
 )
 from tokenlane.diagnosis.findings import Finding, quote, quote_difference
+from tokenlane.tokenizer.literals import any_of
 
 _TOPIC = "history"
 # Enough turns, and texts long enough, to meet a template that drops or shortens the old ones.
@@ -106,7 +107,7 @@ def _change(renderer: Renderer, earlier: Chat, later: Chat) -> tuple[str, str] |
     last_word = earlier.messages[-1]["content"].split()[-1]
     if last_word in old:
         old = old.rpartition(last_word)[0] + last_word
-        if not _goes_on_from(old, new):
+        if not _goes_on_from(old, new, renderer):
             return quote_difference(old, new)
     # The cache also holds the reply as the model wrote it.
     sampled = answer["content"]
@@ -116,13 +117,17 @@ def _change(renderer: Renderer, earlier: Chat, later: Chat) -> tuple[str, str] |
     return None
 
 
-def _goes_on_from(old: str, new: str) -> bool:
+def _goes_on_from(old: str, new: str, renderer: Renderer) -> bool:
     """Reasoning is removed from old turns by design, and so are the markers of empty reasoning."""
     if new.startswith(old):
         return True
+    form = ASKED.prompt(renderer).reply_format
     markers = [marker for marker in MARKER.findall(old) if before_reasoning(marker) != marker]
-    if not markers:
+    markers += (form and form.reasoning_markers) or ()
+    reasoning = re.compile(any_of(markers))
+    if not reasoning.search(old):
         return False
-    either = "|".join(map(re.escape, markers))
-    reasoning = re.compile(rf"{either}|\s+")
-    return reasoning.sub("", new).startswith(reasoning.sub("", old))
+    # A template spaces a turn differently once its reasoning is gone.
+    old = "".join(reasoning.sub("", old).split())
+    new = "".join(reasoning.sub("", new).split())
+    return new.startswith(old)

@@ -69,7 +69,7 @@ def _lacking(renderer: Renderer) -> list[str]:
 
     frames = _turn_frames(renderer)
     turn_tokens = set(a_token.findall(frames))
-    lacking = _turn_markers(a_token.sub("\0 ", frames)) + _BARRED.findall(plain)
+    lacking = _turn_markers(a_token.sub("\0 ", frames), plain) + _BARRED.findall(plain)
     if any(map(_BRACKETED.fullmatch, turn_tokens)):
         lacking += _BRACKETED.findall(plain)
     for tag in MARKER.findall(plain):
@@ -105,13 +105,14 @@ def _turn_frames(renderer: Renderer) -> str:
     return "\0 ".join(frames)
 
 
-def _turn_markers(frames: str) -> list[str]:
+def _turn_markers(frames: str, written: str) -> list[str]:
     """Tags in pairs, such as <answer> and </answer>, wrap a text and may be text themselves."""
-    markers = [marker for marker in MARKER.findall(frames) if " " not in marker]
-    tags = [marker for marker in markers if marker.startswith("<")]
-    wrappers = {tag for tag in tags if any(_are_two_sides(tag, other) for other in tags)}
-    halves = _HALF_BARRED.findall(MARKER.sub(" ", frames))
-    return [marker for marker in markers if marker not in wrappers] + halves
+    markers = []
+    for marker in MARKER.findall(frames):
+        is_wrapper = marker.startswith("</") or f"</{marker[1:]}" in written
+        if " " not in marker and not is_wrapper:
+            markers.append(marker)
+    return markers + _HALF_BARRED.findall(MARKER.sub(" ", frames))
 
 
 def _are_two_sides(first: str, second: str) -> bool:

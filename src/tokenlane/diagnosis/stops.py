@@ -63,7 +63,7 @@ def end_of_turn(renderer: Renderer) -> str:
         return leading_on
     # Some templates close only the reply's text, and leave the rest to the next turn.
     if closing.lstrip().startswith("</") and not _added_tokens(renderer.tokenizer, closing):
-        return closing + leading_on
+        return leading_on
     return closing
 
 
