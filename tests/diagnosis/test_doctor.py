@@ -1,21 +1,13 @@
 import json
 import os
-from types import SimpleNamespace
 
 import pytest
 
-from tests.cli.command import call, run
+from tests.cli.command import run
+from tests.diagnosis.models import findings
 from tests.model.writers import tiny_folder
 from tests.pool.test_failures import BROKEN, break_workers
 from tests.support import folder, load, needs_transformers
-
-NO_WORKERS = ("--tokenizer-pool-type", "thread", "--tokenizer-pool-size", "0")
-
-
-def findings(source, *flags):
-    """By their topics. A pool of no workers is quick to try."""
-    done = call("doctor", source, "--json", *(flags or NO_WORKERS))
-    return {found["topic"]: SimpleNamespace(**found) for found in json.loads(done.stdout)}
 
 
 def test_a_sound_installation_passes(tmp_path):

@@ -66,9 +66,11 @@ def side_of(renderer: Renderer, source: str, revision: str | None) -> Side:
 
 
 def compare(ours: Side, theirs: Side) -> Iterator[Finding]:
-    has_gguf = ours.is_gguf or theirs.is_gguf
-    yield compare_vocabularies(ours.tokenizer, theirs.tokenizer, has_gguf)
-    yield compare_ids(ours.tokenizer, theirs.tokenizer, has_gguf)
+    converted = None
+    if ours.is_gguf != theirs.is_gguf:
+        converted = ours.tokenizer if ours.is_gguf else theirs.tokenizer
+    yield compare_vocabularies(ours.tokenizer, theirs.tokenizer, converted)
+    yield compare_ids(ours.tokenizer, theirs.tokenizer, converted is not None)
     yield _compare_stops(ours, theirs)
     yield _compare_chats("prompts", partial(_prompt_difference, ours.renderer, theirs.renderer))
     yield _compare_chats("masks", partial(_mask_difference, ours.renderer, theirs.renderer))

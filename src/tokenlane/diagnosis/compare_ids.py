@@ -31,11 +31,15 @@ TRICKY_TEXTS = (
 _PADDING = re.compile(r"\[(PAD|EMPTY_)\d+\]|<\|?(dummy|unused|pad)_?\d+\|?>|")
 # llama.cpp's converter makes these control tokens, whatever the original says.
 _LOOKS_SPECIAL = re.compile(r"<[|｜].*[|｜]>|<unused.*>|<pad>|<mask>|<2mass>|\[@BOS@\]")
+_WORD = re.compile(r"[^\W\d_]+")
 _TOKENS_IN_A_TEXT = 64
 _FIX = "Convert or copy the tokenizer again from the original."
 
 
-def compare_vocabularies(ours: Tokenizer, theirs: Tokenizer, has_gguf: bool) -> Finding:
+def compare_vocabularies(
+    ours: Tokenizer, theirs: Tokenizer, converted: Tokenizer | None
+) -> Finding:
+    """`converted` is the one that is a GGUF file, if just one is."""
     topic = "vocabulary"
     differing = []
     for token_id in range(max(ours.vocab_size, theirs.vocab_size)):
@@ -51,9 +55,11 @@ def compare_vocabularies(ours: Tokenizer, theirs: Tokenizer, has_gguf: bool) -> 
     our_specials = _special_ids(ours)
     for token_id in sorted(our_specials ^ _special_ids(theirs)):
         spelling = _spelling(ours, token_id)
-        if _PADDING.fullmatch(spelling) or (has_gguf and _LOOKS_SPECIAL.fullmatch(spelling)):
+        holder = ours if token_id in our_specials else theirs
+        is_by_converter = holder is converted and _LOOKS_SPECIAL.fullmatch(spelling)
+        if is_by_converter or _PADDING.fullmatch(spelling):
             continue
-        where = "here" if token_id in our_specials else "in the other"
+        where = "here" if holder is ours else "in the other"
         text = (
             f"{quote_tokens(ours, [token_id])} is a special token only {where}, "
             "so only there is it left out of a reply's text."
@@ -82,12 +88,16 @@ def _special_ids(tokenizer: Tokenizer) -> set[int]:
     return {token.id for token in core_of(tokenizer).added.values() if token.special}
 
 
-def compare_ids(ours: Tokenizer, theirs: Tokenizer, has_gguf: bool) -> Finding:
+def compare_ids(ours: Tokenizer, theirs: Tokenizer, is_converted: bool) -> Finding:
     texts = list(_texts(ours, theirs))
+    # These two limits are llama.cpp's, and no conversion avoids them. So they are only noted.
     note = ""
-    if has_gguf and _composes(ours) != _composes(theirs):
+    if is_converted and _composes(ours) != _composes(theirs):
         texts = [unicodedata.normalize("NFC", text) for text in texts]
-        note = " They are in NFC: a GGUF file cannot ask for that form, so send it such text."
+        note += " Text that is not in NFC is left out: llama.cpp does not normalize it."
+    if is_converted and _knows_all_capitals(ours) != _knows_all_capitals(theirs):
+        texts = [_WORD.sub(_in_lower_case_unless_ascii, text) for text in texts]
+        note += " Capitals in words beyond ASCII are left out: llama.cpp may split there otherwise."
 
     for adds, sample in ((False, texts), (True, texts[:2])):
         here = ours.encode_batch(sample, add_special_tokens=adds)
@@ -100,6 +110,17 @@ def compare_ids(ours: Tokenizer, theirs: Tokenizer, has_gguf: bool) -> Finding:
 
 def _composes(tokenizer: Tokenizer) -> bool:
     return any(step["type"] == "NFC" for step in steps(core_of(tokenizer).pipeline.normalizer))
+
+
+def _knows_all_capitals(tokenizer: Tokenizer) -> bool:
+    """Whether it splits words by Unicode's upper and lower case."""
+    return r"\p{Lu}" in str(core_of(tokenizer).pipeline.pre_tokenizer)
+
+
+def _in_lower_case_unless_ascii(word: re.Match[str]) -> str:
+    if word[0].isascii():
+        return word[0]
+    return "".join(letter for letter in word[0].lower() if not letter.isupper())
 
 
 def _texts(ours: Tokenizer, theirs: Tokenizer) -> Iterator[str]:

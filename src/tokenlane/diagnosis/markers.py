@@ -36,7 +36,8 @@ _BARRED = re.compile(r"<[|｜][\w▁:/-]+[|｜]?>|<[\w▁:/-]+[|｜]>|\[\|\w+\|\
 _HALF_BARRED = re.compile(r"<[|｜]\w+|\w+[|｜]>")
 _BRACKETED = re.compile(r"\[/?[A-Z][A-Z_]+\]")
 # The spellings of tokens that only a vocabulary for chat has.
-_FOR_CHAT = re.compile(r"im_start|header|turn|user|assistant|INST\]|TOOL_|start\|", re.IGNORECASE)
+_FOR_CHAT = re.compile(r"im_(start|end)|header|turn|eot|user|assistant|INST\]|TOOL_", re.IGNORECASE)
+_ROLE = re.compile(r"system|user|human|assistant|bot|tool\W|INST|SYS", re.IGNORECASE)
 _MOST_MARKERS = 6
 
 
@@ -75,8 +76,8 @@ def _lacking(renderer: Renderer) -> list[str]:
     for tag in MARKER.findall(plain):
         if any(_are_two_sides(tag, token) for token in tokens):
             lacking.append(tag)
-    if _has_plain_turns(tokenizer, turn_tokens):
-        return []
+    if _has_plain_roles(tokenizer, turn_tokens):
+        lacking = [marker for marker in lacking if not _ROLE.search(marker)]
     split = [text for text in dict.fromkeys(lacking) if "\0" not in text]
     return [text for text in split if tokenizer.count(text) > 1]
 
@@ -119,7 +120,7 @@ def _are_two_sides(first: str, second: str) -> bool:
     return are_a_pair(first, second) and first.replace("/", "") == second.replace("/", "")
 
 
-def _has_plain_turns(tokenizer: Tokenizer, turn_tokens: set[str]) -> bool:
+def _has_plain_roles(tokenizer: Tokenizer, turn_tokens: set[str]) -> bool:
     """Whether the model has no tokens for chat at all, as Llama 2 and Zephyr have none.
 
     Such a model learnt its roles as text, and ends a turn with the EOS.
@@ -127,7 +128,7 @@ def _has_plain_turns(tokenizer: Tokenizer, turn_tokens: set[str]) -> bool:
     core = core_of(tokenizer)
     bos = core.info.named_tokens.get("bos_token")
     eos = core.info.named_tokens.get("eos_token")
-    if turn_tokens - {bos} != {eos} - {bos} or eos not in turn_tokens:
+    if eos not in turn_tokens or not turn_tokens <= {bos, eos}:
         return False
     return not any(map(_FOR_CHAT.search, core.added_ids))
 
