@@ -16,6 +16,7 @@ from tests.diagnosis.models import (
     faults,
     findings,
 )
+from tests.model.sentence_files import modules
 from tests.model.writers import tiny_gguf, tiny_tokenizer
 from tests.support import DATA_MODELS, data, data_files, folder
 
@@ -90,6 +91,10 @@ SOUND = {
             "<|open|>system\nNow answer in a few words.<|close|>\n<|open|>assistant\n",
             edited(CALL, "").replace("m.tool_calls", "[]").replace("if tools", "if false"),
         )
+    },
+    "an embedding model, which writes no replies": {
+        "eos_token": "</s>",
+        "files": {**modules("Pooling"), "1_Pooling/config.json": {"pooling_mode_lasttoken": True}},
     },
     "the date": {"template": edited("{{ bos_token }}", "{{ strftime_now('%d %b %Y') }}")},
     "channels, and another end for the last turn": CHANNELS | {"eos_token": "<|pause|>"},
@@ -183,6 +188,16 @@ BROKEN = [
         "history",
         "(old)",
         edited(CONTENT, "{{ '(old)' if m.role == 'tool' and loop.revindex > 2 else m.content }}"),
+    ),
+    ("history", "24 turns", "{{ raise_exception('Too long.') if messages[9] }}" + TEMPLATE),
+    (
+        "history",
+        "Qsystem",
+        edited(
+            CONTENT,
+            "{{ messages[0].content if loop.last and messages[0].role == 'system' }}" + CONTENT,
+            edited("in messages %}", "in messages if m.role != 'system' %}"),
+        ),
     ),
     ("history", "%H:%M", edited("{{ bos_token }}", "{{ strftime_now('%d %b %H:%M') }}")),
 ]

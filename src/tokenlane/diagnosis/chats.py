@@ -18,6 +18,7 @@ NEXT = "Qnext"
 THOUGHT = "Qthought"
 VALUE = "Qvalue"
 RESULT = "Qresult"
+TOOL = SIMPLE_TOOL["function"]["name"]
 # The variables by which templates turn reasoning on and off.
 _SWITCHES = ("enable_thinking", "thinking")
 
@@ -42,7 +43,7 @@ def call(*values: object, first: int = 0) -> Message:
     calls = []
     for number, value in enumerate(values or [VALUE], first):
         arguments = json.dumps({"key": value}, ensure_ascii=False)
-        function = {"name": SIMPLE_TOOL["function"]["name"], "arguments": arguments}
+        function = {"name": TOOL, "arguments": arguments}
         calls.append({"id": _call_id(number), "type": "function", "function": function})
     return {"role": "assistant", "content": "", "tool_calls": calls}
 

@@ -129,7 +129,9 @@ def _chat(
     if support.template_fault:
         yield Finding("problem", "template", support.template_fault)
     yield from _uses(support, template, has_image_encoder)
-    if "chat" not in support.cannot:
+    # An embedding model or a reranker may have a template, but writes no replies.
+    is_encoder = read_encoder_config(info, guesses_pooling=False).task
+    if "chat" not in support.cannot and not is_encoder:
         yield from _template_checks(renderer)
     elif support.format_fault:
         yield Finding("problem", "calls", support.format_fault)

@@ -10,8 +10,15 @@ from tokenlane.chat.renderer import Renderer, source_of
 from tokenlane.diagnosis.chats import (
     ASKED,
     INSTRUCTED,
+    QUESTION,
+    REPLY,
+    RESULT,
+    SYSTEM,
+    TOOL,
+    VALUE,
     WITH_TOOLS,
     Chat,
+    after,
     call,
     reply,
     result,
@@ -19,6 +26,7 @@ from tokenlane.diagnosis.chats import (
     user,
 )
 from tokenlane.diagnosis.findings import Finding, quote, quote_difference
+from tokenlane.errors import InvalidInput
 from tokenlane.tokenizer.literals import any_of
 
 _TOPIC = "history"
@@ -38,6 +46,11 @@ def check_history(renderer: Renderer) -> Finding:
             "rewritten for each request, and prefix caches miss.",
             "Write only the date, or put the time in the newest message.",
         )
+    try:
+        _dialogue(ASKED, _TURNS)[-1].prompt(renderer)
+    except InvalidInput as error:
+        text = f"The template cannot write the history of {_TURNS} turns."
+        return Finding("problem", _TOPIC, text, str(error))
     for chats in _conversations(renderer):
         for earlier, later in pairwise(chats):
             if change := _change(renderer, earlier, later):
@@ -66,34 +79,42 @@ def _written_clock(renderer: Renderer) -> str | None:
 
 def _conversations(renderer: Renderer) -> Iterator[list[Chat]]:
     """Each is the list of requests that a client sends, one after another."""
-    # A template with no headers, as Mistral's are, has no turn for a system prompt or for tools.
-    # It moves them to the last user's turn by design.
-    has_headers = ASKED.text(renderer) != ASKED.text(renderer, for_reply=False)
-    question = user(_text("question", 0))
+    question = user(_text(QUESTION, 0))
     plain = Chat([question])
     with_tools = replace(plain, tools=WITH_TOOLS.tools)
 
     yield _dialogue(plain, _TURNS)
     steps = [with_tools]
     for number in range(4):
-        called = call(f"Qvalue{number}", first=number)
-        steps.append(steps[-1].then(called, result(_text("result", number), number)))
+        called = call(f"{VALUE}{number}", first=number)
+        steps.append(steps[-1].then(called, result(_text(RESULT, number), number)))
     yield steps
-    if has_headers:
-        yield _dialogue(Chat([system(), question]), 3)
-        yield _dialogue(with_tools, 3)
-        yield _dialogue(steps[1], 3)
+    for start in (Chat([system(), question]), with_tools, steps[1]):
+        chats = _dialogue(start, 3)
+        if not _moves_instructions(renderer, chats[-1]):
+            yield chats
+
+
+def _moves_instructions(renderer: Renderer, chat: Chat) -> bool:
+    """A template with no headers, as Mistral's are, has no turn for a system prompt or for tools.
+
+    It may move them to the last user's turn by design.
+    """
+    if ASKED.text(renderer) != ASKED.text(renderer, for_reply=False):
+        return False
+    last_turn = after(chat.text(renderer), REPLY)
+    return SYSTEM in last_turn or TOOL in last_turn
 
 
 def _dialogue(start: Chat, turns: int) -> list[Chat]:
     chats = [start]
     for number in range(1, turns):
-        chats.append(chats[-1].then(reply(_text("reply", number)), user(_text("question", number))))
+        chats.append(chats[-1].then(reply(_text(REPLY, number)), user(_text(QUESTION, number))))
     return chats
 
 
-def _text(kind: str, number: int) -> str:
-    return f"Q{kind} {_WORDS}Q{kind}{number}end"
+def _text(word: str, number: int) -> str:
+    return f"{word} {_WORDS}{word}{number}end"
 
 
 def _change(renderer: Renderer, earlier: Chat, later: Chat) -> tuple[str, str] | None:

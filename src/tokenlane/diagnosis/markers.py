@@ -39,6 +39,7 @@ _BRACKETED = re.compile(r"\[/?[A-Z][A-Z_]+\]")
 _FOR_CHAT = re.compile(r"im_(start|end)|header|turn|eot|user|assistant|INST\]|TOOL_", re.IGNORECASE)
 _ROLE = re.compile(r"system|user|human|assistant|bot|tool\W|INST|SYS", re.IGNORECASE)
 _MOST_MARKERS = 6
+_MOST_FRAME_WORDS = 5
 
 
 def check_markers(renderer: Renderer) -> Finding:
@@ -93,12 +94,11 @@ def _texts(renderer: Renderer) -> list[str]:
 def _turn_frames(renderer: Renderer) -> str:
     """What a template writes between the words of plain messages, reasoning aside."""
     text = _DIALOGUE.text(renderer) or ASKED.then(reply(), user(NEXT)).text(renderer)
-    opening = re.match(rf"(?:{MARKER.pattern})*", text)
     after_system = between(text, SYSTEM, QUESTION)
     frames = [
-        opening[0] if opening else "",
+        text.partition(" ")[0].partition("\n")[0],
         # More than a few words there are instructions, which may speak of any tag.
-        after_system if len(after_system.split()) < _MOST_MARKERS else "",
+        after_system if len(after_system.split()) <= _MOST_FRAME_WORDS else "",
         before_reasoning(between(text, QUESTION, REPLY)),
         between(text, REPLY, NEXT),
         before_reasoning(after(text, NEXT)),
