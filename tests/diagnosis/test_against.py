@@ -114,6 +114,12 @@ def test_a_further_stop_in_one_folder_is_a_difference(tmp_path, original):
     assert list(faults(original, "--against", model)) == ["stop ids"]
 
 
+def test_another_end_of_turn_in_the_template_changes_no_stop_ids(original):
+    template = edited("<|close|>", "<|pause|>")
+    found = faults(original, "--chat-template", template, "--against", original)
+    assert list(found) == ["end of turn", "prompts", "masks"]
+
+
 def test_a_given_template_is_compared_with_the_other_models_own(original):
     template = edited("{% for m", "{% if messages[-1].content == 'Qnext' %}!{% endif %}{% for m")
     found = faults(original, "--chat-template", template, "--against", original)

@@ -77,16 +77,7 @@ def compare(ours: Side, theirs: Side) -> Iterator[Finding]:
 
 
 def _compare_stops(ours: Side, theirs: Side) -> Finding:
-    here = _declared_stops(ours)
-    there = _declared_stops(theirs)
-    agree = here <= _all_stops(theirs) and there <= _all_stops(ours)
-    if ours.tokenizer.eos_token_id != theirs.tokenizer.eos_token_id:
-        # A converter may take its EOS from either config, but must keep the one that ends a turn.
-        is_converted = ours.is_gguf != theirs.is_gguf
-        agree = agree and is_converted and _turn_stops(ours) == _turn_stops(theirs)
-    if not (ours.is_gguf or theirs.is_gguf):
-        agree = agree and _turn_stops(ours) == _turn_stops(theirs)
-    if agree:
+    if _stops_agree(ours, theirs):
         return Finding("ok", "stop ids", "Both stop at the same ids.")
     return Finding(
         "problem",
@@ -94,6 +85,22 @@ def _compare_stops(ours: Side, theirs: Side) -> Finding:
         f"Here {_describe_stops(ours)}. In the other {_describe_stops(theirs)}.",
         "Declare the same ones. A GGUF file has eos_token_id, eot_token_id and eom_token_id.",
     )
+
+
+def _stops_agree(ours: Side, theirs: Side) -> bool:
+    for one, other in ((ours, theirs), (theirs, ours)):
+        if not _declared_stops(one) <= _all_stops(other):
+            return False
+    endings = end_of_turn(ours.renderer) + end_of_turn(theirs.renderer)
+    here, there = (
+        stops_in(endings, side.tokenizer, declaration(side.tokenizer).ids)
+        for side in (ours, theirs)
+    )
+    has_same_eos = ours.tokenizer.eos_token_id == theirs.tokenizer.eos_token_id
+    if ours.is_gguf != theirs.is_gguf:
+        # A converter may take another EOS from config.json, if that one ends a turn.
+        return has_same_eos or here == there
+    return has_same_eos and here == there
 
 
 def _declared_stops(side: Side) -> frozenset[int]:
@@ -105,10 +112,6 @@ def _all_stops(side: Side) -> frozenset[int]:
     """A GGUF file has no room for a list, so its readers know further stops by their spelling."""
     by_spelling = core_of(side.tokenizer).info.end_ids if side.is_gguf else []
     return _declared_stops(side).union(by_spelling)
-
-
-def _turn_stops(side: Side) -> frozenset[int]:
-    return stops_in(end_of_turn(side.renderer), side.tokenizer, declaration(side.tokenizer).ids)
 
 
 def _describe_stops(side: Side) -> str:

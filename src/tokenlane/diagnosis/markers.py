@@ -96,7 +96,7 @@ def _turn_frames(renderer: Renderer) -> str:
     text = _DIALOGUE.text(renderer) or ASKED.then(reply(), user(NEXT)).text(renderer)
     after_system = between(text, SYSTEM, QUESTION)
     frames = [
-        text.partition(" ")[0].partition("\n")[0],
+        re.split(rf"\s|{SYSTEM}|{QUESTION}", text)[0],
         # More than a few words there are instructions, which may speak of any tag.
         after_system if len(after_system.split()) <= _MOST_FRAME_WORDS else "",
         before_reasoning(between(text, QUESTION, REPLY)),
