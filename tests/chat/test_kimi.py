@@ -181,3 +181,9 @@ def test_extend_goes_on_after_calls_to_two_tools():
     turn = whole.ids[len(prompt.ids) :]
     sampled = turn[: turn.index(kimi().tokenizer.token_id("<|im_end|>")) + 1]
     assert kimi().extend(prompt, sampled, results).ids == whole.ids
+
+
+@pytest.mark.parametrize(("effort", "ending"), [("none", "<think></think>"), ("high", "<think>")])
+def test_an_effort_of_none_turns_thinking_off(effort, ending):
+    prompt = kimi().render([{"role": "user", "content": "Hi"}], reasoning_effort=effort)
+    assert prompt.text.endswith(f"<|im_middle|>{ending}")

@@ -29,12 +29,12 @@ from tests.reply.formats.test_vectors import tiny
 from tests.reply.formats.vectors import FAMILIES
 from tests.reply.replies import FORMATS, encode, with_marker_tokens
 from tests.reply.replies import TOOLS as VECTOR_TOOLS
-from tests.reply.test_round_trip import documented
+from tests.reply.test_round_trip import expected
 from tests.support import sweep, template_sweep
 from tokenlane import InvalidInput, ReplyFormat
 
 each_format = pytest.mark.parametrize("name", sweep(CALLING))
-WRITING_CALLS = template_sweep(lambda path: "calls" in documented(path)[1])
+WRITING_CALLS = template_sweep(lambda path: "calls" in expected(path)[1])
 
 
 def walk(matcher, form, seed, opening=()):

@@ -49,7 +49,7 @@ def round_trip(renderer, history, turn, tools):
     # What the template cannot write as one turn is rendered as several, which no reply spans.
     if turn.get("tool_calls") and not traits.parallel_calls:
         turn = turn | {"tool_calls": turn["tool_calls"][:1]}
-    if turn.get("tool_calls") and not traits.calls_beside_text:
+    if turn.get("tool_calls") and not (traits.calls_beside_text and traits.text_beside_calls):
         turn = turn | {"content": ""}
     if traits.text_after_results:  # Such text would be written inside this turn.
         history = [m | {"content": ""} if m.get("tool_calls") else m for m in history]

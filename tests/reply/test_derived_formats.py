@@ -12,7 +12,7 @@ from tests.grammar.test_calls import walk
 from tests.reply.formats.test_vectors import tiny
 from tests.reply.replies import encode, run, template_holding, with_marker_tokens
 from tests.reply.round_trip import renderer_for, round_trip
-from tests.reply.test_round_trip import documented, one_of_each_shape
+from tests.reply.test_round_trip import expected, one_of_each_shape
 from tests.support import data, load
 from tokenlane import InvalidInput, Renderer, ReplyStream
 
@@ -59,6 +59,10 @@ UNKNOWN = {
     ),
     "JSON after two markers": template(OBJECT, "<|python_start|><|python_end|>"),
     "other keys": template(f'<use>{{"tool": "{NAME}", "input": {JSON}}}</use>', separator="\n"),
+    "an instruction before the reply": template(f"<use>{OBJECT}</use>").replace(
+        "{% if add_generation_prompt %}",
+        "{% if add_generation_prompt %}<|im_start|>system\nThink hard.<|im_end|>\n",
+    ),
     "a name and JSON": template(f"<|run|>{NAME}\n{JSON}<|done|>", "<|calls|>", "", "<|/calls|>"),
 }
 # Nothing shows where a value ends, or of which type it is.
@@ -206,9 +210,7 @@ def comes_back(template, tok):
 @pytest.mark.extended
 def test_nine_in_ten_real_templates_need_no_row(monkeypatch):
     internals.hide_known_formats(monkeypatch)
-    templates = [
-        path for path in data("templates").glob("*.jinja") if "calls" in documented(path)[1]
-    ]
+    templates = [path for path in data("templates").glob("*.jinja") if "calls" in expected(path)[1]]
     # SmolLM2 has no format of its own to fall back on.
     tok = with_marker_tokens()
     missed = [path.stem for path in templates if not comes_back(path, tok)]

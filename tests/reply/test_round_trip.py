@@ -1,4 +1,4 @@
-"""The table in docs/replies.md is what these tests expect."""
+"""Turns of BFCL and tau-bench come back from each template as `templates.txt` says."""
 
 import functools
 import re
@@ -16,16 +16,17 @@ each_template = pytest.mark.parametrize("template", data_files("templates/*.jinj
 
 
 @functools.cache
-def documented(template):
-    row = re.search(rf"^\| {re.escape(template.stem)} \| (.*) \| (.*) \|$", DOCS, re.MULTILINE)
-    return row[1].strip("`"), set(row[2].split(", ")) - {"nothing"}
+def expected(template):
+    lines = Path(__file__).with_name("templates.txt").read_text().splitlines()
+    _, name, *parts = next(row for row in map(str.split, lines) if row[0] == template.stem)
+    return name, set(parts)
 
 
 def check(template, tok, sample):
     renderer = renderer_for(template, tok)
     parts = {part for turn in sample for part in round_trip(renderer, *turn)}
     found = internals.chat_format(renderer).reply_format
-    assert (found.name if found else "none", parts) == documented(template)
+    assert (found.name if found else "none", parts) == expected(template)
 
 
 def one_of_each_shape():
@@ -40,8 +41,8 @@ def one_of_each_shape():
 def represents_its_format(template):
     """`test_many_turns_come_back` takes the same turns through the other templates."""
     templates = sorted(template.parent.glob("*.jinja"), reverse=True)
-    name, _ = documented(template)
-    last = next(each for each in templates if documented(each)[0] == name)
+    name, _ = expected(template)
+    last = next(each for each in templates if expected(each)[0] == name)
     return template == last or template.stem in QUICK
 
 

@@ -70,6 +70,7 @@ class Samples:
             # With no generation prompt, the header is what all kinds of turn begin with.
             wholes = filter(None, map(self._whole, (REASONED, ONE_CALL)))
             prompt = shared_start(self._whole(PLAIN).partition(REPLY)[0], *wholes)
+        prompt = self._without_instructions(prompt)
         self.header = before_reasoning(prompt)
         # What a prompt has after the header, which opens reasoning or closes it.
         self.opening = prompt[len(self.header) :]
@@ -94,6 +95,13 @@ class Samples:
         """What stands between a call's result and the next reply."""
         messages = self._messages(ONE_CALL, "{id}", "")
         return before_reasoning(self._after_user(messages, for_reply=True).partition(RESULT)[2])
+
+    def _without_instructions(self, prompt: str) -> str:
+        """A generation prompt may begin with a turn of its own, which no history has."""
+        in_history = before_reasoning(self._whole(PLAIN).partition(REPLY)[0])
+        start = in_history[last_marker_at(in_history) :]
+        before, found, opening = prompt.rpartition(start) if start.strip() else ("", "", "")
+        return in_history + opening if found and len(before + found) > len(in_history) else prompt
 
     def _find_turn_start(self) -> str:
         """The header from its last marker on, or from the one before if a reply has that too."""

@@ -22,7 +22,9 @@ class Efforts:
         word = self._words().get(effort, effort)
         # A template that has no level for "none" may still have a switch for it.
         thinks = effort != "none" and word not in _OFF
-        return {"reasoning_effort": word, "enable_thinking": thinks}
+        variables = {"reasoning_effort": word, "enable_thinking": thinks}
+        # This is the name of Kimi's switch.
+        return variables if thinks else variables | {"thinking": False}
 
     def _probe(self) -> dict[str, str]:
         """The word to give the template for each level."""
