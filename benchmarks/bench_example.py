@@ -38,6 +38,16 @@ def ours(model: str, work: str, template: str | None = None) -> dict[str, float]
     return median_ms_by_turns(calls, chats(work))
 
 
+def split(model: str, work: str) -> dict[str, float]:
+    """These turns have no reasoning, so a template that keeps its history gives one example."""
+    renderer = Renderer(Tokenizer.load(model))
+    calls = {
+        "example": lambda chat: renderer.example(**chat),
+        "examples": lambda chat: renderer.examples(**chat),
+    }
+    return median_ms_by_turns(calls, chats(work))
+
+
 def with_transformers(model: str, work: str) -> float:
     from transformers import AutoTokenizer
 
@@ -56,6 +66,10 @@ def run(model: Path) -> Iterator[Row]:
         yield Row(name, time["example"], "`render`, no cache", time["render"], "ms", at_most=3)
     larger = in_env("light", ours, model, "1000")["example"]
     yield Row("1,000 turns", larger, "100 turns", times["100"]["example"], "ms")
+    for work in ("100", "1000"):
+        time = in_env("light", split, model, work)
+        name = f"`examples`, {int(work):,} turns"
+        yield Row(name, time["examples"], "`example`", time["example"], "ms")
     for work in ("short", "100"):
         marked = in_env("light", ours, model, work, _MARKED)["example"]
         theirs = in_env("beside", with_transformers, model, work)

@@ -115,12 +115,22 @@ class DeclaredTools:
 
     def types_at(self, name: str, path: Iterable[str | int]) -> list[str]:
         """The same for a value inside the arguments, found by its keys and its indices."""
+        schemas = self._schemas_at(name, path)
+        return sorted({found for schema in schemas for found in _types(schema)} - {""})
+
+    def wants_integer(self, name: str, path: Iterable[str | int]) -> bool:
+        """Whether the value there may be an integer, and no other number."""
+        declared = [schema.get("type") for schema in self._schemas_at(name, path)]
+        types = [each for kind in declared for each in (kind if type(kind) is list else [kind])]
+        return "integer" in types and "number" not in types
+
+    def _schemas_at(self, name: str, path: Iterable[str | int]) -> list[dict[str, Any]]:
         root = self._schemas.get(name)
         schemas = reached([root], root)
         for step in path:
             inner = _members(schemas, step) if isinstance(step, str) else _items(schemas, step)
             schemas = reached(inner, root)
-        return sorted({found for schema in schemas for found in _types(schema)} - {""})
+        return schemas
 
     def _listed_keys(self, name: str) -> frozenset[str] | None:
         if name in self._keys:

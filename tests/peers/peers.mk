@@ -60,11 +60,11 @@ $(ENVS)/agent-programs/.ready:
 	touch $@
 
 # Whatever the makers' encoders and transformers' image processors need, and a trainer. Of vLLM and
-# NeMo, one file each is read.
+# NeMo, one file each is read, and of LLaMA-Factory its converters.
 $(ENVS)/makers/.ready: pyproject.toml | $(UV)
 	$(call install,-e '.[transformers]' pip --group test --group makers)
 	$(@D)/bin/python -m pip install -q --no-compile torch==2.14.1 torchvision==0.29.1 trl
-	$(UV) pip install -q --python $(@D) --no-deps nemo-automodel vllm==0.35.0
+	$(UV) pip install -q --python $(@D) --no-deps nemo-automodel llamafactory==0.9.5 vllm==0.35.0
 	touch $@
 
 # SGLang's own release, less what needs a GPU. It imports torchvision, which needs torch's full build.

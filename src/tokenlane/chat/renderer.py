@@ -5,14 +5,23 @@ from functools import lru_cache, partial
 from typing import Any, Literal
 
 from tokenlane import stored
-from tokenlane.chat.assemble import Draft
+from tokenlane.chat.assemble import Draft, Overflow
 from tokenlane.chat.cache import SaltedCache
 from tokenlane.chat.chat_format import ChatFormat
 from tokenlane.chat.encoding.guard import special_tokens
 from tokenlane.chat.encoding.segments import SegmentStore
 from tokenlane.chat.extend import next_prompt
-from tokenlane.chat.masks.example import Example, Shares, example_of, shares_of, trained_messages
+from tokenlane.chat.masks.example import (
+    Example,
+    Shares,
+    check_nothing_is_lost,
+    example_of,
+    fitted_shares,
+    shares_of,
+    trained_messages,
+)
 from tokenlane.chat.masks.frames import Frames
+from tokenlane.chat.masks.splitting import Split, split_into_examples
 from tokenlane.chat.messages.conversation import (
     ChatInput,
     conversation_of,
@@ -20,7 +29,7 @@ from tokenlane.chat.messages.conversation import (
 from tokenlane.errors import InvalidInput
 from tokenlane.once import Once
 from tokenlane.plain import plain_copy
-from tokenlane.prompt import Prompt, count_ids, tools_of
+from tokenlane.prompt import Prompt, tools_of
 from tokenlane.reply.formats.declared import resolve_format
 from tokenlane.reply.formats.format import ReplyFormat
 from tokenlane.tokenizer.checks import check_count, check_ids, check_text
@@ -116,7 +125,8 @@ class Renderer:
 
         The ids are those of `render` with no generation prompt, and then the token that ends the
         last assistant turn if the template leaves it out. The mask covers each assistant message
-        whose `weight` is not 0, or with `last_turn_only` just the last one.
+        whose `weight` is not 0, or with `last_turn_only` just the last one. It raises where that
+        would lose a system prompt or a trained turn's reasoning, which `examples` keeps.
         """
         chat = ChatInput(
             messages=messages,
@@ -131,12 +141,41 @@ class Renderer:
         )
         draft = draft_of(self, chat)
         trained = trained_messages(draft.conversation.messages, last_turn_only)
-        prompt = draft.fitted(max_prompt_tokens, overflow)
-        shares = shares_of(draft.chat_format, prompt, self._frames)
-        if shares.missing_stop_id is not None and count_ids(prompt) == max_prompt_tokens:
-            prompt = draft.fitted(max_prompt_tokens, overflow, spare=1)
-            shares = shares_of(draft.chat_format, prompt, self._frames)
+        prompt, shares = fitted_shares(draft, self._frames, max_prompt_tokens, overflow)
+        check_nothing_is_lost(draft.conversation.messages, shares, trained)
         return example_of(prompt, shares, trained)
+
+    def examples(
+        self,
+        messages: Sequence[object],
+        tools: Sequence[object] | None = None,
+        last_turn_only: bool = False,
+        *,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        reasoning_effort: str | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+        chat_template: str | None = None,
+        max_prompt_tokens: int | None = None,
+        overflow: Literal["error", "drop_oldest"] = "error",
+        trust_control_tokens: bool = False,
+        cache_salt: str | None = None,
+    ) -> list[Example]:
+        """The fewest examples that train each turn once, whole, after the ids that it is served.
+
+        That is one example, unless the template rewrites history. The options are `example`'s.
+        """
+        chat = ChatInput(
+            messages=messages,
+            tools=tools,
+            tool_choice=plain_copy(tool_choice, "tool_choice"),
+            add_generation_prompt=False,
+            reasoning_effort=reasoning_effort,
+            template_kwargs=template_kwargs,
+            chat_template=chat_template,
+            trust_control_tokens=trust_control_tokens,
+            cache_salt=cache_salt,
+        )
+        return split_of(self, chat, last_turn_only, max_prompt_tokens, overflow).examples
 
     def extend(
         self,
@@ -174,6 +213,15 @@ def draft_of(renderer: Renderer, chat: ChatInput) -> Draft:
         check_text(chat.chat_template, "chat_template")
     chat_format = chat_format_of(renderer, chat.chat_template, chat.has_tools)
     return Draft.of(chat, chat_format, cache_of(renderer, chat.cache_salt))
+
+
+def split_of(
+    renderer: Renderer, chat: ChatInput, last_turn_only: bool, limit: int | None, overflow: Overflow
+) -> Split:
+    """For the rest of the package: a chat's examples, and why there are several."""
+    draft = draft_of(renderer, chat)
+    trained = trained_messages(draft.conversation.messages, last_turn_only)
+    return split_into_examples(draft, trained, renderer._frames, limit, overflow)
 
 
 def cache_of(renderer: Renderer, cache_salt: str | None) -> SaltedCache:

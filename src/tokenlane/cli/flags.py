@@ -23,7 +23,7 @@ File = Annotated[Path | None, Option("--file", "-f", help="Read this file, not s
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 # The headings of the help, in their order.
-_PANELS = (None, "Model", "HTTP", "Trust", "Engine", "Pool")
+_PANELS = (None, "Model", "HTTP", "Trust", "Engine", "Training", "Pool")
 _pool = partial(flag, panel="Pool")
 
 

@@ -68,6 +68,10 @@ def warn(message: str) -> None:
     print(f"tokenlane: warning: {message}", file=sys.stderr)
 
 
+def printable(text: str) -> str:
+    return text.translate(_ESCAPES)
+
+
 def print_exactly(text: str) -> None:
     sys.stdout.buffer.write(text.encode())
 
@@ -78,6 +82,6 @@ def print_coloured(renderer: Renderer, ids: Sequence[int]) -> None:
     coloured = Text()
     decoder = TextDecoder(core, (), False)
     for token_id, colour in zip(ids, cycle(_COLOURS), strict=False):
-        text = decoder.push(token_id).translate(_ESCAPES).replace("\n", "↵\n")
+        text = printable(decoder.push(token_id)).replace("\n", "↵\n")
         coloured.append(text, _CONTROL if token_id in control else colour)
     Console(soft_wrap=True).print(coloured.append(decoder.flush()))

@@ -40,16 +40,17 @@ def encode(
     form: bulk.FormatFlag = None,
     field: bulk.Field = None,
     labels: bulk.Labels = False,
-    last_turn_only: bulk.LastTurnOnly = False,
+    dpo: bulk.Dpo = False,
     bad_records: bulk.BadRecords = None,
     chat_template: ChatTemplate = None,
     add_generation_prompt: bulk.GenerationPrompt = True,
+    training: bulk.TrainingFlags = bulk.TrainingFlags(),
     pool_flags: PoolFlags = PoolFlags(),
 ) -> None:
     """Print the token ids of a text, or with --input those of each record of a data set."""
     pool = vars(pool_flags).values()
     if not inputs:
-        switches = (labels or None, last_turn_only or None)
+        switches = (labels or None, dpo or None, _if_given(training))
         _refuse_data_set_flags(output, form, field, bad_records, chat_template, *switches, *pool)
         tokenizer = Tokenizer.load(model, revision=revision)
         _encode_one(tokenizer, read_input(text, file), add_special_tokens, as_json)
@@ -59,14 +60,20 @@ def encode(
         field=field,
         add_special_tokens=add_special_tokens,
         add_generation_prompt=add_generation_prompt,
-        makes="labels" if labels else "prompts",
-        last_turn_only=last_turn_only,
+        makes="dpo" if dpo else "labels" if labels else "prompts",
+        columns=training.columns,
+        labelling=training.labelling,
     )
     bulk.check_flags(options, has_one_text=text is not None or file is not None)
     files = bulk.name_files(inputs, output, bad_records)
     tokenizer = Tokenizer.load(model, revision=revision)
-    totals = bulk.run_job(bulk.new_pool(tokenizer, chat_template, pool_flags), files, options)
+    workers = bulk.new_pool(tokenizer, chat_template, training.reply_format, pool_flags)
+    totals = bulk.run_job(workers, files, options)
     bulk.print_encoded(totals, core_of(tokenizer).info.context_length)
+
+
+def _if_given(training: bulk.TrainingFlags) -> bulk.TrainingFlags | None:
+    return None if training == bulk.TrainingFlags() else training
 
 
 def _refuse_data_set_flags(*values: object) -> None:
@@ -118,24 +125,38 @@ def count(
     field: bulk.Field = None,
     bad_records: bulk.BadRecords = None,
     max_model_len: bulk.MaxModelLen = None,
+    show: bulk.Show = 0,
     chat_template: ChatTemplate = None,
     add_generation_prompt: bulk.GenerationPrompt = True,
+    training: bulk.TrainingFlags = bulk.TrainingFlags(),
     pool_flags: PoolFlags = PoolFlags(),
 ) -> None:
     """Print how many tokens a text has, or with --input how long a data set's records are."""
     pool = vars(pool_flags).values()
     if not inputs:
-        _refuse_data_set_flags(form, field, bad_records, max_model_len, chat_template, *pool)
+        others = (max_model_len, show or None, _if_given(training))
+        _refuse_data_set_flags(form, field, bad_records, chat_template, *others, *pool)
         tokenizer = Tokenizer.load(model, revision=revision)
         _count_one(tokenizer, read_input(text, file), add_special_tokens, as_json)
         if file and format_of(file) not in (None, "text"):
             warn(f"{file} is counted as one text. To count its records, pass it with --input.")
         return
-    options = BulkOptions(form, field, add_special_tokens, add_generation_prompt, makes="counts")
+    options = BulkOptions(
+        format=form,
+        field=field,
+        add_special_tokens=add_special_tokens,
+        add_generation_prompt=add_generation_prompt,
+        makes="counts",
+        columns=training.columns,
+        labelling=training.labelling,
+        shown=show,
+    )
     bulk.check_flags(options, has_one_text=text is not None or file is not None)
     files = bulk.name_files(inputs, None, bad_records)
     tokenizer = Tokenizer.load(model, revision=revision)
-    totals = bulk.run_job(bulk.new_pool(tokenizer, chat_template, pool_flags), files, options)
+    workers = bulk.new_pool(tokenizer, chat_template, training.reply_format, pool_flags)
+    totals = bulk.run_job(workers, files, options)
+    bulk.print_shown(tokenizer, totals, as_json)
     bulk.print_counts(totals, max_model_len or core_of(tokenizer).info.context_length, as_json)
 
 

@@ -3,8 +3,10 @@
 import bz2
 import gzip
 import importlib
+import io
 import lzma
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, cast
 
@@ -22,6 +24,8 @@ _FORMATS: dict[str, FileFormat] = {
     ".pq": "parquet",
 }
 _COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+_Decompressor = bz2.BZ2Decompressor | lzma.LZMADecompressor
+_READ_BYTES = 2**16
 # How files begin that are no text, and what to say of each.
 _SIGNATURES = {
     rb"\x1f\x8b": "It is compressed with gzip. Unpack it, or end its name in .gz.",
@@ -59,10 +63,16 @@ def refuse_binary(start: bytes) -> None:
 def through_compression(file: BinaryIO, path: Path | None, mode: Literal["rb", "wb"]) -> BinaryIO:
     """The file itself, unless its suffix names a compression."""
     stream: object
+    if mode == "rb" and path and is_compressed(path) and not cast(io.BufferedReader, file).peek(1):
+        raise EOFError("it is empty, and so no archive")
     match path.suffix.lower() if path else "":
         case ".gz":
             # The header gets no name and no time, so the same ids give the same file.
             stream = gzip.GzipFile("", mode, compresslevel=6, fileobj=file, mtime=0)
+        case ".bz2" if mode == "rb":
+            stream = io.BufferedReader(_Streams(file, bz2.BZ2Decompressor))
+        case ".xz" if mode == "rb":
+            stream = io.BufferedReader(_Streams(file, lzma.LZMADecompressor))
         case ".bz2":
             stream = bz2.BZ2File(file, mode)
         case ".xz":
@@ -74,6 +84,37 @@ def through_compression(file: BinaryIO, path: Path | None, mode: Literal["rb", "
         case _:
             stream = file
     return cast(BinaryIO, stream)
+
+
+class _Streams(io.RawIOBase):
+    """Every stream of a bzip2 or xz file.
+
+    The standard library's readers take padding, or a later stream that is damaged, for the end.
+    """
+
+    def __init__(self, file: BinaryIO, start: Callable[[], _Decompressor]) -> None:
+        self._file = file
+        self._start = start
+        self._stream = start()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = b""
+        while not data:
+            packed = b""
+            if self._stream.eof:
+                packed = self._stream.unused_data
+                while not (packed := packed.lstrip(b"\0")):
+                    if not (packed := self._file.read(_READ_BYTES)):
+                        return 0
+                self._stream = self._start()
+            elif self._stream.needs_input and not (packed := self._file.read(_READ_BYTES)):
+                raise EOFError("it ends in the middle of a stream")
+            data = self._stream.decompress(packed, len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
 
 
 def data_library(module: str, purpose: str) -> Any:

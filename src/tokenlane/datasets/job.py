@@ -6,21 +6,27 @@ import math
 import os
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tokenlane.datasets.formats import format_of
 from tokenlane.datasets.inputs import RecordBatch, open_input
-from tokenlane.datasets.outputs import open_output
+from tokenlane.datasets.outputs import Write, open_output
 from tokenlane.datasets.readers import read_batches
-from tokenlane.datasets.rows import BadRecord, BulkOptions, EncodedBatch, encode_batch
+from tokenlane.datasets.rows import BadRecord, BulkOptions, EncodedBatch, Training, encode_batch
+from tokenlane.datasets.tables import Wanted
+from tokenlane.datasets.training import Labelled
 from tokenlane.errors import InvalidInput, PoolError
 from tokenlane.pool.pool import TokenizerPool, run, status_of
 
 _PERCENTILES = (50, 90, 95, 99)
-_COLUMNS = {"prompts": ("count", "tokens"), "labels": ("input_ids", "labels")}
+_COLUMNS = {
+    "prompts": ("count", "tokens"),
+    "labels": ("input_ids", "labels"),
+    "dpo": ("prompt", "chosen", "rejected", "prompt_ids", "chosen_ids", "rejected_ids"),
+}
 
 
 class Files(NamedTuple):
@@ -41,6 +47,9 @@ class Totals:
     bytes_read: int = 0
     # How many records have each length. It grows with the longest record, not with their number.
     lengths: Counter[int] = field(default_factory=Counter)
+    training: Training = field(default_factory=Training)
+    # The first labelled records, each with its place.
+    shown: list[tuple[str, list[Labelled]]] = field(default_factory=list)
 
     @property
     def records(self) -> int:
@@ -71,7 +80,7 @@ class Totals:
         ]
 
     def to_dict(self, context_length: int | None) -> dict[str, Any]:
-        return {
+        counts = {
             "records": self.records,
             "count": self.tokens,
             "min": self.percentile(0),
@@ -81,6 +90,11 @@ class Totals:
             "too_long": None if context_length is None else self.longer_than(context_length),
             "bad_records": self.bad_records,
         }
+        return counts | vars(self.training) if self.training.trained_tokens else counts
+
+
+class _NoGoodRecord(Exception):
+    """It keeps an empty output from taking a file's place."""
 
 
 class _Running(NamedTuple):
@@ -108,45 +122,64 @@ class BulkJob:
         self._totals = Totals()
         self._running: deque[_Running] = deque()
         self._bytes_of_earlier_files = 0
-        self._write_rows: Callable[[bytes], None] | None = None
-        self._write_bad: Callable[[bytes], None] | None = None
+        self._write_rows: Write | None = None
+        self._write_bad: Write | None = None
+        self._first_fault = ""
 
     async def run(self, pool: TokenizerPool) -> Totals:
-        """The pool is opened here, once the outputs are."""
-        with ExitStack() as outputs:
-            self._open_outputs(outputs)
-            async with pool:
-                try:
-                    for path in self._files.inputs:
-                        await self._read(path, pool)
-                    while self._running:
-                        await self._finish_oldest()
-                finally:
-                    tasks = [running.task for running in self._running]
-                    for task in tasks:
-                        task.cancel()
-                    await asyncio.gather(*tasks, return_exceptions=True)
-        return self._totals
+        """The pool is opened here, once the outputs are. A run that fails replaces no file."""
+        bad_records = self._files.bad_records
+        with self._bad_records_output() as self._write_bad:
+            keeps_reasons = bad_records is not None and not bad_records.is_file()
+            try:
+                with self._rows_output() as self._write_rows:
+                    await self._encode_all(pool)
+                    if self._totals.bad_records and not self._totals.records:
+                        raise _NoGoodRecord
+                return self._totals
+            except _NoGoodRecord:
+                if not keeps_reasons:
+                    raise InvalidInput(f"No record is good. {self._first_fault}") from None
+        raise InvalidInput(f"No record is good. The reasons are in {bad_records}.")
 
-    def _open_outputs(self, outputs: ExitStack) -> None:
+    def _bad_records_output(self) -> AbstractContextManager[Write | None]:
         inputs, output, bad_records = self._files
-        if bad_records:
-            if output and os.path.realpath(output) == os.path.realpath(bad_records):
-                raise InvalidInput("--bad-records and --output name the same file.")
-            if format_of(bad_records) == "parquet":
-                raise InvalidInput("--bad-records writes JSON Lines. End its name in .jsonl.")
-            self._write_bad = outputs.enter_context(open_output(bad_records, inputs))
-        if columns := _COLUMNS.get(self._options.makes):
-            if format_of(output) in ("csv", "tsv"):
-                self._warn(f"{output} gets JSON Lines. The only other format is .parquet.")
-            self._write_rows = outputs.enter_context(open_output(output, inputs, columns))
+        if bad_records is None:
+            return nullcontext()
+        if output and os.path.realpath(output) == os.path.realpath(bad_records):
+            raise InvalidInput("--bad-records and --output name the same file.")
+        if format_of(bad_records) == "parquet":
+            raise InvalidInput("--bad-records writes JSON Lines. End its name in .jsonl.")
+        return open_output(bad_records, inputs)
+
+    def _rows_output(self) -> AbstractContextManager[Write | None]:
+        inputs, output, _ = self._files
+        if self._options.makes == "counts":
+            return nullcontext()
+        if format_of(output) in ("csv", "tsv"):
+            self._warn(f"{output} gets JSON Lines. The only other format is .parquet.")
+        return open_output(output, inputs, _COLUMNS[self._options.makes])
+
+    async def _encode_all(self, pool: TokenizerPool) -> None:
+        async with pool:
+            try:
+                for path in self._files.inputs:
+                    await self._read(path, pool)
+                while self._running:
+                    await self._finish_oldest()
+            finally:
+                tasks = [running.task for running in self._running]
+                for task in tasks:
+                    task.cancel()
+                await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _read(self, path: Path | None, pool: TokenizerPool) -> None:
         # Each worker has one batch to encode and one waiting, which bounds the memory.
         ahead = 2 * status_of(pool).size
         options = self._options
         with open_input(path) as file:
-            batches = read_batches(file, path, options.format, options.field, self._warn_once)
+            wanted = Wanted(options.field, tuple(filter(None, options.columns)))
+            batches = read_batches(file, path, options.format, wanted, self._warn_once)
             while True:
                 try:
                     batch = await asyncio.to_thread(next, batches, None)
@@ -173,9 +206,10 @@ class BulkJob:
             first = self._place(path, batch, batch.numbers[0])
             raise PoolError(f"{first} to {batch.numbers[-1]}: {error}") from error
         if encoded.bad:
+            number, reason, _ = encoded.bad[0]
+            self._first_fault = self._first_fault or f"{self._place(path, batch, number)}: {reason}"
             if self._write_bad is None:
-                number, reason, _ = encoded.bad[0]
-                raise InvalidInput(f"{self._place(path, batch, number)}: {reason}", param="input")
+                raise InvalidInput(self._first_fault, param="input")
             lines = [_bad_line(path, batch, bad) for bad in encoded.bad]
             await asyncio.to_thread(self._write_bad, b"".join(lines))
         for warning, number in encoded.warnings.items():
@@ -185,6 +219,9 @@ class BulkJob:
         totals = self._totals
         totals.lengths.update(encoded.lengths)
         totals.tokens += encoded.tokens
+        totals.training.add(encoded.training)
+        totals.shown += [(self._place(path, batch, n), each) for n, each in encoded.shown.items()]
+        del totals.shown[self._options.shown :]
         totals.bad_records += len(encoded.bad)
         totals.bytes_read = bytes_read
         self._report(totals)

@@ -11,18 +11,21 @@ from typing import Any, BinaryIO
 import msgspec
 
 from tokenlane.datasets.formats import data_library, format_of, is_compressed, through_compression
+from tokenlane.datasets.inputs import standard_input
 from tokenlane.errors import InvalidInput
 
 # These name a descriptor that is already open, even where a plain file is behind it.
 _DESCRIPTORS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/")
 # So many bytes of JSON make one row group.
 _GROUP_BYTES = 2**22
+_TEXT_COLUMNS = ("prompt", "chosen", "rejected")
+Write = Callable[[bytes], None]
 
 
 @contextmanager
 def open_output(
     path: Path | None, inputs: Sequence[Path | None], columns: tuple[str, ...] = ()
-) -> Iterator[Callable[[bytes], None]]:
+) -> Iterator[Write]:
     """A function that writes JSON Lines. A path of None is standard output.
 
     A file gets its name only when the block ends without an error. `columns` is for Parquet.
@@ -73,9 +76,9 @@ def _file_to_replace(path: Path, inputs: Sequence[Path | None]) -> Path | None:
     """None for a device or a pipe, which is written to as it is."""
     if os.path.abspath(path).startswith(_DESCRIPTORS) or (path.exists() and not path.is_file()):
         return None
-    if path.exists() and any(
-        os.path.exists(each) and path.samefile(each) for each in inputs if each
-    ):
+    # Standard input may come from a file too.
+    sources = [each or standard_input().fileno() for each in inputs]
+    if path.exists() and any(os.path.exists(s) and os.path.samefile(s, path) for s in sources):
         raise InvalidInput(f"{path} is the input too. Write to another place.", param="output")
     return Path(os.path.realpath(path))
 
@@ -146,6 +149,7 @@ class ParquetOutput:
         arrow = self._arrow
         ids_are_numbers = all(_is_int64_or_none(row.get("id")) for row in rows)
         types = {"id": arrow.int64() if ids_are_numbers else arrow.string(), "count": arrow.int64()}
+        types |= dict.fromkeys(_TEXT_COLUMNS, arrow.string())
         names = dict.fromkeys([*(name for row in rows for name in row), *self._columns])
         return arrow.schema([(name, types.get(name, arrow.list_(arrow.int32()))) for name in names])
 

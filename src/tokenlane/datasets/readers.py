@@ -31,20 +31,20 @@ def read_batches(
     file: InputFile,
     path: Path | None,
     form: FileFormat | None,
-    field: str | None,
+    wanted: tables.Wanted,
     warn: Callable[[str], None],
 ) -> Iterator[RecordBatch]:
-    """`form` and `field` are the user's choices. Without them the suffix or first line decides."""
+    """`form` and `wanted` are the user's choices. Without them the suffix or first line decides."""
     stream = cast(BinaryIO, io.BufferedReader(file))
     try:
         stream = through_compression(stream, path, "rb")
         by_suffix = format_of(path)
         if (form or by_suffix) == "parquet":
-            yield from tables.parquet_batches(stream, field, warn)
+            yield from tables.parquet_batches(stream, wanted, warn)
         elif (table := form or by_suffix) in ("csv", "tsv"):
-            yield from tables.csv_batches(_as_text(stream, newline=""), table, field, warn)
+            yield from tables.csv_batches(_as_text(stream, newline=""), table, wanted, warn)
         else:
-            yield from _text_batches(_as_text(stream, newline="\n"), form, by_suffix, field)
+            yield from _text_batches(_as_text(stream, newline="\n"), form, by_suffix, wanted)
     except (OSError, EOFError, zlib.error, lzma.LZMAError, UnicodeDecodeError) as error:
         raise InvalidInput(f"It cannot be read: {error}.", param="input") from error
 
@@ -58,13 +58,13 @@ def _as_text(stream: BinaryIO, newline: str) -> TextIO:
 
 
 def _text_batches(
-    file: TextIO, form: FileFormat | None, by_suffix: FileFormat | None, field: str | None
+    file: TextIO, form: FileFormat | None, by_suffix: FileFormat | None, wanted: tables.Wanted
 ) -> Iterator[RecordBatch]:
     number = 1
     while (head := file.readline(_HEAD_CHARS)).isspace() and head.endswith("\n"):
         number += 1
     if form is None:
-        is_json = by_suffix in ("json", "jsonl") or field is not None
+        is_json = by_suffix in ("json", "jsonl") or bool(wanted.names)
         is_json = is_json or (by_suffix is None and bool(_JSON_START.match(head)))
         form = _json_format(head) if is_json else "text"
     if form == "json":

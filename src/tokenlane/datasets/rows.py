@@ -1,22 +1,27 @@
 """A worker's part: a batch of records to rows of output."""
 
 import json
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import msgspec
 
+from tokenlane.chat.masks.example import truth_of
 from tokenlane.chat.renderer import Renderer
 from tokenlane.datasets.formats import FileFormat
 from tokenlane.datasets.inputs import RecordBatch, Unreadable
 from tokenlane.datasets.records import (
+    Columns,
     Record,
+    check_all_is_read,
     parse_nested_json,
     read_record,
     render_request,
-    role_of,
+    tidied,
 )
-from tokenlane.datasets.training import label
+from tokenlane.datasets.training import IGNORED, Labelled, Labelling, Sequences, dpo_columns, label
+from tokenlane.datasets.turns import role_of
 from tokenlane.errors import InvalidInput
 from tokenlane.prompt import count_ids, ids_json
 
@@ -32,9 +37,12 @@ class BulkOptions(NamedTuple):
     field: str | None = None
     add_special_tokens: bool = True
     add_generation_prompt: bool = True
-    # The ids of each prompt, each whole record with its labels, or no rows at all.
-    makes: Literal["prompts", "labels", "counts"] = "prompts"
-    last_turn_only: bool = False
+    # The ids of each prompt, each whole record with its labels or for DPO, or no rows at all.
+    makes: Literal["prompts", "labels", "dpo", "counts"] = "prompts"
+    columns: Columns = Columns()
+    labelling: Labelling = Labelling()
+    # How many records to keep for a look at their labels.
+    shown: int = 0
     # Whether to go on after a bad record.
     keeps_going: bool = False
 
@@ -46,12 +54,41 @@ class BadRecord(NamedTuple):
 
 
 @dataclass
+class Training:
+    """What is known of the records that were labelled."""
+
+    trained_tokens: int = 0
+    # The records that became several rows, those rows, and the records for each cause.
+    split_records: int = 0
+    split_rows: int = 0
+    causes: Counter[str] = field(default_factory=Counter)
+    # The records that a limit has taken messages from.
+    shortened_records: int = 0
+
+    def note(self, sequences: Sequences) -> None:
+        for sequence in sequences.each:
+            self.trained_tokens += len(sequence.labels) - sequence.labels.count(IGNORED)
+        self.shortened_records += any(sequence.dropped for sequence in sequences.each)
+        if sequences.causes:
+            self.split_records += 1
+            self.split_rows += len(sequences.each)
+            self.causes.update(sequences.causes)
+
+    def add(self, other: "Training") -> None:
+        for name, value in vars(other).items():
+            setattr(self, name, getattr(self, name) + value)
+
+
+@dataclass
 class EncodedBatch:
     # The rows, as JSON Lines.
     data: bytes = b""
-    # Each good record's length. That of a preference is its longer side's.
+    # Each good record's length. That of one with several sequences is the longest one's.
     lengths: list[int] = field(default_factory=list)
     tokens: int = 0
+    training: Training = field(default_factory=Training)
+    # The first labelled records, by their numbers.
+    shown: dict[int, list[Labelled]] = field(default_factory=dict)
     bad: list[BadRecord] = field(default_factory=list)
     # Each warning, with the number of the first record that it is about.
     warnings: dict[str, int] = field(default_factory=dict)
@@ -67,10 +104,17 @@ def encode_batch(renderer: Renderer, batch: RecordBatch, options: BulkOptions) -
                 continue
             given = given.removesuffix("\n").removesuffix("\r")
         try:
-            record = read_record(_value(given, batch.format), batch.field or options.field)
-            row, lengths = _row(renderer, record, options)
+            value = _value(given, batch.format)
+            record = _with_tools(read_record(value, batch.field or options.field, options.columns))
+            sequences = _sequences(renderer, record, options)
+            if sequences:
+                made = _training_rows(renderer, sequences, options)
+                lengths = [len(sequence.ids) for sequence in sequences.each]
+            else:
+                made = [_prompt_row(renderer, record, options)]
+                lengths = [made[0]["count"]]
             if options.makes != "counts":
-                rows.append(_written(row, record))
+                rows += [_written(row, record) for row in made]
         except InvalidInput as error:
             shown = given.text if isinstance(given, Unreadable) else given
             encoded.bad.append(BadRecord(number, str(error), shown))
@@ -79,6 +123,10 @@ def encode_batch(renderer: Renderer, batch: RecordBatch, options: BulkOptions) -
             break
         encoded.lengths.append(max(lengths))
         encoded.tokens += sum(lengths)
+        if sequences:
+            encoded.training.note(sequences)
+            if len(encoded.shown) < options.shown:
+                encoded.shown[number] = sequences.each
         if warning := _warning_about(record, batch.format, options):
             encoded.warnings.setdefault(warning, number)
     encoded.data = b"\n".join([*rows, b""]) if rows else b""
@@ -111,43 +159,62 @@ def _parse_line(line: str) -> object:
     )
 
 
-def _row(renderer: Renderer, record: Record, options: BulkOptions) -> tuple[OutputRow, list[int]]:
-    """The row without its id, and the length of each sequence in it."""
-    if "tools" in record.fields and not isinstance(record.content, str):
-        tools = parse_nested_json(record.fields["tools"], '"tools"')
-        record = msgspec.structs.replace(record, fields=record.fields | {"tools": tools})
-    if options.makes == "labels" or (options.makes == "counts" and _is_answered(record)):
-        return _training_row(renderer, record, options)
+def _with_tools(record: Record) -> Record:
+    is_text = isinstance(record.content, str) and not record.answers
+    if is_text or "tools" not in record.fields:
+        return record
+    tools = parse_nested_json(record.fields["tools"], '"tools"')
+    return msgspec.structs.replace(record, fields=record.fields | {"tools": tools})
+
+
+def _prompt_row(renderer: Renderer, record: Record, options: BulkOptions) -> OutputRow:
     if record.content is None:
         raise InvalidInput(f"It has two answers and no prompt. {_FOR_TRAINING}")
     if isinstance(record.content, str):
         special = options.add_special_tokens
         ids = renderer.tokenizer.encode(record.content, add_special_tokens=special)
-        return {"count": len(ids), "tokens": ids}, [len(ids)]
-    request = record.fields | {"messages": record.content}
+        return {"count": len(ids), "tokens": ids}
+    messages = record.content
+    # Any other chat is a request, which gets the ids that a server would give it.
+    if "conversations" in record.fields:
+        messages = tidied(renderer, messages, record.fields)
+    request = record.fields | {"messages": messages}
     prompt = render_request(renderer, request, options.add_generation_prompt)
-    count = count_ids(prompt)
-    return {"count": count, "tokens": msgspec.Raw(ids_json(prompt))}, [count]
+    return {"count": count_ids(prompt), "tokens": msgspec.Raw(ids_json(prompt))}
 
 
-def _training_row(
-    renderer: Renderer, record: Record, options: BulkOptions
-) -> tuple[OutputRow, list[int]]:
-    is_bare_prompt = isinstance(record.content, str) and not record.answers
-    if is_bare_prompt and options.field is None and record.fields.get("prompt") is not None:
+def _sequences(renderer: Renderer, record: Record, options: BulkOptions) -> Sequences | None:
+    """None for a record that is taken as a prompt."""
+    is_for_training = options.makes in ("labels", "dpo") or options.shown > 0
+    if not (is_for_training or (options.makes == "counts" and _is_answered(record))):
+        return None
+    is_text = isinstance(record.content, str) and not record.answers
+    if is_text and options.field is None and record.fields.get("prompt") is not None:
         raise InvalidInput('It has nothing to train on: its "prompt" has no "completion".')
-    # A table has the word where JSON has the value.
-    is_unwanted = record.answers and str(record.fields.get("label")).lower() == "false"
-    if is_unwanted and options.makes == "labels":
-        raise InvalidInput('Its "label" is false, so its answer is one to avoid. Leave it out.')
-    sequences = label(renderer, record, options.add_special_tokens, options.last_turn_only)
-    row = {"input_ids": sequences[0].ids, "labels": sequences[0].labels}
-    if len(sequences) == 2:
-        chosen, rejected = sequences
-        row["chosen_ids"] = chosen.ids
-        row["rejected_ids"] = rejected.ids
-        row["rejected_labels"] = rejected.labels
-    return row, [len(sequence.ids) for sequence in sequences]
+    if is_for_training:
+        check_all_is_read(record)
+        # Beside a plain text or a pair, a label is a class or a choice.
+        for mark in () if is_text or len(record.answers) == 2 else ("label", "kto_tag"):
+            if truth_of(record.fields.get(mark)) is False:
+                raise InvalidInput(
+                    f'Its "{mark}" is false, so its answer is one to avoid. Leave it out.'
+                )
+    return label(renderer, record, options.add_special_tokens, options.labelling)
+
+
+def _training_rows(
+    renderer: Renderer, sequences: Sequences, options: BulkOptions
+) -> list[OutputRow]:
+    if options.makes == "dpo":
+        if not sequences.is_pair:
+            raise InvalidInput('--dpo needs a "chosen" and a "rejected" answer.')
+        return [dpo_columns(renderer.tokenizer, sequences.each)]
+    rows = [{"input_ids": each.ids, "labels": each.labels} for each in sequences.each]
+    if not sequences.is_pair:
+        return rows
+    chosen, rejected = sequences.each
+    both = {"chosen_ids": chosen.ids, "rejected_ids": rejected.ids}
+    return [rows[0] | both | {"rejected_labels": rejected.labels}]
 
 
 def _written(row: OutputRow, record: Record) -> bytes:

@@ -2,15 +2,20 @@
 
 from typing import Any, NamedTuple
 
-from tokenlane.chat.renderer import Renderer
+from tokenlane.chat.assemble import Overflow
+from tokenlane.chat.masks.example import Example
+from tokenlane.chat.messages.conversation import ChatInput
+from tokenlane.chat.renderer import Renderer, split_of
 from tokenlane.datasets.records import (
     Record,
     TextOrChat,
     as_text_or_chat,
+    is_repeated_in,
     messages_of,
     options_of,
-    role_of,
+    tidied,
 )
+from tokenlane.datasets.turns import role_of
 from tokenlane.errors import InvalidInput
 from tokenlane.tokenizer.core import encode_inside
 from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
@@ -19,15 +24,35 @@ from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
 IGNORED = -100
 
 
+class Labelling(NamedTuple):
+    """How records are labelled."""
+
+    last_turn_only: bool = False
+    # Whether a chat is one sequence, as `example` gives it.
+    one_row: bool = False
+    max_length: int | None = None
+    overflow: Overflow = "error"
+
+
 class Labelled(NamedTuple):
     ids: list[int]
     labels: list[int]
+    # The indices of the messages that were left out to make it fit.
+    dropped: tuple[int, ...] = ()
+
+
+class Sequences(NamedTuple):
+    """A record's examples, or for a preference the chosen one and the rejected one."""
+
+    each: list[Labelled]
+    is_pair: bool = False
+    # Why a chat has been split.
+    causes: frozenset[str] = frozenset()
 
 
 def label(
-    renderer: Renderer, record: Record, add_special_tokens: bool, last_turn_only: bool
-) -> list[Labelled]:
-    """One sequence, or for a preference the chosen one and the rejected one."""
+    renderer: Renderer, record: Record, add_special_tokens: bool, labelling: Labelling
+) -> Sequences:
     prompt = record.content
     answers = list(map(as_text_or_chat, record.answers))
     if prompt is not None and not answers:
@@ -36,13 +61,15 @@ def label(
     texts = [answer for answer in answers if isinstance(answer, str)]
     if len(texts) == len(answers) and not isinstance(prompt, list):
         tokenizer = renderer.tokenizer
-        return [_label_text(tokenizer, prompt or "", text, add_special_tokens) for text in texts]
-    chats = [_whole_chat(prompt, answer) for answer in answers]
-    if len(chats) == 2:
-        shared = _shared_messages(*chats)
-        chats = [_untrained(chat[:shared]) + chat[shared:] for chat in chats]
-    requests = [record.fields | {"messages": chat} for chat in chats]
-    return [_label_chat(renderer, request, last_turn_only) for request in requests]
+        each = [_label_text(tokenizer, prompt or "", text, add_special_tokens) for text in texts]
+        longest = max(len(sequence.ids) for sequence in each)
+        if labelling.max_length and longest > labelling.max_length:
+            raise InvalidInput(f"It has {longest} tokens, and the limit is {labelling.max_length}.")
+        return Sequences(each, is_pair=len(each) == 2)
+    chats = [tidied(renderer, _whole_chat(prompt, answer), record.fields) for answer in answers]
+    if len(chats) == 1:
+        return _label_chat(renderer, chats[0], record.fields, labelling)
+    return _label_pair(renderer, chats, record.fields, labelling)
 
 
 def _label_text(tokenizer: Tokenizer, prompt: str, text: str, add_special_tokens: bool) -> Labelled:
@@ -57,31 +84,88 @@ def _label_text(tokenizer: Tokenizer, prompt: str, text: str, add_special_tokens
     else:
         trained = encode_inside(core, text, "all") or core.encode(text)
     if add_special_tokens:
-        given = [*core.pipeline.prefix_ids, *given]
-        trained += core.pipeline.suffix_ids
-        # Without the EOS, training would never teach the model to stop.
-        eos = tokenizer.eos_token_id
-        if eos is not None and trained[-1:] != [eos]:
-            trained.append(eos)
+        prefix = list(core.pipeline.prefix_ids)
+        if not given and trained[: len(prefix)] == prefix:
+            trained = trained[len(prefix) :]
+        if given[: len(prefix)] != prefix:
+            given = prefix + given
+        ends = {*core.end_ids, *core.pipeline.suffix_ids[-1:]}
+        if not text.rstrip().endswith(tuple(map(core.spelling, ends))):
+            trained += core.pipeline.suffix_ids
+            # Without the EOS, training would never teach the model to stop.
+            eos = tokenizer.eos_token_id
+            if eos is not None and trained[-1:] != [eos]:
+                trained.append(eos)
     return Labelled(given + trained, [IGNORED] * len(given) + trained)
 
 
-def _label_chat(renderer: Renderer, request: dict[str, Any], last_turn_only: bool) -> Labelled:
-    options = options_of(request)
-    example = renderer.example(messages_of(request), last_turn_only=last_turn_only, **options)
+def _label_chat(
+    renderer: Renderer, chat: list[Any], fields: dict[str, Any], labelling: Labelling
+) -> Sequences:
+    options = options_of(fields)
+    limit, overflow = options.pop("max_prompt_tokens"), options.pop("overflow")
+    if labelling.max_length:
+        limit = min(limit, labelling.max_length) if type(limit) is int else labelling.max_length
+        overflow = fields.get("overflow") or labelling.overflow
+    messages = messages_of(fields | {"messages": chat})
+    last_turn_only = labelling.last_turn_only
+    if labelling.one_row:
+        options |= {"max_prompt_tokens": limit, "overflow": overflow}
+        example = renderer.example(messages, last_turn_only=last_turn_only, **options)
+        return Sequences([_labelled(example)])
+    whole = ChatInput(messages=messages, add_generation_prompt=False, **options)
+    examples, causes = split_of(renderer, whole, last_turn_only, limit, overflow)
+    return Sequences(list(map(_labelled, examples)), causes=frozenset(causes))
+
+
+def _label_pair(
+    renderer: Renderer, chats: list[list[Any]], fields: dict[str, Any], labelling: Labelling
+) -> Sequences:
+    """Both sides have the same prompt, so they lose the same turns to a limit."""
+    shared = _shared_messages(*chats)
+    chats = [
+        messages_of(fields | {"messages": _untrained(chat[:shared]) + chat[shared:]})
+        for chat in chats
+    ]
+
+    def both(dropped: tuple[int, ...]) -> list[Labelled]:
+        each = []
+        for chat in chats:
+            kept = [message for index, message in enumerate(chat) if index not in dropped]
+            side = _label_chat(renderer, kept, fields | {"system": None}, labelling)
+            if side.causes:
+                raise InvalidInput(
+                    f"One of its answers is not one sequence: {min(side.causes)}. Move the "
+                    "earlier turns into the prompt."
+                )
+            each += side.each
+        return each
+
+    chosen, rejected = sides = both(())
+    if chosen.dropped != rejected.dropped:
+        sides = both(max(chosen.dropped, rejected.dropped, key=len))
+    return Sequences(sides, is_pair=True)
+
+
+def _labelled(example: Example) -> Labelled:
     pairs = zip(example.ids, example.mask, strict=True)
-    return Labelled(list(example.ids), [token_id if on else IGNORED for token_id, on in pairs])
+    labels = [token_id if is_trained else IGNORED for token_id, is_trained in pairs]
+    return Labelled(list(example.ids), labels, example.dropped)
 
 
 def _whole_chat(prompt: TextOrChat | None, answer: TextOrChat) -> list[Any]:
     if isinstance(answer, str):
         answer = [{"role": "assistant", "content": answer}]
-    # Many data sets repeat the prompt at the start of each answer.
-    repeats_prompt = bool(answer) and role_of(answer[0]) in ("system", "user")
-    if prompt is None or repeats_prompt:
+    if not prompt:
         return answer
     if isinstance(prompt, str):
         prompt = [{"role": "user", "content": prompt}]
+    # Many data sets repeat the prompt at the start of each answer.
+    if answer and role_of(answer[0]) in ("system", "user") and is_repeated_in(prompt, answer[:-1]):
+        count = len(prompt) if answer[: len(prompt)] == prompt else 0
+        return _untrained(answer[:count]) + answer[count:]
+    if answer and role_of(answer[0]) == "system" and len(answer) > 1:
+        return [answer[0], *_untrained(prompt), *answer[1:]]
     return _untrained(prompt) + answer
 
 
@@ -93,3 +177,44 @@ def _shared_messages(chosen: list[Any], rejected: list[Any]) -> int:
 
 def _untrained(messages: list[Any]) -> list[Any]:
     return [m | {"weight": 0} if role_of(m) == "assistant" else m for m in messages]
+
+
+def dpo_columns(tokenizer: Tokenizer, pair: list[Labelled]) -> dict[str, Any]:
+    """TRL's `DPOTrainer` encodes the three texts itself, so they must give the three lists."""
+    (prompt, chosen), (other_prompt, rejected) = map(_prompt_and_answer, pair)
+    if prompt != other_prompt:
+        raise InvalidInput("Its two answers have different prompts. Give them the same one.")
+    core = core_of(tokenizer)
+    prefix = list(core.pipeline.prefix_ids)
+
+    def text_of(ids: list[int]) -> str:
+        """The trainer adds the BOS."""
+        inside = ids[len(prefix) :] if ids[: len(prefix)] == prefix else ids
+        text = tokenizer.decode(inside, skip_special_tokens=False)
+        if tokenizer.encode(text) != ids:
+            raise InvalidInput(
+                "Its text does not encode to its ids, as where it spells a control token, and "
+                "TRL would encode it again. Leave it out."
+            )
+        return text
+
+    question = text_of(prompt)
+    return {
+        "prompt": question,
+        "chosen": text_of(prompt + chosen).removeprefix(question),
+        "rejected": text_of(prompt + rejected).removeprefix(question),
+        "prompt_ids": prompt,
+        "chosen_ids": chosen,
+        "rejected_ids": rejected,
+    }
+
+
+def _prompt_and_answer(side: Labelled) -> tuple[list[int], list[int]]:
+    answer = [token_id for token_id in side.labels if token_id != IGNORED]
+    start = side.labels.index(answer[0]) if answer else 0
+    if side.labels[start : start + len(answer)] != answer:
+        raise InvalidInput(
+            "One of its answers has several turns, and TRL would train on what lies between them. "
+            "Move the earlier turns into the prompt."
+        )
+    return side.ids[:start], answer

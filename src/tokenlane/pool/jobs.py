@@ -51,6 +51,12 @@ def example(renderer: Renderer, messages: Sequence[object], options: ExampleOpti
     return renderer.example(messages, **options)
 
 
+def examples(
+    renderer: Renderer, messages: Sequence[object], options: ExampleOptions
+) -> list[Example]:
+    return renderer.examples(messages, **options)
+
+
 def extend(
     renderer: Renderer,
     prompt: Prompt,

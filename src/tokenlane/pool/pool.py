@@ -146,6 +146,13 @@ class TokenizerPool:
         messages, chars = self._packed(messages, options)
         return await run(self, jobs.example, messages, options, chars=3 * chars)
 
+    async def examples(
+        self, messages: Sequence[object], **options: Unpack[ExampleOptions]
+    ) -> list[Example]:
+        """As `Renderer.examples`."""
+        messages, _ = self._packed(messages, options)
+        return await run(self, jobs.examples, messages, options, chars=HEAVY)
+
     async def extend(
         self,
         prompt: Prompt,

@@ -5,4 +5,7 @@ history. So the template runs just once more, on tagged messages. `trace.py` fin
 each message's text. All the rest is the template's own frame, and in that `turns.py` finds where
 each assistant turn begins and ends, by what `frames.py` has learnt from tiny conversations.
 `example.py` goes from places in the text to ids.
+
+`splitting.py` cuts a conversation into several examples where the template rewrites history, and
+`sampled.py` writes a turn that the template cannot.
 """

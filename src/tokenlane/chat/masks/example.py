@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tokenlane import stored
+from tokenlane.chat.assemble import Draft, Overflow
 from tokenlane.chat.chat_format import ChatFormat
 from tokenlane.chat.masks.frames import Frames, Setting
 from tokenlane.chat.masks.positions import id_spans, moved
@@ -15,14 +16,24 @@ from tokenlane.chat.messages.conversation import Conversation, conversation_of
 from tokenlane.chat.messages.normalise import INSTRUCTING_ROLES, as_parts
 from tokenlane.chat.templates.probe import Message
 from tokenlane.errors import InvalidInput
-from tokenlane.prompt import Media, Prompt
+from tokenlane.prompt import Media, Prompt, count_ids
 
+# How trainers mark a turn, and the value of each mark that means "train on it".
+_MARKS = {
+    **dict.fromkeys(("weight", "loss", "loss_scale", "loss_mask", "step_loss_mask"), True),
+    **dict.fromkeys(("train", "training", "trainable", "train_detail", "training_details"), True),
+    "masked": False,
+}
+_TRUTHS = {
+    **dict.fromkeys(("true", "yes", "1", "1.0"), True),
+    **dict.fromkeys(("false", "no", "0", "0.0"), False),
+}
 FramesFor = Callable[[ChatFormat, Setting], Frames]
 
 
 @dataclass(frozen=True)
 class Example:
-    """Get one from `Renderer.example`. Its three lists have the same length, and are yours."""
+    """Get one from a `Renderer`. Its three lists have the same length, and are yours."""
 
     ids: list[int] = field(repr=False)
     # 1 for each id that the model would have sampled in a turn that is trained on, and else 0.
@@ -47,6 +58,20 @@ class Shares(NamedTuple):
     turns: list[MessageSpan]
     missing_stop_id: int | None
     last_message: int
+    # The messages of which the template has left out a text, such as old reasoning.
+    incomplete: set[int]
+
+
+def fitted_shares(
+    draft: Draft, frames_for: FramesFor, limit: int | None, overflow: Overflow
+) -> tuple[Prompt, Shares]:
+    """A stop id that has to be added counts toward the limit."""
+    prompt = draft.fitted(limit, overflow)
+    shares = shares_of(draft.chat_format, prompt, frames_for)
+    if shares.missing_stop_id is not None and count_ids(prompt) == limit:
+        prompt = draft.fitted(limit, overflow, spare=1)
+        shares = shares_of(draft.chat_format, prompt, frames_for)
+    return prompt, shares
 
 
 def shares_of(chat_format: ChatFormat, prompt: Prompt, frames_for: FramesFor) -> Shares:
@@ -65,38 +90,77 @@ def shares_of(chat_format: ChatFormat, prompt: Prompt, frames_for: FramesFor) ->
         spans = _image_spans(chat_format, conversation, prompt.media) + spans
 
     dropped = prompt.dropped
+
+    def as_given(index: int) -> int:
+        return index + len(dropped) if dropped and index >= dropped[0] else index
+
     indices = [-1] * len(prompt.ids)
     turns = []
     for span in spans:
         if conversation.messages[span.message]["role"] == "assistant":
             turns.append(span)
-        if dropped and span.message >= dropped[0]:
-            span.message += len(dropped)
+        span.message = as_given(span.message)
         indices[span.start : span.end] = [span.message] * (span.end - span.start)
-    return Shares(indices, turns, missing_stop_id, len(conversation.messages) + len(dropped) - 1)
+    last = len(conversation.messages) + len(dropped) - 1
+    return Shares(indices, turns, missing_stop_id, last, set(map(as_given, traced.incomplete)))
 
 
 def trained_messages(messages: list[Message], last_turn_only: bool) -> set[int]:
-    indices = []
-    for index, message in enumerate(messages):
-        if message.get("weight", 1) not in (0, 1):
-            raise InvalidInput(
-                f"messages[{index}] has the weight {message['weight']!r:.40}. Give 0 or 1.",
-                param="messages",
-            )
-        if message["role"] == "assistant":
-            indices.append(index)
+    is_trained = [_is_trained(message, index) for index, message in enumerate(messages)]
+    indices = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     if last_turn_only:
         indices = indices[-1:]
-    trained = {index for index in indices if messages[index].get("weight", 1)}
+    trained = {index for index in indices if is_trained[index]}
     if not trained:
         which = "the last" if last_turn_only else "every"
         raise _nothing_to_train_on(
-            f"{which} assistant message has the weight 0"
+            f"{which} assistant message has the weight 0, or a mark to that effect"
             if indices
             else "it has no assistant message"
         )
     return trained
+
+
+def _is_trained(message: Message, index: int) -> bool:
+    if message.get("weight", 1) not in (0, 1):
+        raise InvalidInput(
+            f"messages[{index}] has the weight {message['weight']!r:.40}. Give 0 or 1.",
+            param="messages",
+        )
+    if message["role"] != "assistant":
+        return False
+    is_trained = True
+    for mark in _MARKS.keys() & message.keys():
+        value = truth_of(message[mark])
+        if value is None:
+            raise InvalidInput(
+                f"messages[{index}] has {mark!r} set to {message[mark]!r:.40}. A turn is trained "
+                "on whole or not at all, so give true or false.",
+                param="messages",
+            )
+        is_trained &= value == _MARKS[mark]
+    return is_trained
+
+
+def truth_of(value: object) -> bool | None:
+    """A table has the word or the digit where JSON has the value. It is None for anything else."""
+    return _TRUTHS.get(str(value).strip().lower())
+
+
+def check_nothing_is_lost(messages: list[Message], shares: Shares, trained: set[int]) -> None:
+    """One sequence has only what the template keeps of a whole conversation."""
+    for index in sorted(shares.incomplete):
+        if index in trained:
+            lost = "reasoning"
+        elif messages[index]["role"] in INSTRUCTING_ROLES and index not in shares.message_indices:
+            lost = "system prompt"
+        else:
+            continue
+        raise InvalidInput(
+            f"As one sequence, the conversation would lose the {lost} of messages[{index}]. Call "
+            "examples, which splits it where that is needed, or leave out --one-row.",
+            param="messages",
+        )
 
 
 def example_of(prompt: Prompt, shares: Shares, trained: set[int]) -> Example:

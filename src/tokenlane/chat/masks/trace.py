@@ -37,6 +37,8 @@ class Trace(NamedTuple):
     text: str
     # The messages' own texts, in the order in which they were written.
     spans: list[MessageSpan]
+    # The messages of which the template has left out a text, such as old reasoning.
+    incomplete: set[int]
 
 
 def trace(chat_format: ChatFormat, conversation: Conversation, ends: re.Pattern[str]) -> Trace:
@@ -95,7 +97,13 @@ class _Tagger:
                 opened = number
             pieces[index] = piece = piece[_DIGITS + 1 :]
             at += len(piece)
-        return Trace("".join(pieces), spans)
+        written_numbers = {label[:-1] for label in seen}
+        incomplete = {
+            owner
+            for number, owner in enumerate(self._owners)
+            if f"{number:0{_DIGITS}}" not in written_numbers
+        }
+        return Trace("".join(pieces), spans, incomplete)
 
     def _text(self, text: str, index: int) -> str:
         found = [sought for sought in self._sought if sought in text]

@@ -110,7 +110,7 @@ def _arrange_calls(messages: list[Message], traits: Traits) -> list[Message]:
         return messages
     if _may_have_parallel_calls(messages, callers):
         if not traits.parallel_calls:
-            messages = _one_call_a_message(messages)
+            messages = one_call_a_message(messages)
         elif not traits.call_ids:
             messages = _results_in_order(messages)
     if traits.call_notation:
@@ -184,7 +184,7 @@ def _answers(messages: list[Message], exchange: _Exchange) -> list[Message | Non
     return [*(answers.get(index) or next(spare, None) for index in range(len(calls))), *spare]
 
 
-def _one_call_a_message(messages: list[Message]) -> list[Message]:
+def one_call_a_message(messages: list[Message]) -> list[Message]:
     """Each call becomes a message of its own, followed by its result."""
     replacements: dict[int, list[Message]] = {}
     for exchange in _exchanges(messages):
@@ -313,7 +313,7 @@ LOSS_REPAIRS: tuple[Repair, ...] = (
     _instructions_in_last_turn,
     _instructions_as_user,
     _text_before_calls,
-    lambda messages, _: _one_call_a_message(messages),
+    lambda messages, _: one_call_a_message(messages),
     _in_turns,
 )
 
