@@ -171,7 +171,7 @@ BROKEN = [
     ("calls", "leaves its arguments out", edited("c.function.arguments | tojson", "{}")),
     ("calls", "leaves its arguments out", edited(CALL, "")),
     ("history", "from 1 to 3 messages", edited("{{ bos_token }}", "{{ messages | length }}")),
-    ("history", "from 15 to 17 messages", edited("in messages %}", "in messages[-16:] %}")),
+    ("history", "47 messages", edited("in messages %}", "in messages[-16:] %}")),
     (
         "history",
         "rewritten",
@@ -186,10 +186,10 @@ BROKEN = [
     ),
     (
         "history",
-        "(old)",
+        "9 messages",
         edited(CONTENT, "{{ '(old)' if m.role == 'tool' and loop.revindex > 2 else m.content }}"),
     ),
-    ("history", "24 turns", "{{ raise_exception('Too long.') if messages[9] }}" + TEMPLATE),
+    ("history", "47 messages", "{{ raise_exception('Too long.') if messages[9] }}" + TEMPLATE),
     (
         "history",
         "Qsystem",

@@ -63,7 +63,7 @@ $(ENVS)/agent-programs/.ready:
 # NeMo, one file each is read, and of LLaMA-Factory its converters.
 $(ENVS)/makers/.ready: pyproject.toml | $(UV)
 	$(call install,-e '.[transformers]' pip --group test --group makers)
-	$(@D)/bin/python -m pip install -q --no-compile torch==2.14.1 torchvision==0.29.1 trl
+	$(@D)/bin/python -m pip install -q --no-compile torch==2.14.1 torchvision==0.29.1 trl peft
 	$(UV) pip install -q --python $(@D) --no-deps nemo-automodel llamafactory==0.9.5 vllm==0.35.0
 	touch $@
 

@@ -65,7 +65,7 @@ def test_kimi_k3s_grammars_allow_its_turns_only_if_their_calls_are_valid(thinks)
 
     def reply(name, arguments):
         call = {"id": "a", "function": {"name": name, "arguments": json.dumps(arguments)}}
-        turn = says("assistant", "") | {"reasoning": "Hm.", "tool_calls": [call]}
+        turn = says("assistant", "") | {"reasoning": "Hm." * thinks, "tool_calls": [call]}
         prompt, ids = prompt_and_reply("kimi_k3", [says("user", "Go.")], turn, TOOLS, thinks)
         return prompt.reply_format, tok.decode(ids[:-1], skip_special_tokens=False)
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 from typing import NamedTuple, TypeVar
 
 from tokenlane.chat.renderer import Renderer
@@ -201,8 +202,8 @@ def _mask_difference(ours: Renderer, theirs: Renderer, chat: Chat) -> str | None
 
 
 def _trained_ids(renderer: Renderer, chat: Chat) -> list[int]:
-    example = renderer.example(chat.messages, chat.tools, template_kwargs=chat.variables)
-    return [token_id for token_id, flag in zip(example.ids, example.mask, strict=True) if flag]
+    examples = renderer.examples(chat.messages, chat.tools, template_kwargs=chat.variables)
+    return [token_id for each in examples for token_id in compress(each.ids, each.mask)]
 
 
 def _attempt(work: Callable[[], T]) -> T | InvalidInput:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import pairwise
 
 from tokenlane.chat.learning.markup import MARKER, before_reasoning
@@ -46,11 +45,13 @@ def check_history(renderer: Renderer) -> Finding:
             "rewritten for each request, and prefix caches miss.",
             "Write only the date, or put the time in the newest message.",
         )
-    try:
-        _dialogue(ASKED, _TURNS)[-1].prompt(renderer)
-    except InvalidInput as error:
-        text = f"The template cannot write the history of {_TURNS} turns."
-        return Finding("problem", _TOPIC, text, str(error))
+    steps = _agent_steps()
+    for chat in (_dialogue(ASKED, _TURNS)[-1], steps[-1] if steps[1].text(renderer) else ASKED):
+        try:
+            chat.prompt(renderer)
+        except InvalidInput as error:
+            text = f"The template cannot write a history of {len(chat.messages)} messages."
+            return Finding("problem", _TOPIC, text, str(error))
     for chats in _conversations(renderer):
         for earlier, later in pairwise(chats):
             if change := _change(renderer, earlier, later):
@@ -80,19 +81,21 @@ def _written_clock(renderer: Renderer) -> str | None:
 def _conversations(renderer: Renderer) -> Iterator[list[Chat]]:
     """Each is the list of requests that a client sends, one after another."""
     question = user(_text(QUESTION, 0))
-    plain = Chat([question])
-    with_tools = replace(plain, tools=WITH_TOOLS.tools)
-
-    yield _dialogue(plain, _TURNS)
-    steps = [with_tools]
-    for number in range(4):
-        called = call(f"{VALUE}{number}", first=number)
-        steps.append(steps[-1].then(called, result(_text(RESULT, number), number)))
-    yield steps
-    for start in (Chat([system(), question]), with_tools, steps[1]):
+    yield _dialogue(Chat([question]), _TURNS)
+    yield (steps := _agent_steps())
+    for start in (Chat([system(), question]), *steps[:2]):
         chats = _dialogue(start, 3)
         if not _moves_instructions(renderer, chats[-1]):
             yield chats
+
+
+def _agent_steps() -> list[Chat]:
+    """A question, and then a call and its result more in each."""
+    steps = [Chat([user(_text(QUESTION, 0))], tools=WITH_TOOLS.tools)]
+    for number in range(4):
+        called = call(f"{VALUE}{number}", first=number)
+        steps.append(steps[-1].then(called, result(_text(RESULT, number), number)))
+    return steps
 
 
 def _moves_instructions(renderer: Renderer, chat: Chat) -> bool:
