@@ -1,7 +1,10 @@
 """A request's tools and `tool_choice`, in OpenAI's shape, and the types of their arguments."""
 
+import json
 from collections.abc import Iterable, Iterator
 from typing import Any
+
+import msgspec
 
 from tokenlane.errors import InvalidInput
 from tokenlane.schemas import Schema, reached
@@ -73,6 +76,27 @@ def callable_tools(tools: list[Tool] | None, tool_choice: ToolChoice | None) -> 
             "tool_choice asks for a tool that is not in tools. Add it there.", param="tool_choice"
         )
     return chosen
+
+
+def free_text_schema(text: Schema) -> Schema:
+    """Models know only functions, so a custom tool, which takes free text, has these parameters."""
+    return {"type": "object", "properties": {"input": text}, "required": ["input"]}
+
+
+def free_text_arguments(text: object) -> str:
+    return json.dumps({"input": text}, ensure_ascii=False)
+
+
+def free_text_of(arguments: str) -> str:
+    """A custom tool's input. A model may give its one string another name."""
+    try:
+        fields = msgspec.json.decode(arguments, type=dict[str, Any])
+    except (ValueError, RecursionError):
+        return arguments
+    texts = [value for value in fields.values() if isinstance(value, str)]
+    if isinstance(text := fields.get("input"), str):
+        return text
+    return texts[0] if len(texts) == 1 else arguments
 
 
 def type_name(value: object) -> str:

@@ -1,21 +1,23 @@
 """A chat in OpenAI's shape with vLLM's additions, which needs no translation.
 
-Its messages and tools go to the template as they are. The classes here only account for the
-fields of a message, and the renderer checks their values.
+Its messages and functions go to the template as they are. The classes of a message only account
+for its fields, and the renderer checks their values.
 """
 
 from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tokenlane.api.fields import IMAGE_OPTIONS, Object
 from tokenlane.api.json_parts import encode
 from tokenlane.api.reading import Fields, NoEffect, Reader, Unread, empty_or, refusing
-from tokenlane.api.translation import only_allowed
-from tokenlane.chat.messages.conversation import JsonMessages, JsonTools
+from tokenlane.api.toolbox import Offer, Toolbox, custom_tool, tools_of
+from tokenlane.chat.messages.conversation import JsonMessages, JsonTools, decode
 from tokenlane.errors import InvalidInput
 from tokenlane.generation.request import Chat
+from tokenlane.tools import check_tools, tool_name
 
 
 class ImageUrl(Fields):
@@ -77,12 +79,18 @@ class ChatMessage(Fields):
     cache_control: NoEffect = None
 
 
-class NamedFunction(Struct):
+class Named(Struct):
     name: str
 
 
 class AllowedTool(Struct):
-    function: NamedFunction
+    function: Named | None = None
+    custom: Named | None = None
+
+    @property
+    def name(self) -> str:
+        named = self.function or self.custom
+        return named.name if named else ""
 
 
 class AllowedTools(Struct):
@@ -90,6 +98,26 @@ class AllowedTools(Struct):
 
     tools: list[AllowedTool]
     mode: Literal["auto", "required"] = "auto"
+
+
+class CustomGrammar(Struct):
+    syntax: str = ""
+    definition: str = ""
+
+
+class CustomFormat(Struct):
+    type: Literal["text", "grammar"] = "text"
+    grammar: CustomGrammar | None = None
+
+    def __post_init__(self) -> None:
+        if self.type == "grammar" and self.grammar is None:
+            raise ValueError("a format of this type needs a grammar")
+
+
+class CustomTool(Struct):
+    name: str
+    description: str | None = None
+    format: CustomFormat | None = None
 
 
 _MESSAGES = Reader[ChatMessage](ChatMessage, "messages")
@@ -100,19 +128,11 @@ def read_chat_fields(
 ) -> Chat:
     tools = None if body.tools is None else JsonTools(body.tools)
     choice = body.tool_choice
-    if type(choice) is dict and choice.get("type") == "allowed_tools":
-        try:
-            allowed = msgspec.convert(choice.get("allowed_tools"), AllowedTools)
-        except msgspec.ValidationError as error:
-            raise InvalidInput(
-                f"tool_choice.allowed_tools is not valid: {error!s:.300}", param="tool_choice"
-            ) from None
-        tools = only_allowed(tools, {tool.function.name for tool in allowed.tools})
-        choice = allowed.mode
+    kind = choice.get("type") if type(choice) is dict else None
     variables = body.chat_template_kwargs
     if body.documents is not None:
         variables = {**(variables or {}), "documents": body.documents}
-    return Chat(
+    chat = Chat(
         messages=JsonMessages(map(bytes, body.messages)),
         check_fields=_check_fields,
         tools=tools,
@@ -128,6 +148,54 @@ def read_chat_fields(
         wants_offsets=wants_offsets,
         wants_spellings=wants_spellings,
     )
+    # Searching the bytes is far quicker than decoding them, and most chats have only functions.
+    if kind in ("allowed_tools", "custom") or (tools and tools.rfind(b'"custom"') >= 0):
+        return _with_tools_translated(chat)
+    return chat
+
+
+def _with_tools_translated(chat: Chat) -> Chat:
+    """Custom tools become functions, and "allowed_tools" bars the others."""
+    given = decode(chat.tools or b"null", "tools")
+    choice = chat.tool_choice
+    has_custom = isinstance(given, list) and any(map(_is_custom, given))
+    if not has_custom and not isinstance(choice, dict):
+        return chat  # The word stood elsewhere, such as in an enum.
+    if has_custom:
+        check_tools([tool["custom"] if _is_custom(tool) else tool for tool in given])
+    else:
+        check_tools(given)
+    try:
+        tools = tools_of(map(_offer, given or ()))
+    except ValueError as error:
+        raise InvalidInput(f"tools is not valid: {error!s:.300}", param="tools") from None
+    toolbox = Toolbox(tools)
+    match choice:
+        case {"type": "allowed_tools", **fields}:
+            try:
+                allowed = msgspec.convert(fields.get("allowed_tools"), AllowedTools)
+            except msgspec.ValidationError as error:
+                raise InvalidInput(
+                    f"tool_choice.allowed_tools is not valid: {error!s:.300}", param="tool_choice"
+                ) from None
+            toolbox.allow_only([tool.name for tool in allowed.tools])
+            choice = allowed.mode
+        case {"type": "custom", "custom": {"name": name}}:
+            choice = {"type": "function", "function": {"name": name}}
+    chat = replace(chat, tools=tools.json, tool_choice=choice, input_patterns=tools.patterns)
+    return toolbox.given_to(chat)
+
+
+def _is_custom(tool: object) -> bool:
+    return isinstance(tool, dict) and tool.get("type") == "custom" and "custom" in tool
+
+
+def _offer(tool: Object) -> Offer:
+    if not _is_custom(tool):
+        return Offer(tool_name(tool), encode(tool))
+    custom = msgspec.convert(tool["custom"], CustomTool)
+    grammar = (custom.format and custom.format.grammar) or CustomGrammar()
+    return custom_tool(custom.name, custom.description, grammar.syntax, grammar.definition)
 
 
 def _check_fields(message: Object, read_by_template: frozenset[str]) -> tuple[str, ...]:

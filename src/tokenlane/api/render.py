@@ -6,7 +6,7 @@ import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType
 
 from tokenlane.api.fields import Object, RawList, RawListOrNull
-from tokenlane.api.ignored import FIELDS_HEADER, name_ignored
+from tokenlane.api.ignored import FIELDS_HEADER, name_ignored, name_ignored_in
 from tokenlane.api.image_hashes import vllm_hash
 from tokenlane.api.route import Call
 from tokenlane.api.sampling import GRAMMAR_KINDS, SamplingFields
@@ -100,7 +100,8 @@ async def render(
     plan = await call.model.plan(request)
     call.count_prompt(plan.prompt_tokens)
     unused = [name for name in request.for_other_servers if name not in _PASSED]
-    name_ignored(call, FIELDS_HEADER, [*unused, *plan.prompts[0].ignored_fields])
+    name_ignored(call, FIELDS_HEADER, unused)
+    name_ignored_in(call, plan.prompts[0])
     results = [_written(call, body, plan, each, request_id) for each in plan.prompts]
     if len(results) > 1:
         for index, result in enumerate(results):
@@ -176,8 +177,9 @@ def _sampling_params(plan: Plan, prompt: Prompt, is_stream: bool) -> Object:
 
 def _parse_context(request: GenerationRequest, chat: Chat, rendered: Rendered) -> ParseContext:
     is_prefill = chat.continue_final_message
+    tools = chat.tools_in_effect or chat.tools
     return ParseContext(
-        None if chat.tools is None else Raw(chat.tools),
+        None if tools is None else Raw(tools),
         chat.tool_choice or ("auto" if tools_of(rendered.prompt) else "none"),
         not request.single_call,
         request.include_reasoning,

@@ -11,10 +11,12 @@ from typing import Any
 from msgspec import Struct
 
 from tokenlane.api.errors import HttpError, error_body
+from tokenlane.api.ignored import name_ignored_in
 from tokenlane.generation.model import ServedModel
 from tokenlane.generation.plan import Plan
 from tokenlane.generation.request import GenerationRequest
 from tokenlane.generation.run import Update
+from tokenlane.prompt import count_ids
 
 JSON_OR_EVENTS = ("application/json", "text/event-stream")
 Headers = list[tuple[bytes, bytes]]
@@ -127,10 +129,17 @@ async def plan_generation(call: Call, request: GenerationRequest) -> Plan:
     if engine.needs_probe() or not call.model.serves(request.model):
         await call.model.refresh()
     plan = await call.model.plan(request)
+    name_ignored_in(call, plan.prompts[0])
     call.count_prompt(plan.prompt_tokens)
     call.usage.n = request.n
     call.usage.hides_cached = call.model.shares_engine_cache
     return plan
+
+
+async def count_tokens(call: Call, request: GenerationRequest) -> int:
+    [rendered] = await call.model.prompts_to_count(request)
+    name_ignored_in(call, rendered)
+    return count_ids(rendered.prompt)
 
 
 @dataclass(frozen=True)

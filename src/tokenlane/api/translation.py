@@ -2,19 +2,18 @@
 
 import base64
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from itertools import chain
 from typing import TypeVar
 
 from msgspec import Struct
 
 from tokenlane.api.fields import Object
-from tokenlane.api.ignored import FIELDS_HEADER, name_ignored
+from tokenlane.api.ignored import Ignored, name_ignored
 from tokenlane.api.json_parts import encode
 from tokenlane.api.route import Call
-from tokenlane.chat.messages.conversation import JsonTools, decode
 from tokenlane.chat.renderer import cache_of
 from tokenlane.errors import InvalidInput
-from tokenlane.tools import check_tools, tool_name
 
 # However short an entry of a history is, it takes as long to translate as this many bytes.
 ENTRY_BYTES = 128
@@ -23,11 +22,10 @@ _SEALED = "tokenlane:"
 
 
 class Translation(Struct, frozen=True, kw_only=True):
-    # The fields that nobody defines.
-    ignored: tuple[str, ...] = ()
+    ignored: Ignored = ()
 
     def __sizeof__(self) -> int:
-        return 200 + sum([100 + len(name) for name in self.ignored])
+        return 200 + sum([150 + len(name) for _, name in self.ignored])
 
 
 class Translated(Translation, frozen=True):
@@ -37,9 +35,11 @@ class Translated(Translation, frozen=True):
     kind: str
     # The JSON of the chat messages that say the same.
     messages: tuple[bytes, ...]
+    # Why it is refused, if it is the user's newest message.
+    refusal: str | None = None
 
     def __sizeof__(self) -> int:
-        return super().__sizeof__() + sum(map(len, self.messages))
+        return super().__sizeof__() + sum(map(len, self.messages)) + len(self.refusal or "")
 
 
 T = TypeVar("T", bound=Translation)
@@ -59,7 +59,7 @@ class Translator:
 
     def one(self, translate: Callable[[bytes], T], json: bytes, param: str) -> T:
         result = self._cache.one(translate.__name__, json, lambda: _checked(translate, json, param))
-        name_ignored(self._call, FIELDS_HEADER, result.ignored)
+        self._name(result.ignored)
         return result
 
     def each(self, translate: Callable[[bytes], T], items: list[bytes], param: str) -> list[T]:
@@ -68,8 +68,15 @@ class Translator:
 
         results = self._cache.each(translate.__name__, items, translate_at)
         ignored = dict.fromkeys([result.ignored for result in results if result.ignored])
-        name_ignored(self._call, FIELDS_HEADER, chain.from_iterable(ignored))
+        self._name(chain.from_iterable(ignored))
         return results
+
+    def _name(self, ignored: Iterable[tuple[str, str]]) -> None:
+        by_header: dict[str, list[str]] = {}
+        for header, name in ignored:
+            by_header.setdefault(header, []).append(name)
+        for header, names in by_header.items():
+            name_ignored(self._call, header, names)
 
 
 def _checked(translate: Callable[[bytes], T], json: bytes, param: str) -> T:
@@ -90,16 +97,9 @@ def sealed(reasoning: str) -> str:
 def unsealed(text: str | None) -> str:
     """The reasoning that we sealed in this text, if any."""
     if text and text.startswith(_SEALED):
-        return base64.b64decode(text.removeprefix(_SEALED)).decode()
+        with suppress(ValueError):
+            return base64.b64decode(text.removeprefix(_SEALED)).decode()
     return ""
-
-
-def text_part(text: str) -> Object:
-    return {"type": "text", "text": text}
-
-
-def image_part(url: str) -> Object:
-    return {"type": "image_url", "image_url": {"url": url}}
 
 
 def content_of(parts: list[Object]) -> str | list[Object]:
@@ -140,20 +140,5 @@ def function_tool(
     return {"type": "function", "function": given}
 
 
-def tools_json(tools: list[Object]) -> JsonTools | None:
-    return JsonTools(encode(tools)) if tools else None
-
-
-def only_allowed(tools: JsonTools | None, names: set[str]) -> JsonTools | None:
-    """The tools that a `tool_choice` of the type "allowed_tools" leaves in the prompt."""
-    offered = check_tools(decode(tools or b"null", "tools")) or []
-    check_allowed(names, map(tool_name, offered))
-    return tools_json([tool for tool in offered if tool_name(tool) in names])
-
-
-def check_allowed(names: set[str], offered: Iterable[str]) -> None:
-    if unknown := names.difference(offered):
-        raise InvalidInput(
-            f"tool_choice allows {min(unknown)!r:.100}, which is not among the tools.",
-            param="tool_choice",
-        )
+def object_schema(required: list[str], /, **properties: Object) -> Object:
+    return {"type": "object", "properties": properties, "required": required}

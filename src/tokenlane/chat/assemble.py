@@ -45,7 +45,8 @@ class Draft(Struct, frozen=True):
     def of(cls, chat: ChatInput, chat_format: ChatFormat, cache: SaltedCache) -> Self:
         reader = chat_format.reader(cache)
         tools = reader.tools(chat.tools)
-        may_call = callable_tools(tools, chat.tool_choice)
+        in_effect = reader.tools(chat.tools_in_effect) if chat.tools_in_effect else tools
+        may_call = callable_tools(in_effect, chat.tool_choice)
         is_json = type(chat.messages) is JsonMessages
         conversation = reader.conversation(chat, tools)
         return cls(

@@ -90,7 +90,7 @@ class JsonCheck:
         self._has_called = True
         self._arguments = []
         if call.name not in self._promise.tools:
-            return f"{_LEFT} it called {call.name!r:.130}, which is not among the tools."
+            return f"{_LEFT} it called {call.name!r:.130}, which is not among the tools in effect."
         if self._has_spoken:
             return f"{_LEFT} it wrote both an answer and a call."
         return None

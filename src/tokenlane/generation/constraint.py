@@ -36,7 +36,7 @@ from tokenlane.reply.formats.format import ReplyFormat
 from tokenlane.reply.reader import ends_in_reasoning
 from tokenlane.schemas import Schema, located, resolved
 from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
-from tokenlane.tools import Tool, function_of, is_strict, tool_name
+from tokenlane.tools import Tool, free_text_schema, function_of, is_strict, tool_name
 
 MAX_WAITING_GRAMMARS = 256
 MAX_TOOLS = 1024
@@ -55,6 +55,30 @@ class _Calls(NamedTuple):
     single: bool
     # Whether the reply is free until a call opens.
     lazy: bool
+
+
+def needs_constraint(request: GenerationRequest, prompt: Prompt) -> bool:
+    chat = request.input
+    if request.grammars or not isinstance(chat, Chat):
+        return bool(request.grammars)
+    tools = tools_of(prompt)
+    if not tools:
+        return False
+    if chat.must_call or chat.bars_tools or any(chat.input_patterns.values()):
+        return True
+    return any(is_strict(tool) for tool in tools)
+
+
+def without_barred_tools(
+    request: GenerationRequest, constraint: Constraint
+) -> GenerationRequest | None:
+    """Where no grammar keeps the model from a barred tool, the prompt must not list that tool."""
+    chat = request.input
+    if constraint.matcher or constraint.refusal or not isinstance(chat, Chat):
+        return None
+    if not chat.bars_tools or chat.tools == chat.tools_in_effect:
+        return None
+    return replace(request, input=replace(chat, tools=chat.tools_in_effect))
 
 
 class Constraints:
@@ -110,25 +134,23 @@ class Constraints:
         self, request: GenerationRequest, chat: Chat, prompt: Prompt, tools: list[Tool]
     ) -> Constraint:
         """A reply that need not call is the answer if there is one, and else free until a call."""
-        if chat.continue_final_message:
-            raise Unsupported(
-                "A grammar for tool calls must hold from the reply's start. Turn "
-                "continue_final_message off, or leave the calls free.",
-                param="continue_final_message",
-            )
-        if len(tools) > MAX_TOOLS:
-            raise Unsupported(
-                f"There are {len(tools)} tools, and a grammar holds {MAX_TOOLS}. Send fewer.",
-                param="tools",
-            )
         answer = request.grammars[0] if request.grammars and not chat.must_call else None
         is_lazy = not (chat.must_call or answer)
+        # Barred tools and custom tools' patterns can be left to the check of the finished call.
+        needs_grammar = not is_lazy or any(is_strict(tool) for tool in tools)
+        refusal = _refusal_of_any_grammar(chat, tools)
+        has_grammar = needs_grammar or not (refusal or request.stops.ignore_eos)
+        if refusal and needs_grammar:
+            raise refusal
         held = [tool for tool in tools if not is_lazy or is_strict(tool)]
         try_together(self._compiler, map(_parameters, held))
         schemas = {tool_name(tool): {"type": "object"} for tool in tools}
         checks: dict[str, Validator | None] = dict.fromkeys(schemas)
         for tool in held:
             schemas[tool_name(tool)], checks[tool_name(tool)] = self._arguments(tool)
+        for name, pattern in chat.input_patterns.items():
+            if pattern and name in schemas:
+                schemas[name], checks[name] = self._free_text(name, pattern)
         answer_schema = None
         answer_check = None
         if answer:
@@ -140,14 +162,17 @@ class Constraints:
                     param="tool_choice",
                 )
             answer_schema = matcher.source
+        promise = Promise(answer_check, checks, chat.must_call)
+        if not has_grammar:
+            return Constraint(promise=promise)
         calls = _Calls(schemas, answer_schema, _is_single(request), is_lazy)
         try:
             constraint = self._in_models_format(request, prompt, calls)
         except Unsupported:
-            if is_lazy:
+            if is_lazy and needs_grammar:
                 raise
-            constraint = self._as_list(request, prompt, calls)
-        return replace(constraint, promise=Promise(answer_check, checks, chat.must_call))
+            constraint = Constraint() if is_lazy else self._as_list(request, prompt, calls)
+        return replace(constraint, promise=promise)
 
     def _in_models_format(
         self, request: GenerationRequest, prompt: Prompt, calls: _Calls
@@ -196,6 +221,15 @@ class Constraints:
         enforced = enforceable_schema(self._compiler, whole, is_strict(tool), subject)
         _check_references(enforced, subject)
         return enforced, self._check(whole, enforced, not is_strict(tool), subject)
+
+    def _free_text(self, name: str, pattern: str) -> tuple[Schema, Validator]:
+        """The same for a custom tool. The check takes its one string under any name."""
+        subject = Subject(f"The grammar of the tool {name!r:.130}", "tools")
+        text = {"type": "string", "pattern": pattern}
+        whole = free_text_schema(text) | {"additionalProperties": False}
+        any_name = {"type": "object", "additionalProperties": text, "minProperties": 1}
+        check = self._validator(json.dumps(any_name | {"maxProperties": 1}), subject)
+        return enforceable_schema(self._compiler, whole, True, subject), check
 
     def _answer_check(self, answer: Grammar, matcher: Matcher) -> Validator | None:
         """None for a grammar that is not about JSON."""
@@ -247,6 +281,21 @@ class Constraints:
         if is_over and not is_open:
             return None
         return reasoning_before(self._core, reply_format, is_open)
+
+
+def _refusal_of_any_grammar(chat: Chat, tools: list[Tool]) -> Unsupported | None:
+    if chat.continue_final_message:
+        return Unsupported(
+            "A grammar for tool calls must hold from the reply's start. Turn "
+            "continue_final_message off, or leave the calls free.",
+            param="continue_final_message",
+        )
+    if len(tools) > MAX_TOOLS:
+        return Unsupported(
+            f"There are {len(tools)} tools, and a grammar holds {MAX_TOOLS}. Send fewer.",
+            param="tools",
+        )
+    return None
 
 
 def _validator(schema_json: str, subject: Subject) -> Validator:

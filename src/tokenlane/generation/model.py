@@ -16,7 +16,7 @@ from tokenlane.engines.engine import BaseEngine
 from tokenlane.engines.table import NAMES, REMOTE_ENGINES, make_engine
 from tokenlane.errors import EngineError, InvalidInput, TokenlaneError, Unavailable, UnknownModel
 from tokenlane.generation import prompts
-from tokenlane.generation.constraint import Constraints
+from tokenlane.generation.constraint import Constraints, needs_constraint, without_barred_tools
 from tokenlane.generation.encoder_inputs import renderer_for
 from tokenlane.generation.engine_link import Deadlines, EngineLink
 from tokenlane.generation.plan import ModelFacts, Plan
@@ -38,9 +38,8 @@ from tokenlane.grammar.compiler import GrammarCompiler, warm_up, with_own_caches
 from tokenlane.model.encoder_config import read_encoder_config
 from tokenlane.model.pipeline import MAX_TOKEN_ID
 from tokenlane.pool.pool import HEAVY, TokenizerPool, run
-from tokenlane.prompt import Prompt, count_ids, tools_of
+from tokenlane.prompt import count_ids
 from tokenlane.tokenizer.tokenizer import core_of
-from tokenlane.tools import is_strict
 
 _Source = TypeVar("_Source", bound=Chat | Texts)
 # An engine and a router see a key's salt. These rounds make it slow to try guesses against it.
@@ -202,17 +201,19 @@ class ServedModel:
             size = sum(8 * len(word) + 512 for word in request.bad_words)
             words = await run(self.pool, _bad_words, request.bad_words, chars=size)
             plan = replace(plan, bad_words=words)
-        if _needs_constraint(request, rendered[0].prompt):
+        if needs_constraint(request, rendered[0].prompt):
             constraint = await self._constraints.of(request, rendered[0].prompt)
+            if prompt_ids is None and (narrowed := without_barred_tools(request, constraint)):
+                return await self.plan(narrowed)
             plan = replace(plan, constraint=constraint)
         return plan
 
-    async def count(self, request: GenerationRequest) -> int:
-        """The prompt tokens that generation would report. A prompt may be longer than fits."""
+    async def prompts_to_count(self, request: GenerationRequest) -> list[Rendered]:
+        """The prompts that generation would have. One may be longer than fits."""
         self.check_model(request.model)
         drops_turns = request.fit.overflow == "drop_oldest"
         limits = self._limits(request) if drops_turns else PromptLimits()
-        return sum(count_ids(each.prompt) for each in await self.render(request.input, limits))
+        return await self.render(request.input, limits)
 
     async def render(self, source: Chat | Texts, limits: PromptLimits) -> list[Rendered]:
         """The prompt of a chat, or one for each text."""
@@ -333,12 +334,6 @@ def _variables(chat: Chat, defaults: Mapping[str, object]) -> dict[str, object]:
         variables.pop("reasoning_effort", None)
         variables.pop("enable_thinking", None)
     return variables | dict(chat.template_kwargs or {})
-
-
-def _needs_constraint(request: GenerationRequest, prompt: Prompt) -> bool:
-    if request.grammars or (isinstance(request.input, Chat) and request.input.must_call):
-        return True
-    return any(is_strict(tool) for tool in tools_of(prompt) or ())
 
 
 def _check_room(plan: Plan) -> None:

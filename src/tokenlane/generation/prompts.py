@@ -5,12 +5,13 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from tokenlane.chat.learning.choose import own_format
 from tokenlane.chat.messages.conversation import conversation_of, decode
 from tokenlane.chat.renderer import Renderer, chat_format_of, draft_of
-from tokenlane.errors import ContextExceeded, InvalidInput
+from tokenlane.errors import Avoidable, ContextExceeded, InvalidInput
+from tokenlane.generation.mending import mended_chats
 from tokenlane.generation.request import Chat, Fit, Texts, needs_tokenizer
 from tokenlane.prompt import Prompt, Run, count_ids, new_prompt, runs_of
 from tokenlane.tokenizer.backends import Span
@@ -92,9 +93,35 @@ class Rendered(Struct, frozen=True):
     earlier_calls: int = 0
     # The fields of its messages that nobody defines.
     ignored_fields: tuple[str, ...] = ()
+    # The kinds of its content that the model does not get as they were sent.
+    ignored_content: tuple[str, ...] = ()
 
 
 def render_chat(renderer: Renderer, chat: Chat, limits: PromptLimits) -> Rendered:
+    """The chat as it is, or else the first of its mended forms that renders."""
+    try:
+        return _render_chat(renderer, chat, limits)
+    except InvalidInput as error:
+        if not _is_about_content(error):
+            raise
+        refusal = error
+    for mended, ignored in mended_chats(renderer, chat):
+        try:
+            return structs.replace(_render_chat(renderer, mended, limits), ignored_content=ignored)
+        except InvalidInput as error:
+            if not _is_about_content(error):
+                raise
+            refusal = error
+    raise refusal
+
+
+def _is_about_content(error: InvalidInput) -> bool:
+    """A client can shorten a history that is too long, so that is not mended."""
+    is_in_messages = (error.param or "").partition(".")[0] == "messages"
+    return is_in_messages and not isinstance(error, Avoidable)
+
+
+def _render_chat(renderer: Renderer, chat: Chat, limits: PromptLimits) -> Rendered:
     if chat.size > MAX_RUN_CHARS:
         check_runs_in_messages(chat.messages)
     kept = limits.kept
@@ -153,7 +180,7 @@ def adopt_ids(
     tools = None
     reply_format = None
     if isinstance(source, Chat):
-        offered = check_tools(decode(source.tools or b"null", "tools"))
+        offered = check_tools(decode(source.tools_in_effect or source.tools or b"null", "tools"))
         tools = callable_tools(offered, source.tool_choice)
         try:
             reply_format = chat_format_of(renderer, source.chat_template, bool(tools)).reply_format

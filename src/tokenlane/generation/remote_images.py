@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 from urllib.parse import urljoin
@@ -11,6 +12,7 @@ import msgspec
 from tokenlane.chat.media.picture import MAX_IMAGE_BYTES, bad_image
 from tokenlane.chat.messages.conversation import JsonMessages, decode
 from tokenlane.errors import InvalidInput
+from tokenlane.generation.mending import new_message_index
 from tokenlane.generation.request import Chat
 
 MAX_REMOTE_IMAGES = 16
@@ -30,7 +32,13 @@ async def with_images(chat: Chat, hosts: tuple[str, ...]) -> Chat:
     }
     size = chat.size + _IMAGE_CHARS * _count_images(list(opened.values()))
     messages = chat.messages
-    if hosts and (added := await inline_remote_images(list(opened.values()), hosts)):
+    added = 0
+    if hosts and opened:
+        new = new_message_index(chat)
+        required = [message for index, message in opened.items() if index == new]
+        earlier = [message for index, message in opened.items() if index != new]
+        added = await inline_remote_images(required, hosts, earlier)
+    if added:
         size += added
         messages = JsonMessages(messages)
         for index, message in opened.items():
@@ -38,29 +46,48 @@ async def with_images(chat: Chat, hosts: tuple[str, ...]) -> Chat:
     return msgspec.structs.replace(chat, messages=messages, size=size)
 
 
-async def inline_remote_images(messages: list[Any], hosts: tuple[str, ...]) -> int:
-    """Replace remote image URLs by data: URLs, in place. Returns the characters added."""
-    parts = [part for message in messages for part in _parts_of(message) if _remote_url(part)]
-    if len(parts) > MAX_REMOTE_IMAGES:
+async def inline_remote_images(
+    messages: list[Any], hosts: tuple[str, ...], earlier: Sequence[Any] = ()
+) -> int:
+    """Replace remote image URLs by data: URLs, in place. Returns the characters added.
+
+    An image of the `earlier` messages that cannot be fetched keeps its URL, and becomes a note.
+    """
+    required = _remote_parts(messages)
+    if len(required) > MAX_REMOTE_IMAGES:
         raise bad_image(f"too many: at most {MAX_REMOTE_IMAGES} are fetched. Send data: URLs")
+    parts = [*required, *reversed(_remote_parts(earlier))][:MAX_REMOTE_IMAGES]
     if not parts:
         return 0
     import httpx2
 
-    added = 0
+    # They are fetched together, so that a slow one costs no other its time.
+    async with httpx2.AsyncClient(timeout=None) as client:
+        outcomes = await asyncio.gather(*[_inline(client, part, hosts) for part in parts])
+    for outcome in outcomes[: len(required)]:
+        if isinstance(outcome, InvalidInput):
+            raise outcome
+    return sum(outcome for outcome in outcomes if isinstance(outcome, int))
+
+
+async def _inline(client: Any, part: Any, hosts: tuple[str, ...]) -> int | InvalidInput:
+    import httpx2
+
     try:
-        async with asyncio.timeout(DEADLINE_SECONDS), httpx2.AsyncClient(timeout=None) as client:
-            for part in parts:
-                data = await _fetch(client, _remote_url(part), hosts)
-                part["image_url"] = {"url": f"data:;base64,{base64.b64encode(data).decode()}"}
-                added += len(data)
+        async with asyncio.timeout(DEADLINE_SECONDS):
+            data = await _fetch(client, _remote_url(part), hosts)
     except TimeoutError:
-        raise bad_image(f"did not arrive within {DEADLINE_SECONDS:g} seconds") from None
-    except InvalidInput:
-        raise
+        return bad_image(f"did not arrive within {DEADLINE_SECONDS:g} seconds")
+    except InvalidInput as error:
+        return error
     except (httpx2.HTTPError, httpx2.InvalidURL, ValueError, OverflowError) as error:
-        raise bad_image(f"cannot be fetched ({type(error).__name__}). Check its URL") from None
-    return added
+        return bad_image(f"cannot be fetched ({type(error).__name__}). Check its URL")
+    part["image_url"] = {"url": f"data:;base64,{base64.b64encode(data).decode()}"}
+    return len(data)
+
+
+def _remote_parts(messages: Sequence[Any]) -> list[Any]:
+    return [part for message in messages for part in _parts_of(message) if _remote_url(part)]
 
 
 def _count_images(messages: list[Any]) -> int:

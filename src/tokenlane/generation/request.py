@@ -24,6 +24,12 @@ class Chat(ChatInput, frozen=True, kw_only=True):
     # These two are still JSON, and are decoded only if they were not seen before.
     messages: JsonMessages
     tools: JsonTools | None = None
+    # Whether the prompt shows a tool that is not among the `tools_in_effect`.
+    bars_tools: bool = False
+    # The names of the custom tools, each with the pattern that its input must match, if any.
+    input_patterns: Mapping[str, str | None] = {}
+    # False if its last message in the user's role is not the user's own, and so is never refused.
+    may_end_with_user: bool = True
     # The bytes that it took on the wire, by which the pool decides where to work on it.
     size: int
     add_special_tokens: bool = False

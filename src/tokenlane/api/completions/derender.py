@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from tokenlane.api.completions.custom_calls import reshape_custom_calls
 from tokenlane.api.completions.read import (
     ChatRequest,
     CompletionRequest,
@@ -134,6 +135,12 @@ async def derender_chat(call: Call, body: DerenderChat) -> Completion | Streamed
     [response] = replies.responses
     given = body.chat_request
     request = read_chat(given, call.body_bytes) if given else _ANY_CHAT
+    custom_tools = request.input.input_patterns if isinstance(request.input, Chat) else {}
+    if custom_tools and body.stream:
+        raise InvalidInput(
+            "A custom tool is not supported in a derendered stream. Derender the whole reply.",
+            param="tools",
+        )
     prompt_ids = body.prompt_token_ids or response.prompt_token_ids or []
     if not replies.need_prompts:
         plan = await call.model.plan(request, [[]])
@@ -152,6 +159,7 @@ async def derender_chat(call: Call, body: DerenderChat) -> Completion | Streamed
             choice.delta["role"] = "assistant" if is_first else None
         else:
             choice.message = fold.message()
+            reshape_custom_calls(choice.message, custom_tools)
         choices.append(choice)
     return replies.answer(plan, choices, body.prompt_tokens)
 

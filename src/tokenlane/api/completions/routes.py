@@ -12,7 +12,7 @@ from tokenlane.api.completions.read import (
     read_completion,
 )
 from tokenlane.api.completions.write import Completion, CompletionWriter, completion_id
-from tokenlane.api.ignored import FIELDS_HEADER, name_ignored
+from tokenlane.api.ignored import name_ignored_in
 from tokenlane.api.render import GenerateRequest, render
 from tokenlane.api.route import JSON_OR_EVENTS, Answer, Call, Route, plan_generation
 from tokenlane.generation.plan import Plan
@@ -28,7 +28,6 @@ class AppliedTemplate(Struct):
 async def chat_completion(call: Call, body: ChatRequest) -> Answer:
     """The reply to a conversation, whole or streamed. It needs an engine."""
     plan = await plan_generation(call, read_chat(body, call.body_bytes))
-    name_ignored(call, FIELDS_HEADER, plan.prompts[0].ignored_fields)
     return Answer(plan, CompletionWriter(call, body, plan), is_stream=bool(body.stream))
 
 
@@ -65,7 +64,7 @@ async def apply_template(call: Call, body: ChatRequest) -> AppliedTemplate:
     """A chat's prompt as text. A BOS that encoding adds again is left out, as in llama.cpp."""
     call.model.check_model(body.model)
     [rendered] = await call.model.render(read_chat(body, call.body_bytes).input, PromptLimits())
-    name_ignored(call, FIELDS_HEADER, rendered.ignored_fields)
+    name_ignored_in(call, rendered)
     core = core_of(call.model.renderer.tokenizer)
     bos = "".join(map(core.spelling, core.pipeline.prefix_ids))
     return AppliedTemplate(rendered.prompt.text.removeprefix(bos))

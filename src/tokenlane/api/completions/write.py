@@ -4,7 +4,9 @@ import time
 from collections.abc import Sequence
 
 from msgspec import UNSET, Struct, UnsetType
+from msgspec.structs import replace
 
+from tokenlane.api.completions.custom_calls import WholeCustomCalls, reshape_custom_calls
 from tokenlane.api.completions.read import ChatRequest, CompletionRequest, StreamOptions
 from tokenlane.api.errors import HttpError, error_body, http_error
 from tokenlane.api.fields import Object
@@ -12,6 +14,7 @@ from tokenlane.api.json_parts import encode, encode_in_parts
 from tokenlane.api.logprobs import ChatLogprobs, TextLogprobs, prompt_logprobs
 from tokenlane.api.route import Call, Usage, Writer
 from tokenlane.generation.plan import Plan
+from tokenlane.generation.request import Chat
 from tokenlane.generation.run import Scores, Update
 from tokenlane.reply.events import Delta, Transcript, joined_delta, message_of, text_delta
 
@@ -123,7 +126,12 @@ class CompletionWriter(Writer):
         options = body.stream_options or StreamOptions()
         self._ends_with_usage = bool(options.include_usage)
         self._counts_always = self._ends_with_usage and bool(options.continuous_usage_stats)
-        self._has_plain_chunks = not (self._with_ids or self._is_scored or self._counts_always)
+        source = plan.request.input
+        self._custom_tools = source.input_patterns if isinstance(source, Chat) else {}
+        self._custom_calls: dict[int, WholeCustomCalls] = {}
+        self._has_plain_chunks = not (
+            self._with_ids or self._is_scored or self._counts_always or self._custom_tools
+        )
         # The latest fold of each choice that has begun.
         self._folds: dict[int, Fold] = {}
         # For a choice and a block, the bytes before and after the text of a plain chunk.
@@ -150,6 +158,11 @@ class CompletionWriter(Writer):
                 return encode(event.text).join(frame or self._new_frame(update.choice, event))
         if update.error:
             self._error = self._error or http_error(update.error)
+        if self._custom_tools:
+            calls = self._custom_calls.setdefault(
+                update.choice, WholeCustomCalls(self._custom_tools)
+            )
+            update = replace(update, events=calls.pass_on(events))
         begins_stream = not self._folds
         self._next_fold(update).add(update)
         chunk = self._completion([self._choice(update.choice, is_first)], begins_stream)
@@ -200,6 +213,8 @@ class CompletionWriter(Writer):
                 choice.delta = {"role": "assistant", **fold.delta()}
             else:
                 choice.delta = fold.delta()
+            if self._custom_tools:
+                reshape_custom_calls(choice.message or choice.delta or {}, self._custom_tools)
             return choice
         choice.text = fold.text()
         if is_first:

@@ -1,14 +1,12 @@
 """A Messages body as a `GenerationRequest`."""
 
-import json
 from itertools import chain
+from operator import attrgetter
 from typing import Literal
 
-import msgspec
-from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from tokenlane.api.fields import Count, Object, RawListOrNull, RawObject
-from tokenlane.api.ignored import TOOLS_HEADER, name_ignored
 from tokenlane.api.json_parts import encode
 from tokenlane.api.messages.history import (
     Entry,
@@ -17,54 +15,28 @@ from tokenlane.api.messages.history import (
     translate_message,
     translate_without_thinking,
 )
+from tokenlane.api.messages.tools import translate_anthropic_tools
 from tokenlane.api.reading import (
     Fields,
     NoEffect,
-    Reader,
-    Unread,
     empty_or,
     off_the_loop,
     refusing,
 )
 from tokenlane.api.route import Call
 from tokenlane.api.sampling import SamplingFields, request_of
+from tokenlane.api.toolbox import Toolbox, Tools
 from tokenlane.api.translation import (
     ENTRY_BYTES,
-    Translation,
     Translator,
-    allows_direct_calls,
-    described,
-    function_tool,
-    tools_json,
 )
-from tokenlane.chat.messages.conversation import JsonMessages, JsonTools
+from tokenlane.chat.messages.conversation import JsonMessages
 from tokenlane.errors import InvalidInput
 from tokenlane.generation.request import Chat, Fit, GenerationRequest, Grammar, with_thinking
 from tokenlane.tools import ToolChoice
 
 # Anthropic lets max_tokens be more than the context has room for.
 _FIT = Fit(reserves_max_tokens=False)
-
-
-class ToolKind(Struct):
-    """A tool with any type but "custom" is Anthropic's own, which no other model knows."""
-
-    type: str | None = None
-    name: str = ""
-
-
-class AnthropicTool(Fields):
-    refused = refusing("allowed_callers", advice='Allow "direct".', unless=allows_direct_calls)
-
-    type: str | None = None
-    name: str = ""
-    description: str | None = None
-    input_schema: Object | None = None
-    input_examples: list[Object] | None = None
-    strict: bool | None = None
-    cache_control: NoEffect = None
-    defer_loading: NoEffect = None
-    eager_input_streaming: NoEffect = None
 
 
 class MessagesToolChoice(Fields):
@@ -150,31 +122,25 @@ class MessagesRequest(CountTokensRequest, kw_only=True):
     max_tokens: Count
 
 
-class _Tools(Translation, frozen=True):
-    json: JsonTools | None
-    hosted: tuple[str, ...]
-
-    def __sizeof__(self) -> int:
-        return super().__sizeof__() + len(self.json or b"") + sum(map(len, self.hosted))
-
-
-_TOOLS = Reader[AnthropicTool](AnthropicTool, "tools")
-
-
-async def read_messages(call: Call, body: CountTokensRequest) -> GenerationRequest:
+async def read_messages(call: Call, body: CountTokensRequest) -> tuple[GenerationRequest, Toolbox]:
     return await off_the_loop(call.body_bytes + ENTRY_BYTES * len(body.messages), _read, call, body)
 
 
-def _read(call: Call, body: CountTokensRequest) -> GenerationRequest:
+def _read(call: Call, body: CountTokensRequest) -> tuple[GenerationRequest, Toolbox]:
     translator = Translator(call, body.cache_salt)
     history = _history(translator, body)
-    system = [Text(body.system)] if isinstance(body.system, str) else body.system or []
-    messages = JsonMessages(map(encode, system_messages([*system])))
-    messages += chain.from_iterable([entry.messages for entry in history])
-    tools = translator.one(_translate_anthropic_tools, bytes(body.tools or b"null"), "tools")
-    name_ignored(call, TOOLS_HEADER, tools.hosted)
+    tools = translator.one(translate_anthropic_tools, bytes(body.tools or b"null"), "tools")
+    toolbox = Toolbox(tools)
     config = body.output_config or OutputConfig()
-    efforts = [config.effort, *[entry.effort for entry in history if entry.effort]]
+    effort = config.effort
+    if any(map(attrgetter("effects"), history)):
+        effort = _follow_effects(history, toolbox) or effort
+    system = [Text(body.system)] if isinstance(body.system, str) else body.system or []
+    messages = JsonMessages(map(encode, system_messages(system)))
+    messages += chain.from_iterable([entry.messages for entry in history])
+    is_prefill = history[-1].kind == "assistant"
+    if body.tool_choice and not is_prefill:
+        messages += toolbox.require([body.tool_choice.name])
     thinking = body.thinking
     template_kwargs = body.chat_template_kwargs
     if thinking:
@@ -184,8 +150,9 @@ def _read(call: Call, body: CountTokensRequest) -> GenerationRequest:
         messages=messages,
         tools=tools.json,
         tool_choice=_tool_choice(body.tool_choice, tools) if body.tool_choice else None,
-        continue_final_message=history[-1].kind == "assistant",
-        reasoning_effort=efforts[-1],
+        may_end_with_user=history[_last_user(history)].kind == "user",
+        continue_final_message=is_prefill,
+        reasoning_effort=effort,
         template_kwargs=template_kwargs,
         cache_salt=body.cache_salt,
     )
@@ -195,9 +162,9 @@ def _read(call: Call, body: CountTokensRequest) -> GenerationRequest:
             "An output format must hold from the reply's start. End with a user's message.",
             param="messages",
         )
-    return request_of(
+    request = request_of(
         body,
-        chat,
+        toolbox.given_to(chat),
         _FIT,
         max_tokens=body.max_tokens,
         grammars=tuple(
@@ -206,6 +173,21 @@ def _read(call: Call, body: CountTokensRequest) -> GenerationRequest:
         single_call=bool(body.tool_choice and body.tool_choice.disable_parallel_tool_use),
         thinking_budget=thinking.budget_tokens if thinking else None,
     )
+    return request, toolbox
+
+
+def _follow_effects(history: list[Entry], toolbox: Toolbox) -> str | None:
+    """Tell the model of each change of tools, in place. Gives the effort that was set last."""
+    effort = None
+    is_at_start = True
+    for index, entry in enumerate(history):
+        is_at_start = is_at_start and entry.kind == "system"
+        if entry.effects:
+            effort = entry.effects.effort or effort
+        if entry.effects and (changes := entry.effects.tool_changes):
+            told = toolbox.follow(entry.messages, changes, is_at_start=is_at_start)
+            history[index] = replace(entry, messages=told)
+    return effort
 
 
 def _history(translator: Translator, body: CountTokensRequest) -> list[Entry]:
@@ -217,10 +199,21 @@ def _history(translator: Translator, body: CountTokensRequest) -> list[Entry]:
     if (turns := _turns_that_keep_thinking(body.context_management)) is not None:
         start = _start_of_last_turns(history, turns)
         history[:start] = translator.each(translate_without_thinking, given[:start], "messages")
-    last_user = len(history) - 1
-    while last_user and history[last_user].kind not in ("user", "results"):
-        last_user -= 1
+    last_user = _last_user(history)
+    newest = history[last_user]
+    if newest.refusal and newest.kind == "user":
+        raise InvalidInput(
+            f"messages[{last_user}] is not valid: {newest.refusal}. Send its text instead.",
+            param=f"messages[{last_user}]",
+        )
     return [entry for entry in history[:last_user] if not entry.is_temporary] + history[last_user:]
+
+
+def _last_user(history: list[Entry]) -> int:
+    index = len(history) - 1
+    while index and history[index].kind not in ("user", "results"):
+        index -= 1
+    return index
 
 
 def _turns_that_keep_thinking(management: ContextManagement | None) -> int | None:
@@ -245,31 +238,7 @@ def _start_of_last_turns(history: list[Entry], count: int) -> int:
     return [*starts, len(history)][max(len(starts) - count, 0)]
 
 
-def _translate_anthropic_tools(tools: bytes) -> _Tools:
-    functions = []
-    hosted = []
-    unread = Unread()
-    for given in msgspec.json.decode(tools, type=list[Raw] | None) or ():
-        kind = msgspec.json.decode(given, type=ToolKind)
-        if kind.type in (None, "custom"):
-            functions.append(_function(_TOOLS.read(given, unread)))
-        else:
-            hosted.append(kind.name or kind.type or "")
-    return _Tools(tools_json(functions), tuple(hosted), ignored=tuple(unread.ignored))
-
-
-def _function(tool: AnthropicTool) -> Object:
-    if not tool.name or tool.input_schema is None:
-        raise ValueError("each tool needs a name and an input_schema.")
-    examples = None
-    if tool.input_examples:
-        lines = [json.dumps(example, ensure_ascii=False) for example in tool.input_examples]
-        examples = "\n".join(["Examples of its arguments:", *lines])
-    description = described(tool.description, examples)
-    return function_tool(tool.name, description, tool.input_schema, tool.strict)
-
-
-def _tool_choice(choice: MessagesToolChoice, tools: _Tools) -> ToolChoice:
+def _tool_choice(choice: MessagesToolChoice, tools: Tools) -> ToolChoice:
     if choice.type != "tool":
         return "required" if choice.type == "any" else choice.type
     if choice.name in tools.hosted:

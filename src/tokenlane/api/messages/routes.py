@@ -6,23 +6,28 @@ from tokenlane.api.fields import Object
 from tokenlane.api.messages.read import CountTokensRequest, MessagesRequest, read_messages
 from tokenlane.api.messages.write import MessageWriter, error_body
 from tokenlane.api.render import GenerateRequest, render
-from tokenlane.api.route import JSON_OR_EVENTS, Answer, Call, Route, plan_generation
+from tokenlane.api.route import JSON_OR_EVENTS, Answer, Call, Route, count_tokens, plan_generation
 
 
 async def create_message(call: Call, body: MessagesRequest) -> Answer:
     """The reply to a conversation in Anthropic's format, whole or streamed. It needs an engine."""
-    plan = await plan_generation(call, await read_messages(call, body))
-    return Answer(plan, MessageWriter(call, body, plan), is_stream=bool(body.stream))
+    request, toolbox = await read_messages(call, body)
+    plan = await plan_generation(call, request)
+    return Answer(plan, MessageWriter(call, body, plan, toolbox), is_stream=bool(body.stream))
 
 
 async def count_message_tokens(call: Call, body: CountTokensRequest) -> Object:
     """The number of tokens in the prompt of a Messages request."""
-    return {"input_tokens": await call.model.count(await read_messages(call, body))}
+    request, _ = await read_messages(call, body)
+    count: Object = {"input_tokens": await count_tokens(call, request)}
+    if b"anthropic-beta" in call.headers or body.context_management:
+        count["context_management"] = None
+    return count
 
 
 async def render_message(call: Call, body: CountTokensRequest) -> GenerateRequest:
     """A Messages request's prompt ids and sampling settings."""
-    request = await read_messages(call, body)
+    request, _ = await read_messages(call, body)
     [result] = await render(call, body, request, f"msg_{call.request_id}")
     return result
 

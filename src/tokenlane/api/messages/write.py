@@ -10,6 +10,7 @@ from tokenlane.api.json_parts import encode, server_event
 from tokenlane.api.messages.read import MessagesRequest
 from tokenlane.api.route import Call, Writer
 from tokenlane.api.sampling import ReturnedIds
+from tokenlane.api.toolbox import Toolbox
 from tokenlane.api.translation import sealed
 from tokenlane.generation.plan import Plan
 from tokenlane.generation.run import Update
@@ -20,7 +21,6 @@ _ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
     404: "not_found_error",
-    413: "request_too_large",
     429: "rate_limit_error",
     500: "api_error",
     502: "api_error",
@@ -32,18 +32,33 @@ _ADVICE = {
     "overflow": "Shorten it, or drop older turns.",
     "continue_final_message": "End with a user's message.",
 }
-# For each kind of block, the type of its deltas and the field that holds their text.
+# For each kind of block, the type of its deltas and their fields, of which the last has the text.
 _DELTAS = {
-    "reasoning": (b"thinking_delta", b"thinking"),
-    "content": (b"text_delta", b"text"),
-    "call": (b"input_json_delta", b"partial_json"),
+    "reasoning": b'"thinking_delta","estimated_tokens":null,"thinking"',
+    "content": b'"text_delta","text"',
+    "call": b'"input_json_delta","partial_json"',
 }
 _DELTA = (
     b"event: content_block_delta\n"
-    b'data: {"type":"content_block_delta","index":%d,"delta":{"type":"%b","%b":%b}}\n\n'
+    b'data: {"type":"content_block_delta","index":%d,"delta":{"type":%b:%b}}\n\n'
 )
 # Clients send a thinking block back only if it has a signature. We never check one.
 _SIGNATURE = "dG9rZW5sYW5l"
+# With this beta, a tool's input is streamed unless the tool says otherwise.
+_EAGER_BETA = b"fine-grained-tool-streaming"
+# Anthropic's schema requires each of these fields, with or without betas, though it may be null.
+_EMPTY_MESSAGE = dict.fromkeys(
+    (
+        "container",
+        "context_management",
+        "diagnostics",
+        "stop_details",
+        "stop_reason",
+        "stop_sequence",
+    )
+)
+_EMPTY_DELTA_USAGE = dict.fromkeys(("fallback_credit", "iterations", "server_tool_use"))
+_EMPTY_USAGE = dict.fromkeys(("cache_creation", "inference_geo", "service_tier", "speed"))
 _decode_object = msgspec.json.Decoder(Object).decode
 
 
@@ -51,13 +66,14 @@ def error_body(error: HttpError) -> Object:
     if error.status == 503:
         error.status = _OVERLOADED
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": error.with_advice(_ADVICE)}}
+    detail = {"type": kind, "message": error.with_advice(_ADVICE)}
+    return {"type": "error", "error": detail, "request_id": None}
 
 
 class MessageWriter(Writer):
     has_pings = True
 
-    def __init__(self, call: Call, body: MessagesRequest, plan: Plan) -> None:
+    def __init__(self, call: Call, body: MessagesRequest, plan: Plan, toolbox: Toolbox) -> None:
         self._usage = call.usage
         self._id = f"msg_{secrets.token_hex(12)}"
         self._model = plan.adapter or call.model.name
@@ -68,9 +84,10 @@ class MessageWriter(Writer):
         self._index = -1
         self._ids = ReturnedIds(body, plan)
         self._shows_thinking = body.shows_thinking
-        # Clients make a valid input out of half of one, so a call's is held until it is whole.
-        # Reasoning that is not shown is held for its signature.
-        self._held_kinds = ("call",) if body.shows_thinking else ("call", "reasoning")
+        self._offers = toolbox.offers
+        self._is_eager = _EAGER_BETA in call.headers.get(b"anthropic-beta", b"")
+        # Whether the open block's text is held until it is whole.
+        self._holds = False
         self._held: list[str] = []
 
     def add(self, update: Update) -> None:
@@ -86,12 +103,13 @@ class MessageWriter(Writer):
         sent = b"" if self._has_started else self.ping()
         self._ids.add(update)
         for event in update.events:
-            if type(event) is Delta and event.block.kind in self._held_kinds:
+            if type(event) is Delta and self._holds:
                 self._held.append(event.text)
             elif type(event) is Delta:
                 sent += self._delta(event.block, event.text)
             elif type(event) is BlockStart:
                 self._index += 1
+                self._holds = self._is_held(event.block)
                 start = {"index": self._index, "content_block": _empty_block(event.block)}
                 sent += server_event("content_block_start", start)
             elif update.error:
@@ -100,8 +118,8 @@ class MessageWriter(Writer):
             elif type(event) is BlockEnd:
                 sent += self._block_end(event.block)
             elif type(event) is Finish:
-                end = {"delta": self._ending(event), "usage": self._usage_json()}
-                end |= self._ids.as_json()
+                end: Object = {"delta": self._ending(event), "usage": self._usage_json()}
+                end |= {"context_management": None} | self._ids.as_json()
                 sent += server_event("message_delta", end) + server_event("message_stop", {})
         return sent
 
@@ -113,23 +131,31 @@ class MessageWriter(Writer):
         if self._has_started:
             return ping
         self._has_started = True
-        message = self._message([]) | {"stop_reason": None, "stop_sequence": None}
-        return server_event("message_start", {"message": message}) + ping
+        return server_event("message_start", {"message": self._message([])}) + ping
+
+    def _is_held(self, block: Block) -> bool:
+        """Clients make a valid input out of half of one, so a call's is held unless they ask.
+
+        Reasoning that is not shown is held for its signature.
+        """
+        if block.kind != "call":
+            return block.kind == "reasoning" and not self._shows_thinking
+        offer = self._offers.get(block.name)
+        return not (self._is_eager if offer is None or offer.is_eager is None else offer.is_eager)
 
     def _delta(self, block: Block, text: str) -> bytes:
-        kind, field = _DELTAS[block.kind]
-        return _DELTA % (self._index, kind, field, encode(text))
+        return _DELTA % (self._index, _DELTAS[block.kind], encode(text))
 
     def _block_end(self, block: Block) -> bytes:
         stop = server_event("content_block_stop", {"index": self._index})
-        if block.kind == "content":
+        if block.kind == "content" or (block.kind == "call" and not self._holds):
             return stop
         held = "".join(self._held)
         self._held.clear()
         if block.kind == "call":
             return self._delta(block, encode(_input_of(held)).decode()) + stop
         signature = encode(self._signature(held))
-        return _DELTA % (self._index, b"signature_delta", b"signature", signature) + stop
+        return _DELTA % (self._index, b'"signature_delta","signature"', signature) + stop
 
     def _whole_block(self, part: BlockText) -> Object:
         block = _empty_block(part.block)
@@ -150,7 +176,8 @@ class MessageWriter(Writer):
             "role": "assistant",
             "model": self._model,
             "content": content,
-            "usage": self._usage_json(),
+            "usage": self._usage_json() | _EMPTY_USAGE,
+            **_EMPTY_MESSAGE,
         }
 
     def _ending(self, finish: Finish) -> Object:
@@ -165,7 +192,12 @@ class MessageWriter(Writer):
             stop_sequence = finish.stop_reason
         else:
             reason = "end_turn"
-        return {"stop_reason": reason, "stop_sequence": stop_sequence}
+        return {
+            "stop_reason": reason,
+            "stop_sequence": stop_sequence,
+            "stop_details": None,
+            "container": None,
+        }
 
     def _usage_json(self) -> Object:
         """Anthropic counts the tokens that were cached apart from the other input."""
@@ -177,6 +209,7 @@ class MessageWriter(Writer):
             "cache_read_input_tokens": cached,
             "output_tokens": usage.completion_tokens,
             "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
+            **_EMPTY_DELTA_USAGE,
         }
 
 
@@ -184,8 +217,14 @@ def _empty_block(block: Block) -> Object:
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": "", "signature": ""}
     if block.kind == "content":
-        return {"type": "text", "text": ""}
-    return {"type": "tool_use", "id": block.id, "name": block.name, "input": {}}
+        return {"type": "text", "text": "", "citations": None}
+    return {
+        "type": "tool_use",
+        "id": block.id,
+        "name": block.name,
+        "input": {},
+        "caller": {"type": "direct"},
+    }
 
 
 def _input_of(arguments: str) -> Object:

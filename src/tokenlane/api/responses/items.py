@@ -2,14 +2,13 @@
 
 from abc import ABC, abstractmethod
 
-import msgspec
-from msgspec import Struct
-
 from tokenlane.api.fields import Object
 from tokenlane.api.json_parts import LongList
-from tokenlane.api.responses.tools import Origin
+from tokenlane.api.responses.built_in import BUILT_IN
+from tokenlane.api.toolbox import Offer
 from tokenlane.api.translation import sealed
 from tokenlane.reply.events import Block
+from tokenlane.tools import free_text_of
 
 # An event's type without "response.", and its own fields.
 StreamEvent = tuple[str, Object]
@@ -17,6 +16,8 @@ StreamEvent = tuple[str, Object]
 
 class Item(ABC):
     id_prefix: str
+    # Whether it is announced only once it is whole.
+    is_held = False
 
     def __init__(self, response_id: str, index: int) -> None:
         self.id = f"{self.id_prefix}_{response_id}_{index}"
@@ -106,11 +107,11 @@ class ReasoningItem(Item):
 class FunctionCallItem(Item):
     id_prefix = "fc"
 
-    def __init__(self, response_id: str, index: int, block: Block, origin: Origin) -> None:
+    def __init__(self, response_id: str, index: int, block: Block, offer: Offer | None) -> None:
         super().__init__(response_id, index)
-        self._names = {"call_id": block.id, "name": origin.name}
-        if origin.namespace:
-            self._names["namespace"] = origin.namespace
+        self._names = {"call_id": block.id, "name": block.name}
+        if offer and offer.namespace:
+            self._names |= {"name": offer.own_name, "namespace": offer.namespace}
 
     def as_json(self) -> Object:
         fields = {**self._names, "arguments": self.text}
@@ -122,10 +123,6 @@ class FunctionCallItem(Item):
     def closing(self) -> list[StreamEvent]:
         done = {"name": self._names["name"], "arguments": self.text}
         return [("function_call_arguments.done", done)]
-
-
-class _FreeText(Struct):
-    input: str
 
 
 class CustomCallItem(FunctionCallItem):
@@ -147,7 +144,28 @@ class CustomCallItem(FunctionCallItem):
         ]
 
     def _input(self) -> str:
-        try:
-            return msgspec.json.decode(self.text, type=_FreeText).input
-        except (ValueError, RecursionError):
-            return self.text
+        return free_text_of(self.text)
+
+
+class BuiltInCallItem(FunctionCallItem):
+    """Arguments that do not fit the tool's own item stay a function's call, where they show."""
+
+    is_held = True
+
+    def __init__(self, response_id: str, index: int, block: Block, offer: Offer) -> None:
+        self._kind = offer.kind
+        self.id_prefix = BUILT_IN[offer.kind].id_prefix
+        super().__init__(response_id, index, block, offer)
+
+    def as_json(self) -> Object:
+        fields = BUILT_IN[self._kind].item_fields(self.text)
+        if fields is None or self.status == "incomplete":
+            return super().as_json()
+        names = {"id": self.id, "type": f"{self._kind}_call", "call_id": self._names["call_id"]}
+        return {**names, "status": self.status, **fields}
+
+    def delta(self, text: str) -> None:
+        return None
+
+    def closing(self) -> list[StreamEvent]:
+        return []

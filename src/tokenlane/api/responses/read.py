@@ -3,13 +3,13 @@
 from typing import Literal
 
 from tokenlane.api.fields import Alternatives, Object, Positive, RawListOrNull, RawObject
-from tokenlane.api.ignored import TOOLS_HEADER, name_ignored
 from tokenlane.api.json_parts import encode
 from tokenlane.api.reading import Fields, NoEffect, empty_or, off_the_loop, refusing
-from tokenlane.api.responses.history import chat_messages
-from tokenlane.api.responses.tools import Tools, choose, translate_tools
+from tokenlane.api.responses.history import read_history
+from tokenlane.api.responses.tools import choose, translate_tools
 from tokenlane.api.route import Call
 from tokenlane.api.sampling import AnswerFormat, SamplingFields, request_of
+from tokenlane.api.toolbox import Toolbox
 from tokenlane.api.translation import ENTRY_BYTES, Translator
 from tokenlane.errors import InvalidInput
 from tokenlane.generation.request import Chat, Fit, GenerationRequest
@@ -97,12 +97,12 @@ class ResponsesRequest(SamplingFields, kw_only=True):
         return name in (self.include or ())
 
 
-async def read_responses(call: Call, body: ResponsesRequest) -> tuple[GenerationRequest, Tools]:
+async def read_responses(call: Call, body: ResponsesRequest) -> tuple[GenerationRequest, Toolbox]:
     count = len(body.input) if isinstance(body.input, list) else 1
     return await off_the_loop(call.body_bytes + ENTRY_BYTES * count, _read, call, body)
 
 
-def _read(call: Call, body: ResponsesRequest) -> tuple[GenerationRequest, Tools]:
+def _read(call: Call, body: ResponsesRequest) -> tuple[GenerationRequest, Toolbox]:
     translator = Translator(call, body.cache_salt)
     if isinstance(body.input, str):
         items = [encode({"role": "user", "content": body.input})]
@@ -110,29 +110,35 @@ def _read(call: Call, body: ResponsesRequest) -> tuple[GenerationRequest, Tools]
         items = list(map(bytes, body.input or ()))
     reasoning = body.reasoning or ReasoningConfig()
     keeps_old = reasoning.context != "current_turn"
-    messages, goes_on = chat_messages(translator, items, keeps_old_reasoning=keeps_old)
+    tools = translator.one(translate_tools, bytes(body.tools or b"null"), "tools")
+    toolbox = Toolbox(tools)
+    history = read_history(translator, items, toolbox, keeps_old_reasoning=keeps_old)
+    messages = history.messages
     if body.instructions:
         messages.insert(0, encode({"role": "system", "content": body.instructions}))
     if not messages:
         raise InvalidInput("input must have at least one item.", param="input")
-    tools = translator.one(translate_tools, bytes(body.tools or b"null"), "tools")
-    name_ignored(call, TOOLS_HEADER, tools.hosted)
-    offered, tool_choice = choose(tools, body.tool_choice)
+    tool_choice, definitions = choose(toolbox, body.tool_choice)
+    # A message that is continued must stay the last.
+    place = len(messages) - history.goes_on
+    messages[place:place] = definitions
     chat = Chat(
         size=call.body_bytes,
         messages=messages,
-        tools=offered,
+        tools=tools.json,
+        input_patterns=tools.patterns,
         tool_choice=tool_choice,
-        continue_final_message=goes_on,
-        reasoning_effort=reasoning.effort,
+        may_end_with_user=history.ends_with_user,
+        continue_final_message=history.goes_on,
+        reasoning_effort=history.effort or reasoning.effort,
         template_kwargs=body.chat_template_kwargs,
         cache_salt=body.cache_salt,
     )
     is_scored = body.top_logprobs or body.includes("message.output_text.logprobs")
-    text_format = body.text.format if body.text else None
+    text_format = history.format or (body.text.format if body.text else None)
     request = request_of(
         body,
-        chat,
+        toolbox.given_to(chat),
         _DROPS_TURNS if body.truncation == "auto" else _KEEPS_ALL,
         max_tokens=body.max_output_tokens,
         logprobs=(body.top_logprobs or 0) if is_scored else None,
@@ -140,4 +146,4 @@ def _read(call: Call, body: ResponsesRequest) -> tuple[GenerationRequest, Tools]
         single_call=body.parallel_tool_calls is False,
         include_reasoning=body.include_reasoning is not False,
     )
-    return request, tools
+    return request, toolbox

@@ -6,20 +6,20 @@ from tokenlane.api.fields import Object
 from tokenlane.api.render import GenerateRequest, render
 from tokenlane.api.responses.read import ResponsesRequest, read_responses
 from tokenlane.api.responses.write import ResponseWriter, error_body
-from tokenlane.api.route import JSON_OR_EVENTS, Answer, Call, Route, plan_generation
+from tokenlane.api.route import JSON_OR_EVENTS, Answer, Call, Route, count_tokens, plan_generation
 
 
 async def create_response(call: Call, body: ResponsesRequest) -> Answer:
     """The reply to a Responses request, whole or streamed. It needs an engine."""
-    request, tools = await read_responses(call, body)
+    request, toolbox = await read_responses(call, body)
     plan = await plan_generation(call, request)
-    return Answer(plan, ResponseWriter(call, body, plan, tools), is_stream=bool(body.stream))
+    return Answer(plan, ResponseWriter(call, body, plan, toolbox), is_stream=bool(body.stream))
 
 
 async def count_input_tokens(call: Call, body: ResponsesRequest) -> Object:
     """The number of tokens in the prompt of a Responses request."""
     request, _ = await read_responses(call, body)
-    return {"object": "response.input_tokens", "input_tokens": await call.model.count(request)}
+    return {"object": "response.input_tokens", "input_tokens": await count_tokens(call, request)}
 
 
 async def render_response(call: Call, body: ResponsesRequest) -> GenerateRequest:

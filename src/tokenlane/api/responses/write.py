@@ -10,6 +10,7 @@ from tokenlane.api.fields import Object
 from tokenlane.api.json_parts import server_event
 from tokenlane.api.logprobs import chat_entries
 from tokenlane.api.responses.items import (
+    BuiltInCallItem,
     CustomCallItem,
     FunctionCallItem,
     Item,
@@ -18,9 +19,10 @@ from tokenlane.api.responses.items import (
     StreamEvent,
 )
 from tokenlane.api.responses.read import ReasoningConfig, ResponsesRequest
-from tokenlane.api.responses.tools import Origin, Tools
+from tokenlane.api.responses.tools import offer_called
 from tokenlane.api.route import Call, Writer
 from tokenlane.api.sampling import AnswerFormat, ReturnedIds
+from tokenlane.api.toolbox import Toolbox, Tools
 from tokenlane.errors import ContextExceeded
 from tokenlane.generation.plan import Plan
 from tokenlane.generation.run import Update
@@ -45,10 +47,10 @@ def error_body(error: HttpError) -> Object:
 
 
 class ResponseWriter(Writer):
-    def __init__(self, call: Call, body: ResponsesRequest, plan: Plan, tools: Tools) -> None:
+    def __init__(self, call: Call, body: ResponsesRequest, plan: Plan, toolbox: Toolbox) -> None:
         self._usage = call.usage
         self._id = secrets.token_hex(12)
-        self._origins = tools.origins
+        self._offers = toolbox.offers
         self._seals_reasoning = body.includes("reasoning.encrypted_content")
         self._ids = ReturnedIds(body, plan)
         self._items: list[Item] = []
@@ -66,7 +68,7 @@ class ResponseWriter(Writer):
             "error": None,
             "output": [],
             "usage": None,
-            **_settings(body, plan, tools),
+            **_settings(body, plan, toolbox.tools),
         }
 
     def add(self, update: Update) -> None:
@@ -120,11 +122,15 @@ class ResponseWriter(Writer):
             item = MessageItem(self._id, index)
         elif block.kind == "reasoning":
             item = ReasoningItem(self._id, index, is_sealed=self._seals_reasoning)
+        elif (offer := offer_called(self._offers, block.name)) is None or offer.kind == "function":
+            item = FunctionCallItem(self._id, index, block, offer)
+        elif offer.kind == "custom":
+            item = CustomCallItem(self._id, index, block, offer)
         else:
-            origin = self._origins.get(block.name) or Origin(block.name)
-            kind = CustomCallItem if origin.is_custom else FunctionCallItem
-            item = kind(self._id, index, block, origin)
+            item = BuiltInCallItem(self._id, index, block, offer)
         self._items.append(item)
+        if item.is_held:
+            return []
         added = ("output_item.added", {"output_index": index, "item": item.as_json()})
         return [added, *map(self._placed, item.opening())]
 
@@ -142,8 +148,13 @@ class ResponseWriter(Writer):
     def _close(self, status: str) -> list[StreamEvent]:
         item = self._items[-1]
         item.status = status
-        done = ("output_item.done", {"output_index": len(self._items) - 1, "item": item.as_json()})
-        return [*map(self._placed, item.closing()), done]
+        index = len(self._items) - 1
+        whole = item.as_json()
+        events = list(map(self._placed, item.closing()))
+        if item.is_held:
+            added = {"output_index": index, "item": whole | {"status": "in_progress"}}
+            events.insert(0, ("output_item.added", added))
+        return [*events, ("output_item.done", {"output_index": index, "item": whole})]
 
     def _placed(self, event: StreamEvent) -> StreamEvent:
         """An event of the open item, with the fields that say so."""

@@ -19,7 +19,7 @@ from tokenlane.api.fields import (
     TokenId,
     id_lists,
 )
-from tokenlane.api.ignored import FIELDS_HEADER, name_ignored
+from tokenlane.api.ignored import name_ignored_in
 from tokenlane.api.route import Call, Route
 from tokenlane.generation.prompts import PromptLimits, Rendered
 from tokenlane.generation.request import Chat, Fit, Texts
@@ -77,7 +77,7 @@ async def tokenized(call: Call, body: TokenizeRequest) -> list[Rendered]:
     limits = PromptLimits(Fit(max_prompt_tokens=body.max_prompt_tokens, overflow=body.overflow))
     results = await call.model.render(_read(body, call.body_bytes), limits)
     if body.messages is not None:
-        name_ignored(call, FIELDS_HEADER, results[0].ignored_fields)
+        name_ignored_in(call, results[0])
     return results
 
 

@@ -46,6 +46,8 @@ class ChatInput(msgspec.Struct, frozen=True, kw_only=True):
     # A caller's objects, or `JsonMessages` and `JsonTools`.
     messages: Sequence[Any]
     tools: Any = None
+    # The tools that a reply may call, where those are not the ones that the template lists.
+    tools_in_effect: JsonTools | None = None
     tool_choice: ToolChoice | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False

@@ -34,7 +34,8 @@ _LABELS = ("role", "name", "id", "type", "tool_call_id")
 _PART_KEYS = ("text", "image", "images", "image_url", "message")
 # Arguments that are no JSON object go under this key, for a template that needs an object.
 _INVALID_ARGUMENTS = "invalid_arguments"
-_IMAGE_PARTS = ("image_url", "image", "input_image")
+IMAGE_PARTS = ("image_url", "image", "input_image")
+TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking")
 _SHORT_CALL_ID = re.compile(r"[A-Za-z0-9]{9}")
 _parse_json = msgspec.json.Decoder().decode
 
@@ -81,6 +82,11 @@ def is_plain_text(message: object) -> bool:
 def usual_role(role: str) -> str:
     """The role that a name such as "Human" or "gpt" stands for. An unknown one stays as it is."""
     return _ROLE_NAMES.get(role.strip().lower(), role)
+
+
+def image_url_of(part: Message) -> object:
+    source = part.get("image_url") or part.get("image") or part.get("url")
+    return source.get("url") if type(source) is dict else source
 
 
 def as_parts(content: Content) -> list[Message]:
@@ -204,12 +210,11 @@ def _part(part: Any, message: Message, traits: Traits) -> Message | None:
     if type(part) is str:
         return {"type": "text", "text": part}
     kind = part.get("type") if type(part) is dict else None
-    if kind in _IMAGE_PARTS:
+    if kind in IMAGE_PARTS:
         if not traits.images:
             raise _lacks("images", "Leave the image out, or use a vision model")
-        source = part.get("image_url") or part.get("image") or part.get("url")
-        return {"type": "image", "url": source.get("url") if type(source) is dict else source}
-    if kind not in ("text", "input_text", "output_text", "refusal", "thinking"):
+        return {"type": "image", "url": image_url_of(part)}
+    if kind not in TEXT_PARTS:
         raise _Problem(
             f"has a content part of type {kind!r:.40}. Only text and images are supported."
         )

@@ -18,6 +18,7 @@ from tokenlane.grammar.calls.tree import (
     pieces,
     tokens_in,
 )
+from tokenlane.schemas import Schema, subschemas
 
 Tag = dict[str, Any]
 _SPACES = {"type": "regex", "pattern": rf"[ \n]{{0,{MAX_SPACES}}}"}
@@ -40,7 +41,7 @@ def _format(node: Node, added_ids: Mapping[str, int]) -> Tag:
             return _SPACES
         case Repeat(inner, 0, 1 | None as most):
             return {"type": "optional" if most else "star", "content": _format(inner, added_ids)}
-        case Json(schema):
+        case Json(schema) if not _has_pattern_of_lines(schema):
             return {"type": "json_schema", "json_schema": schema, "max_whitespace_cnt": MAX_SPACES}
         case Free(excluded, closer) if not exact_shape(node):
             # If a marker's token could also pass as text, xgrammar would never find that marker.
@@ -48,6 +49,11 @@ def _format(node: Node, added_ids: Mapping[str, int]) -> Tag:
             free = {"type": "any_text", "excludes": list(dict.fromkeys([*excluded, *tokens]))}
             return _sequence([free, *map(_literal, pieces(closer, added_ids))])
     return {"type": "grammar", "grammar": as_gbnf(node, added_ids, XGRAMMAR_TOKEN)}
+
+
+def _has_pattern_of_lines(schema: Schema) -> bool:
+    """xgrammar matches a pattern against a string's JSON, in which a line break is an escape."""
+    return any("\\n" in str(inner.get("pattern")) for inner in subschemas(schema))
 
 
 def _literal(run: str | int) -> Tag:

@@ -58,7 +58,7 @@ async def read_pasted(call: Call, pasted: Pasted) -> tuple[GenerationRequest, Pr
         case "responses":
             request, _ = await read_responses(call, await _decoded(call, text, ResponsesRequest))
         case "messages":
-            request = await read_messages(call, await _decoded(call, text, CountTokensRequest))
+            request, _ = await read_messages(call, await _decoded(call, text, CountTokensRequest))
     if not call.model.serves(request.model):
         request = replace(request, model=None)
     return request, protocol
