@@ -12,10 +12,20 @@ from tokenlane.chat.renderer import chat_format_of, control_ids, store_of
 from tokenlane.chat.templates import budget
 from tokenlane.engines.table import make_engine
 from tokenlane.grammar.calls.call_grammar import schema_as_gbnf
+from tokenlane.grammar.calls.lark_pattern import as_pattern
+from tokenlane.grammar.calls.tree import Inexpressible
 from tokenlane.stored import states
 from tokenlane.tokenizer.tokenizer import core_of
 
-__all__ = ["control_ids", "conversation", "core_of", "schema_as_gbnf", "store_of"]
+__all__ = [
+    "Inexpressible",
+    "as_pattern",
+    "control_ids",
+    "conversation",
+    "core_of",
+    "schema_as_gbnf",
+    "store_of",
+]
 
 
 def added_tokens(tokenizer):

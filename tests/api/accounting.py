@@ -17,7 +17,7 @@ from tests.engines.replay import event
 from tests.engines.serving import replayed
 from tests.serving import ROOT
 from tests.support import folder, load
-from tokenlane.api.ignored import FIELDS_HEADER, TOOLS_HEADER
+from tokenlane.api.ignored import CONTENT_HEADER, FIELDS_HEADER, TOOLS_HEADER
 
 ASK = {"role": "user", "content": "Hi"}
 _FUNCTIONS = [{"name": word, "parameters": SCHEMAS[0]} for word in WORDS]
@@ -47,13 +47,17 @@ _RANDOM = re.compile(r'[_-][0-9a-f]{16,24}(?![0-9a-f])|call_\w+"|"created":\d+')
 _REFUSAL = re.compile(r"not supported|not served|is refused|template lacks|retired|enforced")
 # A kind of object is refused by its type, or in these words.
 _KINDS = {
-    "base64": "not plain text",
-    "custom": '"function"',
     "input": "got `object`",
     "item_reference": "stored item",
     "messages": 'needs a "role"',
-    "url": "not plain text",
 }
+
+# These have a line for each of their fields, or hold tools. `test_every_kind.py` judges them.
+_JUDGED_WHOLE = re.compile(
+    r"\w+_tool_result|search_result|browser_state|tool_addition|tool_removal|additional_tools"
+    r"|(shell|local_shell|apply_patch|tool_search)_(call|call_output|output)|configuration_update"
+)
+_HEADERS = (FIELDS_HEADER, TOOLS_HEADER, CONTENT_HEADER)
 
 _THOUGHT = [{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "Yes."}]
 _REASONING = {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm."}]}
@@ -119,6 +123,7 @@ class Outcome(NamedTuple):
     effect: str = ""
     ignored_fields: str = ""
     ignored_tools: str = ""
+    ignored_content: str = ""
 
 
 class Accountant:
@@ -166,11 +171,17 @@ class Accountant:
             error = self._ask(puts[0](field.default)).error
             if _refuses(error, name):
                 return f"Its default is refused: {error}"
+        if all(outcome.ignored_content or outcome.error for outcome in outcomes) and not all(
+            errors
+        ):
+            return None
         if any(_refuses(error, path + name) for error in errors):
             if not field.is_required and _refuses(self._ask(puts[0](None)).error, name):
                 return "Null is refused too."
             if not field.classes():
                 return None
+        if path and field.is_required and len(values) == 1 and not field.classes():
+            return None  # It can have only one value.
         if {label + name, f"*.{name}" if label else name} & self.listed and not all(errors):
             return None
         for kind, in_list in field.classes():
@@ -187,15 +198,23 @@ class Accountant:
             return
         given = smallest(kind)
         tag = given.get("role") or given.get("type") or path.split(".")[-2]
+        if _JUDGED_WHOLE.fullmatch(str(given.get("type"))):
+            return
         wraps = _AMONG.get(path, [lambda item: [item]]) if in_list else [lambda item: item]
         places = [partial(_nested, put, wrap) for put in puts for wrap in wraps]
         outcomes = [self._ask(place(given)) for place in places]
         if any(outcome.ignored_tools for outcome in outcomes):
             return
-        working = [place for place, each in zip(places, outcomes, strict=True) if not each.error]
+        working = [
+            place
+            for place, each in zip(places, outcomes, strict=True)
+            if not (each.error or each.ignored_content)
+        ]
         if working:
             self._seen.add(kind)
             self._object(kind, path, f"{tag}.", given, working)
+            return
+        if any(outcome.ignored_content for outcome in outcomes):
             return
         error = outcomes[-1].error
         names = [*map(repr, (tag, given.get("type"))), f"a {tag} block", _KINDS.get(tag)]
@@ -212,11 +231,11 @@ class Accountant:
         engine = self.front.engine
         engine.bodies.clear()
         response = self.front.server.post(self.path, json=body)
-        if "lacks images" in response.text:
+        if "lacks images" in response.text or response.headers.get(CONTENT_HEADER) == "image":
             body = body | {"tools": None}
             response = self.seeing.post(f"{self.path}/render", json=body)
         assert response.status_code != 500, body
-        headers = [response.headers.get(name, "") for name in (FIELDS_HEADER, TOOLS_HEADER)]
+        headers = [response.headers.get(name, "") for name in _HEADERS]
         if response.is_client_error:
             return Outcome(response.json()["error"]["message"], "", *headers)
         if self.counting_path and engine.bodies:

@@ -22,11 +22,26 @@ def rendered(front, path="/v1/chat/completions/render", **body):
 
 
 @pytest.mark.parametrize("mode", ["auto", "required"])
-def test_it_is_the_request_that_offers_only_those_tools(front, mode):
+def test_the_prompt_stays_the_same_and_a_grammar_bars_the_others(front, mode):
     narrowed = rendered(front, tools=TOOLS, tool_choice=allowing("weather", mode=mode))
-    plain = rendered(front, tools=[CHAT_TOOL], tool_choice=mode)
-    assert narrowed | {"request_id": ""} == plain | {"request_id": ""}
-    assert narrowed["token_ids"] != rendered(front, tools=TOOLS)["token_ids"]
+    assert narrowed["token_ids"] == rendered(front, tools=TOOLS)["token_ids"]
+    grammar = narrowed["sampling_params"]["structured_outputs"]["structural_tag"]
+    assert ("weather" in grammar, "clock" in grammar) == (True, False)
+
+
+def test_the_prompt_leaves_the_others_out_where_no_grammar_can_hold(front):
+    narrowed = rendered(front, tools=TOOLS, tool_choice=allowing("weather"), ignore_eos=True)
+    assert narrowed["token_ids"] == rendered(front, tools=[CHAT_TOOL])["token_ids"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("more", [{}, {"ignore_eos": True}])
+def test_a_barred_tool_never_comes_back_as_a_call(front, stream, more):
+    front.engine.says(agent.call("clock"))
+    body = {"messages": [ASK], "tools": TOOLS, "tool_choice": allowing("weather"), **more}
+    text = front.server.post("/v1/chat/completions", json=body | {"stream": stream}).text
+    assert "not among the tools" in text
+    assert "tool_calls" not in text
 
 
 def test_tokenize_and_responses_give_the_same_ids(front):
@@ -45,7 +60,6 @@ def test_openais_client_gets_the_call(front):
         model="m", messages=[ASK], tools=TOOLS, tool_choice=allowing("weather")
     )
     assert [call.function.name for call in answer.choices[0].message.tool_calls] == ["weather"]
-    assert "clock" not in agent.last_prompt(front.engine)
 
 
 @pytest.mark.parametrize(

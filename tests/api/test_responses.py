@@ -12,7 +12,7 @@ from tests.support import load
 PATCH = {
     "type": "custom",
     "name": "apply_patch",
-    "format": {"type": "grammar", "syntax": "lark", "definition": 'start: "*** Begin"'},
+    "format": {"type": "grammar", "syntax": "lark", "definition": 'start: "*** Begin" /.*/s'},
 }
 NAMESPACE = {"type": "namespace", "name": "mcp__met", "description": "", "tools": [RESPONSES_TOOL]}
 
@@ -103,14 +103,14 @@ def test_a_hosted_tool_is_left_out_and_named_unless_it_is_forced(front):
         create(front, tools=tools, tool_choice={"type": "web_search"})
 
 
-def test_allowed_tools_narrow_the_offer(front):
+def test_allowed_tools_leave_the_prompt_alone(front):
     choice = {
         "type": "allowed_tools",
         "mode": "auto",
         "tools": [{"type": "function", "name": "weather"}],
     }
     offered = prompt(front, tools=[PATCH, RESPONSES_TOOL], tool_choice=choice)
-    assert offered == prompt(front, tools=[RESPONSES_TOOL])
+    assert offered == prompt(front, tools=[PATCH, RESPONSES_TOOL])
 
 
 def test_reasoning_comes_back_in_whichever_field_a_client_keeps(front):

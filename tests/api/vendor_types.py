@@ -38,6 +38,8 @@ _BY_NAME = {
     "effort": ["none"],
     "encoding_format": ["base64"],
     "encrypted_content": ["tokenlane:aG9vdA=="],
+    "file_data": [f"data:text/plain,{word}" for word in WORDS],
+    "definition": [f'start: "{word}"' for word in WORDS],
     "grammar": ['root ::= "owl"'],
     "image_url": _URLS,
     "input_schema": SCHEMAS,
@@ -53,7 +55,7 @@ _BY_NAME = {
 }
 # An object is of no use without these, even where its class lets them be left out.
 _NEEDED = {"type", "name", "content", "text", "thinking", "image_url", "json_schema", "schema"}
-_NEEDED |= {"call_id", "tool_name", "tool_use_id"}
+_NEEDED |= {"call_id", "tool_name", "tool_use_id", "file_data"}
 
 
 class Field(NamedTuple):

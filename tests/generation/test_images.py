@@ -98,6 +98,13 @@ def test_a_fetch_is_bounded(smolvlm, host, path, name, cause):
     assert "/unlisted" not in host.seen
 
 
+def test_an_earlier_image_that_cannot_be_fetched_becomes_a_note(smolvlm, host):
+    chat = [*linked(host, "/missing"), *linked(host, "/image"), *linked(host, "/image")]
+    response = smolvlm.post(CHAT, json={"messages": chat})
+    assert response.headers["x-tokenlane-ignored-content"] == "image"
+    assert len(response.json()["features"]["mm_placeholders"]["image"]) == 2
+
+
 def test_a_slow_host_meets_a_deadline(host, monkeypatch):
     monkeypatch.setattr(images, "DEADLINE_SECONDS", 0.3)
     with pytest.raises(InvalidInput, match="did not arrive"):

@@ -15,7 +15,7 @@ from tokenlane.generation.mending import image_part, note, text_part
 # These fields say which object this is, and nothing that a model could use.
 LABELS = frozenset(
     {"type", "id", "call_id", "tool_use_id", "caller", "created_by", "execution"}
-    | {"cache_control", "citations", "signature", "fingerprint"}
+    | {"cache_control", "prompt_cache_breakpoint", "citations", "signature", "fingerprint"}
 )
 # The model needs no name for these fields.
 _TEXT_KEYS = ("text", "content", "output")
@@ -31,7 +31,8 @@ class Content:
 
     @property
     def ignored(self) -> Ignored:
-        return (*[(FIELDS_HEADER, name) for name in self.unread.ignored], *self._ignored)
+        fields = sorted(self.unread.ignored, key=lambda path: -path.count("."))
+        return (*[(FIELDS_HEADER, path) for path in fields], *self._ignored)
 
     def ignore(self, kind: str, header: str = CONTENT_HEADER) -> None:
         """Tell the client that the model does not get this kind as it was sent."""
@@ -52,10 +53,16 @@ class Content:
             return self.written(value)
         kind = str(value.get("type") or "content")
         self.ignore(kind)
-        parts = self._fields(value)
-        if not any(map(value.get, _TEXT_KEYS)):
-            parts.insert(0, self.note(kind))
-        return _joined(parts)
+        if any(map(value.get, (*_TEXT_KEYS, "image_url"))):
+            return self.written(value)
+        readable = {key: inner for key, inner in value.items() if not _is_opaque(key, inner)}
+        return _joined([self.note(kind), *self._fields(readable)])
+
+    def bare(self, value: object) -> list[Object]:
+        """A result that is neither a text nor a list of parts."""
+        if isinstance(value, dict) and (known := self.known(value)) is not None:
+            return known
+        return [] if value is None else [text_part(json.dumps(value, ensure_ascii=False))]
 
     def written(self, value: object) -> list[Object]:
         """Any JSON, with a line for each field."""
@@ -81,8 +88,9 @@ class Content:
             known = self.known(value)
             if known is not None:
                 return known
-            # An object such as {"type": "timeout"} says all by its type.
-            return self._fields(value) or self._parts(value.get("type"), key)
+            if value.keys() == {"type"}:  # Such as {"type": "timeout"}.
+                return self._parts(value["type"], key)
+            return self._fields(value)
         text = value if isinstance(value, str) else json.dumps(value)
         if key == "image_url" and text.startswith("data:"):
             return [image_part(text)]
@@ -91,11 +99,13 @@ class Content:
         return [text_part(f"{key}: {text}" if key and key not in _TEXT_KEYS else text)]
 
 
-def _is_opaque(key: str, text: str) -> bool:
+def _is_opaque(key: str, value: object) -> bool:
     """Whether a value is encrypted or binary, or names a file that only a vendor has."""
     if key.startswith("encrypted") or key == "file_id":
         return True
-    return bool(_is_base64(text)) or (text.startswith("data:") and ";base64," in text[:200])
+    if not isinstance(value, str):
+        return False
+    return bool(_is_base64(value)) or (value.startswith("data:") and ";base64," in value[:200])
 
 
 def _joined(parts: list[Object]) -> list[Object]:

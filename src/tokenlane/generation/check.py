@@ -35,6 +35,8 @@ class Promise(Struct, frozen=True):
     # The tools that it may call, and the arguments of each. None leaves a tool's arguments free.
     tools: Mapping[str, Validator | None] = {}
     must_call: bool = False
+    # Whether a call of any other name passes unchecked, as it does where nothing is promised.
+    allows_other_tools: bool = False
 
 
 class JsonCheck:
@@ -89,14 +91,14 @@ class JsonCheck:
     def _at_call(self, call: Block) -> str | None:
         self._has_called = True
         self._arguments = []
-        if call.name not in self._promise.tools:
+        if call.name not in self._promise.tools and not self._promise.allows_other_tools:
             return f"{_LEFT} it called {call.name!r:.130}, which is not among the tools in effect."
         if self._has_spoken:
             return f"{_LEFT} it wrote both an answer and a call."
         return None
 
     def _in_arguments(self, call: Block) -> str | None:
-        validator = self._promise.tools[call.name]
+        validator = self._promise.tools.get(call.name)
         if validator and (misfit := validator.misfit("".join(self._arguments))):
             return f"The arguments for the tool {call.name!r:.130} do not fit its schema: {misfit}"
         return None

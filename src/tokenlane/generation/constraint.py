@@ -162,7 +162,9 @@ class Constraints:
                     param="tool_choice",
                 )
             answer_schema = matcher.source
-        promise = Promise(answer_check, checks, chat.must_call)
+        promise = Promise(
+            answer_check, checks, chat.must_call, not (needs_grammar or chat.bars_tools)
+        )
         if not has_grammar:
             return Constraint(promise=promise)
         calls = _Calls(schemas, answer_schema, _is_single(request), is_lazy)

@@ -62,9 +62,8 @@ def file_part(data: object, name: object) -> Object | None:
     """A file that is text or an image, from a data: URL or from bare base64."""
     if not isinstance(data, str):
         return None
-    header, _, payload = (
-        data.partition(",") if data[:5].lower() == "data:" else (";base64", "", data)
-    )
+    url = data if data[:5].lower() == "data:" else f"data:;base64,{data}"
+    header, _, payload = url.partition(",")
     media_type = header[5:].lower()
     if media_type.startswith("image/") and not media_type.startswith("image/svg"):
         return image_part(data)
@@ -215,8 +214,10 @@ def _with_function_calls(message: Object) -> None:
     """The calls of custom tools, and OpenAI's retired form of a call and its result."""
     if message.get("role") == "function":
         message["role"] = "tool"
-    if message.get("function_call") and not message.get("tool_calls"):
-        message["tool_calls"] = [{"function": message.pop("function_call")}]
+    if message.get("function_call"):
+        # Some clients give the same call in both forms.
+        retired = [{"function": message.pop("function_call")}]
+        message["tool_calls"] = message.get("tool_calls") or retired
     for call in _calls_of(message):
         if isinstance(custom := call.get("custom"), dict):
             del call["custom"]

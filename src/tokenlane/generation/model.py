@@ -213,7 +213,14 @@ class ServedModel:
         self.check_model(request.model)
         drops_turns = request.fit.overflow == "drop_oldest"
         limits = self._limits(request) if drops_turns else PromptLimits()
-        return await self.render(request.input, limits)
+        rendered = await self.render(request.input, limits)
+        if isinstance(request.input, Chat) and request.input.bars_tools:
+            prompt = rendered[0].prompt
+            if needs_constraint(request, prompt):
+                constraint = await self._constraints.of(request, prompt)
+                if narrowed := without_barred_tools(request, constraint):
+                    return await self.render(narrowed.input, limits)
+        return rendered
 
     async def render(self, source: Chat | Texts, limits: PromptLimits) -> list[Rendered]:
         """The prompt of a chat, or one for each text."""

@@ -329,8 +329,10 @@ class _Turn(Content):
     def _content(self, content: object) -> list[Object]:
         if isinstance(content, str):
             return [text_part(content)]
+        if isinstance(content, Other):
+            return self.written(content.fields)
         if not isinstance(content, list):
-            return self.written(content)
+            return self.bare(content)
         return [part for item in content for part in self._parts_of(self.block(encode(item)))]
 
     def _parts_of(self, block: AnyBlock | Other) -> list[Object]:
@@ -413,5 +415,5 @@ def _as_result(block: AnyBlock | Other) -> ToolResult | None:
             return block
         case Other({"tool_use_id": str(call_id)} as fields):
             content = {key: value for key, value in fields.items() if key != "is_error"}
-            return ToolResult(call_id, content, is_error=bool(fields.get("is_error")))
+            return ToolResult(call_id, Other(content), is_error=bool(fields.get("is_error")))
     return None

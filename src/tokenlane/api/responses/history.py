@@ -420,7 +420,7 @@ class _Said(Content):
         if isinstance(content, str):
             return [text_part(content)]
         if not isinstance(content, list):
-            return self.written(content)
+            return self.bare(content)
         return [part for each in content for part in self._parts_of(encode(each), key)]
 
     def _parts_of(self, part_json: bytes, key: str) -> list[Object]:

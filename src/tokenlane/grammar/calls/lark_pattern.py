@@ -177,8 +177,10 @@ def _take(tokens: deque[str]) -> str:
 
 
 def _literal(token: str) -> str:
+    # JSON has each of Lark's escapes but that of a byte.
+    as_json = re.sub(r"\\.", lambda m: r"\u00" if m[0] == r"\x" else m[0], token.removesuffix("i"))
     try:
-        text = str(json.loads(token.removesuffix("i").replace("\\x", "\\u00"), strict=False))
+        text = str(json.loads(as_json, strict=False))
     except ValueError:
         raise Inexpressible(f"it has the string {token:.60}") from None
     pieces = []
