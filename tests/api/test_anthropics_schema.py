@@ -8,7 +8,7 @@ from tests.api.agent import ASK, MESSAGES_TOOL
 from tests.engines.replay import event
 
 # The schema lets only these be left out.
-OPTIONAL = {"toolset_name", "incomplete_content", "input_transformations", "replayed"}
+OPTIONAL = {"toolset_name", "incomplete_content", "input_transformations", "replayed", "incomplete"}
 BODY = {"messages": [ASK], "tools": [MESSAGES_TOOL], "max_tokens": 99}
 
 

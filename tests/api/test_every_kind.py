@@ -41,7 +41,7 @@ BLOCKS = {
     "tool_reference": ("The tool the tool_name is not available", False),
     "browser_state": ("title: the title\nurl: the url", False),
     "mcp_tool_use": (call("the server_name__the name"), False),
-    "mcp_tool_result": ("<tool_response>\nthe text", False),
+    "mcp_tool_result": ("the text\n</tool_response>", False),
     "mcp_tool_listing": (None, True),
     "container_upload": (NOTE + "container_upload", True),
     "compaction": ("the content", False),

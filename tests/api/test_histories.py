@@ -105,6 +105,15 @@ def test_an_unknown_kind_gives_its_text_and_is_named_as_text(front, path):
     assert response.headers[HEADER] == "note%0D%0Ax%3A%20y"
 
 
+@pytest.mark.parametrize("path", [RESPONSES, MESSAGES])
+def test_an_unknown_role_is_refused_only_as_the_newest_message(front, path):
+    odd = {"role": "critic", "content": "Too long."}
+    response = post(front.server, path, [ASK, odd, ASK])
+    assert "role: critic\nToo long." in prompt_in(response)
+    assert response.headers[HEADER] == "message"
+    assert "critic" in post(front.server, path, [ASK, odd]).json()["error"]["message"]
+
+
 @each_protocol
 def test_half_a_surrogate_pair_is_replaced_except_in_the_newest_message(front, path):
     response = post(front.server, path, [ASK, *exchange(path, "🦉 cut \ud83e")])

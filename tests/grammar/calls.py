@@ -61,6 +61,8 @@ TOOLS = [
     ),
     {"type": "function", "function": {"name": "now"}},
 ]
+# A custom tool's grammar becomes such a pattern, whose line breaks and quotes JSON must escape.
+LINES = [function("patch", ["input"], input={"type": "string", "pattern": r'^(?:\+[a"]\n){1,3}x$'})]
 VALID = [
     ("find", {"q": "red owl 🦉\n<b>2</b> & more", "n": 12}),
     ("find", {"q": ""}),

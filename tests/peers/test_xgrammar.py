@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.grammar.calls import CALLING, TOOLS, random_walk, valid_calls, written
+from tests.grammar.calls import CALLING, LINES, TOOLS, random_walk, valid_calls, written
 from tests.reply.formats.test_vectors import tiny
 from tests.reply.formats.vectors import FAMILIES
 from tests.reply.replies import TOOLS as VECTOR_TOOLS
@@ -55,6 +55,14 @@ def test_a_forced_tag_allows_only_valid_calls(name):
             continue  # xgrammar lets a JSON string hold any token, even one that ends the value.
         content, calls = valid_calls(tiny(), form, ids)
         assert (content.strip(), bool(calls)) == ("", True), repr(tiny().decode(ids))
+
+
+@each_format
+def test_a_pattern_of_lines_allows_only_valid_calls(name):
+    form = FORMATS[name]
+    matcher = matcher_for(form, LINES, lazy=False)
+    for seed in range(5):
+        assert valid_calls(tiny(), form, walk(matcher, form, seed), LINES)[1]
 
 
 @each_format

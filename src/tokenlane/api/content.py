@@ -44,7 +44,7 @@ class Content:
 
     def note(self, kind: str, name: object = None) -> Object:
         self.ignore(kind)
-        self.refusal = self.refusal or f"this model cannot read its {kind!r:.80}"
+        self.refusal = self.refusal or f"this model cannot read its {kind!r:.80}. Send it as text"
         return note(kind, name)
 
     def unknown(self, value: object) -> list[Object]:
@@ -57,6 +57,13 @@ class Content:
             return self.written(value)
         readable = {key: inner for key, inner in value.items() if not _is_opaque(key, inner)}
         return _joined([self.note(kind), *self._fields(readable)])
+
+    def misfit(self, message: Object, error: Exception) -> Object:
+        """A message with a role or a shape that its protocol lacks, as one of the user's."""
+        self.ignore("message")
+        parts = self.written(message)
+        self.refusal = f"{error!s:.300}"
+        return {"role": "user", "content": parts}
 
     def bare(self, value: object) -> list[Object]:
         """A result that is neither a text nor a list of parts."""

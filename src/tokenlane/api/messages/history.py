@@ -187,7 +187,11 @@ _BLOCKS = Reader[AnyBlock](AnyBlock, "messages.content")
 
 def translate_message(json: bytes) -> Entry:
     turn = _Turn()
-    message = _MESSAGES.read(json, turn.unread)
+    try:
+        message = _MESSAGES.read(json, turn.unread)
+    except msgspec.ValidationError as error:
+        said = turn.misfit(msgspec.json.decode(json, type=Object), error)
+        return Entry("user", as_json([said]), turn.refusal, ignored=turn.ignored)
     effort = message.output_config.effort if message.output_config else None
     is_temporary = message.clear_at == "next_user_message"
     if message.role != "system" and (effort or is_temporary):

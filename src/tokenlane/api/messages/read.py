@@ -203,7 +203,7 @@ def _history(translator: Translator, body: CountTokensRequest) -> list[Entry]:
     newest = history[last_user]
     if newest.refusal and newest.kind == "user":
         raise InvalidInput(
-            f"messages[{last_user}] is not valid: {newest.refusal}. Send its text instead.",
+            f"messages[{last_user}] is not valid: {newest.refusal}.",
             param=f"messages[{last_user}]",
         )
     return [entry for entry in history[:last_user] if not entry.is_temporary] + history[last_user:]

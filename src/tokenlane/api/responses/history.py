@@ -38,7 +38,7 @@ _REQUESTS = {
     "item_reference": "it refers to a stored item, and nothing is stored here. Send the item",
     "compaction_trigger": "compaction is not supported. Ask the model for a summary in a message",
 }
-_KNOWN_PARTS = "Send input_text with a text, or input_image with an image_url"
+_KNOWN_PARTS = "The parts here are input_text, input_image and input_file, each with its data"
 
 
 class ContentPart(Fields):
@@ -269,9 +269,10 @@ def _translate_item(item_json: bytes) -> Entry:
     try:
         if item_type in _ITEMS:
             item = _ITEMS[item_type].read(item_json, said.unread)
-    except (msgspec.ValidationError, InvalidInput):
+    except (msgspec.ValidationError, InvalidInput) as error:
         if item_type == "message":
-            raise
+            message = said.misfit(msgspec.json.decode(item_json), error)
+            return Entry("user", as_json([message]), said.refusal, ignored=said.ignored)
         said.ignore(item_type)
     if item is None:
         kind, messages = said.of_other(item_type, msgspec.json.decode(item_json))
