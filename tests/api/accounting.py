@@ -148,7 +148,8 @@ class Accountant:
     def _object(self, kind, path, label, given, places):
         """Each of `places` puts an object of this class into a body."""
         for field in fields_of(kind):
-            if path and field.name in ("type", "role"):
+            # `test_agent_tools.py` shows how the third divides a stream.
+            if path and field.name in ("type", "role", "eager_input_streaming"):
                 continue
             settings = [
                 (place, given | more) for place in places for more in _BESIDE.get(field.name, [{}])
@@ -232,6 +233,7 @@ class Accountant:
         engine.bodies.clear()
         response = self.front.server.post(self.path, json=body)
         if "lacks images" in response.text or response.headers.get(CONTENT_HEADER) == "image":
+            engine.bodies.clear()
             body = body | {"tools": None}
             response = self.seeing.post(f"{self.path}/render", json=body)
         assert response.status_code != 500, body
