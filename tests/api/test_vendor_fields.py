@@ -38,6 +38,10 @@ def check_peers_type(front, seeing, name, path):
     Accountant(front, seeing, path, known=known).check(resolve_name(name))
 
 
-@pytest.mark.parametrize(("name", "path", "counting_path"), TYPES)
+# A request to count has the fields of one to generate, so its sweep adds little.
+CASES = [pytest.param(*case, marks=pytest.mark.extended if case[2] else ()) for case in TYPES]
+
+
+@pytest.mark.parametrize(("name", "path", "counting_path"), CASES)
 def test_each_field_is_accounted_for(accounted, smolvlm, name, path, counting_path):
     Accountant(accounted, smolvlm, path, counting_path).check(resolve_name(name))

@@ -16,7 +16,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from tokenlane.api.ignored import FIELDS_HEADER, TOOLS_HEADER
+from tokenlane.api.ignored import CONTENT_HEADER, FIELDS_HEADER, TOOLS_HEADER
 from tokenlane.errors import TokenlaneError
 from tokenlane.generation.model import ServedModel
 from tokenlane.generation.run import MAX_GENERATIONS
@@ -119,7 +119,7 @@ def _with_cors(app: App, origins: tuple[str, ...]) -> ASGIApp:
         allow_origins=origins,
         allow_methods=("GET", "POST"),
         allow_headers=("*",),
-        expose_headers=("x-request-id", "retry-after", FIELDS_HEADER, TOOLS_HEADER),
+        expose_headers=("x-request-id", "retry-after", FIELDS_HEADER, TOOLS_HEADER, CONTENT_HEADER),
     )
 
 
