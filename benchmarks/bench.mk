@@ -5,7 +5,7 @@ bench: $(ENVS)/light/.ready $(ENVS)/beside/.ready $(ENVS)/vllm-rs/vllm-rs
 
 # vLLM's wheel holds its Rust front end as a program that needs nothing else.
 $(ENVS)/vllm-rs/vllm-rs: | $(UV)
-	$(ENVS)/uv/bin/pip download -q --no-deps --only-binary :all: --dest $(@D) vllm==0.35.0
+	$(ENVS)/uv/bin/pip download -q --no-deps --only-binary :all: --dest $(@D) vllm==0.36.0
 	$(PYTHON) -c "import glob, sys, zipfile; \
 	  wheel = zipfile.ZipFile(glob.glob('$(@D)/*.whl')[0]); \
 	  sys.stdout.buffer.write(wheel.read('vllm/vllm-rs'))" > $@.part

@@ -31,7 +31,7 @@ $(ENVS)/mlx/.ready: pyproject.toml | $(UV)
 
 # vLLM's own release. Without a GPU it renders, and cannot generate.
 $(ENVS)/vllm/.ready: pyproject.toml | $(UV)
-	$(call install,-e '.[transformers]' vllm==0.35.0 triton pip $(WITHOUT_GPU) --group test)
+	$(call install,-e '.[transformers]' vllm==0.36.0 triton pip $(WITHOUT_GPU) --group test)
 	$(@D)/bin/python -m pip install -q --no-compile --no-warn-conflicts '$(VLLM_TORCH)' sentence-transformers
 	touch $@
 
@@ -64,7 +64,7 @@ $(ENVS)/agent-programs/.ready:
 $(ENVS)/makers/.ready: pyproject.toml | $(UV)
 	$(call install,-e '.[transformers]' pip --group test --group makers)
 	$(@D)/bin/python -m pip install -q --no-compile torch==2.14.1 torchvision==0.29.1 trl
-	$(UV) pip install -q --python $(@D) --no-deps nemo-automodel vllm==0.35.0
+	$(UV) pip install -q --python $(@D) --no-deps nemo-automodel vllm==0.36.0
 	touch $@
 
 # SGLang's own release, less what needs a GPU. It imports torchvision, which needs torch's full build.

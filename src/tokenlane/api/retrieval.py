@@ -1,7 +1,8 @@
-"""OpenAI's `/v1/embeddings`, and `/v1/rerank` as Cohere, Jina and vLLM have it."""
+"""OpenAI's `/v1/embeddings`, `/v1/rerank` as Cohere, Jina and vLLM have it, and `/score`."""
 
 import asyncio
 import struct
+import time
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
@@ -12,8 +13,9 @@ from tokenlane.api.json_parts import LongList
 from tokenlane.api.reading import Fields, NoEffect, empty_or, refusing
 from tokenlane.api.route import Call, Route
 from tokenlane.engines.engine import Vector
+from tokenlane.errors import InvalidInput
 from tokenlane.generation import embeddings
-from tokenlane.generation.request import Texts
+from tokenlane.generation.request import Texts, check_prompt_count
 
 _NOT_EMPTY = Meta(min_length=1)
 
@@ -103,7 +105,32 @@ class _Document(Fields):
     text: str
 
 
-class RerankRequest(_Options, kw_only=True):
+class _PairOptions(_Options, kw_only=True):
+    """For the two counts, 0 means no limit."""
+
+    max_tokens_per_query: Count | None = None
+    max_tokens_per_doc: Count | None = None
+    # These two are variables for the model's template.
+    instruction: str | None = None
+    chat_template_kwargs: Object | None = None
+    truncation: bool | None = None
+
+    def reranking(self, query: str, documents: list[str]) -> embeddings.Reranking:
+        variables = {} if self.instruction is None else {"instruction": self.instruction}
+        return embeddings.Reranking(
+            **self.shared(),
+            query=query,
+            documents=documents,
+            template_kwargs=variables | (self.chat_template_kwargs or {}),
+            truncate=self.truncate_prompt_tokens,
+            max_query_tokens=self.max_tokens_per_query or None,
+            max_document_tokens=self.max_tokens_per_doc or None,
+            may_cut=self.truncation is not False,
+            is_raw=self.use_activation is False,
+        )
+
+
+class RerankRequest(_PairOptions, kw_only=True):
     """For the three counts, 0 means no limit."""
 
     refused = (
@@ -117,15 +144,9 @@ class RerankRequest(_Options, kw_only=True):
     )
 
     query: str
-    documents: Annotated[list[str | _Document], _NOT_EMPTY]
+    documents: str | Annotated[list[str | _Document], _NOT_EMPTY]
     top_n: Count | None = None
-    max_tokens_per_query: Count | None = None
-    max_tokens_per_doc: Count | None = None
     return_documents: bool | None = True
-    # These two are variables for the model's template.
-    instruction: str | None = None
-    chat_template_kwargs: Object | None = None
-    truncation: bool | None = None
 
 
 class RerankResult(Struct):
@@ -139,6 +160,49 @@ class RerankResponse(Struct):
     model: str
     usage: InputUsage
     results: list[RerankResult]
+
+
+_Side = str | Annotated[list[str], _NOT_EMPTY] | None
+
+
+class ScoreRequest(_PairOptions, kw_only=True):
+    """One query for all the documents, or one for each. Each side has several names in vLLM."""
+
+    queries: _Side = None
+    text_1: _Side = None
+    data_1: _Side = None
+
+    documents: _Side = None
+    items: _Side = None
+    text_2: _Side = None
+    data_2: _Side = None
+
+    def side(self, *names: str) -> list[str]:
+        given = [name for name in names if getattr(self, name) is not None]
+        if len(given) != 1:
+            raise InvalidInput(f"Send exactly one of: {', '.join(names)}.", param=names[0])
+        texts = _listed(getattr(self, given[0]))
+        check_prompt_count(len(texts), given[0])
+        return texts
+
+
+class PairScore(Struct):
+    index: int
+    score: float
+    object: Literal["score"] = "score"
+
+
+class ScoreUsage(InputUsage):
+    completion_tokens: int = 0
+
+
+class ScoreResponse(Struct):
+    id: str
+    created: int
+    model: str
+    data: list[PairScore]
+    usage: ScoreUsage
+    object: Literal["list"] = "list"
 
 
 async def create_embeddings(call: Call, body: EmbeddingsRequest) -> EmbeddingsResponse:
@@ -169,19 +233,8 @@ async def create_embeddings(call: Call, body: EmbeddingsRequest) -> EmbeddingsRe
 
 async def rerank_documents(call: Call, body: RerankRequest) -> RerankResponse:
     """The documents in order of relevance to a query. It needs an engine with a cross-encoder."""
-    texts = [each if isinstance(each, str) else each.text for each in body.documents]
-    variables = {} if body.instruction is None else {"instruction": body.instruction}
-    request = embeddings.Reranking(
-        **body.shared(),
-        query=body.query,
-        documents=texts,
-        template_kwargs=variables | (body.chat_template_kwargs or {}),
-        truncate=body.truncate_prompt_tokens,
-        max_query_tokens=body.max_tokens_per_query or None,
-        max_document_tokens=body.max_tokens_per_doc or None,
-        may_cut=body.truncation is not False,
-        is_raw=body.use_activation is False,
-    )
+    texts = _listed(body.documents)
+    request = body.reranking(body.query, texts)
     result = await embeddings.rerank(call.model, request, call.trace_headers())
     ranked = sorted(enumerate(result.scores), key=lambda item: item[1], reverse=True)
     has_texts = body.return_documents is not False
@@ -191,6 +244,45 @@ async def rerank_documents(call: Call, body: RerankRequest) -> RerankResponse:
     ]
     usage = _usage(call, result.prompt_tokens)
     return RerankResponse(f"rerank-{call.request_id}", _name(call, body), usage, results)
+
+
+async def score_pairs(call: Call, body: ScoreRequest) -> ScoreResponse:
+    """The relevance of each document to its query. It needs an engine with a cross-encoder."""
+    queries = body.side("queries", "text_1", "data_1")
+    documents = body.side("documents", "items", "text_2", "data_2")
+    if len(queries) == 1:
+        queries *= len(documents)
+    if len(queries) != len(documents):
+        raise InvalidInput(
+            f"There are {len(queries)} queries for {len(documents)} documents. Send one query, or "
+            "one for each document.",
+            param="queries",
+        )
+    places: dict[str, list[int]] = {}
+    for index, query in enumerate(queries):
+        places.setdefault(query, []).append(index)
+    scores: dict[int, float] = {}
+    tokens = 0
+    async with call.model.deadlines.watch():  # All the queries share one deadline.
+        for query, indices in places.items():
+            request = body.reranking(query, [documents[index] for index in indices])
+            result = await embeddings.rerank(call.model, request, call.trace_headers())
+            scores.update(zip(indices, result.scores, strict=True))
+            tokens += result.prompt_tokens
+    call.count_prompt(tokens)
+    return ScoreResponse(
+        id=f"score-{call.request_id}",
+        created=int(time.time()),
+        model=_name(call, body),
+        data=[PairScore(index, scores[index]) for index in sorted(scores)],
+        usage=ScoreUsage(tokens, tokens),
+    )
+
+
+def _listed(given: str | Sequence[str | _Document]) -> list[str]:
+    if isinstance(given, str):
+        return [given]
+    return [each if isinstance(each, str) else each.text for each in given]
 
 
 def _packed(vector: Sequence[float], endianness: str | None) -> bytes:
@@ -210,4 +302,8 @@ def _usage(call: Call, tokens: int) -> InputUsage:
 ROUTES = [
     Route("POST", "/v1/embeddings", create_embeddings, EmbeddingsRequest, EmbeddingsResponse),
     Route("POST", "/v1/rerank", rerank_documents, RerankRequest, RerankResponse),
+    Route("POST", "/v2/rerank", rerank_documents, RerankRequest, RerankResponse),
+    Route("POST", "/rerank", rerank_documents, RerankRequest, RerankResponse),
+    Route("POST", "/score", score_pairs, ScoreRequest, ScoreResponse),
+    Route("POST", "/v1/score", score_pairs, ScoreRequest, ScoreResponse),
 ]

@@ -92,8 +92,6 @@ class Call:
 class Writer(ABC):
     """A protocol's way to write replies. A request uses the first two methods, or the others."""
 
-    has_pings = False
-
     @abstractmethod
     def add(self, update: Update) -> None: ...
 
@@ -109,8 +107,8 @@ class Writer(ABC):
     def end_stream(self) -> bytes: ...
 
     def ping(self) -> bytes:
-        """What keeps a quiet stream open, if the protocol `has_pings`."""
-        return b""
+        """What keeps a quiet stream open, and changes no reply. Clients skip a comment."""
+        return b": keep-alive\n\n"
 
 
 class Answer(Struct):
@@ -146,6 +144,11 @@ class Route:
     public: bool = False
     # Whether it answers a page of any origin.
     any_origin: bool = False
+    # Whether it answers a POST as it does a GET.
+    also_post: bool = False
     media_types: tuple[str, ...] = ("application/json",)
     # An error in its protocol's shape. That may have another status for it, which is set here.
     error_body: Callable[[HttpError], object] = error_body
+
+    def answers_as_get(self, method: str) -> bool:
+        return self.method == "GET" and (method == "HEAD" or (method == "POST" and self.also_post))

@@ -16,7 +16,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command(cls=serve.CommandWithVariables)(with_dataclass_flags(serve.serve))
+app.command(cls=serve.ServeCommand)(with_dataclass_flags(serve.serve))
 for command in (
     tokens.encode,
     tokens.decode,

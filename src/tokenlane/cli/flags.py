@@ -23,7 +23,7 @@ File = Annotated[Path | None, Option("--file", "-f", help="Read this file, not s
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 # The headings of the help, in their order.
-_PANELS = (None, "Model", "HTTP", "Trust", "Engine", "Pool")
+_PANELS = (None, "Model", "HTTP", "Trust", "TLS", "Engine", "Pool")
 _pool = partial(flag, panel="Pool")
 
 
@@ -124,11 +124,13 @@ def _names(declared: Field[Any]) -> Any:
 
 def _parameter(declared: Field[Any], default: object) -> inspect.Parameter:
     typed_as: Any = declared.type
+    details = declared.metadata["details"]
     if typed_as == tuple[str, ...]:
         typed_as, default = list[str] | None, None
     elif typed_as == Mapping[str, Any] | None:
         typed_as = str | None
-    annotation = Annotated[typed_as, Option(*_names(declared), **declared.metadata["details"])]
+        details = details | {"metavar": "JSON"}
+    annotation = Annotated[typed_as, Option(*_names(declared), **details)]
     keyword = inspect.Parameter.KEYWORD_ONLY
     return inspect.Parameter(declared.name, keyword, default=default, annotation=annotation)
 

@@ -3,24 +3,33 @@
 import os
 import sys
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperOption
 
 from tokenlane.chat.renderer import Renderer, chat_format_of
 from tokenlane.cli.flags import ModelArgument, ServePoolFlags
+from tokenlane.cli.serve_line import read_line
 from tokenlane.cli.terminal import template_source
 from tokenlane.errors import InvalidInput
+from tokenlane.generation.parser_names import format_for_parsers
 from tokenlane.generation.settings import Settings
 from tokenlane.pool.pool import TokenizerPool
 from tokenlane.server.settings import HttpSettings
 from tokenlane.tokenizer.tokenizer import Tokenizer
 
-_NO_ENGINE = "With no --engine it tokenizes and renders. To get replies too, try `make chat`."
+_NO_ENGINE = (
+    "With no --engine it tokenizes and renders. To get replies too, add --engine local, or "
+    "--engine vllm --engine-url URL."
+)
 
 
-class CommandWithVariables(TyperCommand):
-    """Each flag is also read from a variable: --max-model-len from TOKENLANE_MAX_MODEL_LEN."""
+class ServeCommand(TyperCommand):
+    """It takes a line as `vllm serve` does.
+
+    Each flag is also read from a variable: --max-model-len from TOKENLANE_MAX_MODEL_LEN.
+    """
 
     def __init__(self, *args: Any, **settings: Any) -> None:
         super().__init__(*args, **settings)
@@ -32,6 +41,15 @@ class CommandWithVariables(TyperCommand):
             if not is_from_kubernetes and name != "TOKENLANE_API_KEY":
                 param.envvar = name
 
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if "--help" in args or "-h" in args:
+            return super().parse_args(ctx, ["--help"])
+        options = [param for param in self.params if isinstance(param, TyperOption)]
+        line = read_line(args, options)
+        for option in line.turned_off:
+            option.envvar = None
+        return super().parse_args(ctx, line.arguments)
+
 
 def serve(
     model: ModelArgument,
@@ -39,7 +57,10 @@ def serve(
     settings: Settings = Settings(),
     pool_flags: ServePoolFlags = ServePoolFlags(),
 ) -> None:
-    """Serve a model's tokenizer and chat template over HTTP."""
+    """Serve a model's tokenizer and chat template over HTTP.
+
+    Flags may be spelled as for `vllm serve`, and may come from a YAML file: --config FILE.
+    """
     from tokenlane.engines.table import NAMES
     from tokenlane.server import supervisor
 
@@ -66,12 +87,15 @@ def serve(
 
 
 def _renderer(model: str, settings: Settings) -> Renderer:
-    renderer = Renderer(
+    make = partial(
+        Renderer,
         Tokenizer.load(model, revision=settings.revision),
         chat_template=template_source(settings.chat_template),
-        reply_format=settings.reply_format,
         cache_bytes=settings.segment_cache_mib << 20,
     )
+    renderer = make(reply_format=settings.reply_format)
+    if named := format_for_parsers(renderer, settings):
+        renderer = make(reply_format=named)
     if settings.chat_template is not None:
         chat_format_of(renderer, None, has_tools=False)  # A bad template ends start-up.
     return renderer

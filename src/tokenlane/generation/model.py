@@ -69,11 +69,12 @@ class ServedModel:
         self.encoder = read_encoder_config(self.info, guesses_pooling=is_local)
         if renderer and settings.engine:
             renderer_for(renderer, self.encoder)  # Otherwise the first request would build it.
+        models_own = self.info.generation_config if settings.sampling_source == "auto" else {}
         self.facts = ModelFacts(
             self.tokenizer,
             frozenset(self.info.end_ids),
             settings.max_model_len or self.info.context_length,
-            sampling_defaults(self.info.generation_config, settings.generation_config),
+            sampling_defaults(models_own, settings.generation_config),
             (settings.generation_config or {}).get("max_new_tokens"),
         )
         self._own_context = self.facts.context
@@ -245,9 +246,8 @@ class ServedModel:
     def check_engine(self) -> BaseEngine:
         if self.link is None:
             raise InvalidInput(
-                "This server has no engine, so it cannot generate. In a clone of tokenlane, run "
-                "`make chat`. Or start it with --engine local, or with --engine-url and another "
-                f"--engine. There are: {NAMES}."
+                "This server has no engine, so it cannot generate. Start it with --engine local, "
+                f"or with --engine-url and another --engine. There are: {NAMES}."
             )
         return self.link.started()
 

@@ -1,7 +1,9 @@
 """What an operator decides for a server, and what a model's files set where they do not."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from decimal import Decimal
 from functools import partial
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -25,6 +27,7 @@ CHAT_TEMPLATE_HELP = "A Jinja or JSON file, Jinja source, or one of the model's 
 _FROM_MODEL = ("repetition_penalty", "temperature", "top_p", "top_k", "min_p")
 # An operator can set these too.
 _PENALTIES = {"presence_penalty", "frequency_penalty"}
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 
 
 def flag(
@@ -78,6 +81,22 @@ def read_json_flag(text: str, kind: type[T], example: str) -> T:
         raise InvalidInput(f"It must be a JSON object such as '{example}' ({error}).") from None
 
 
+def read_count(text: str) -> int | None:
+    """A whole number as vLLM spells one, where 32k is 32,000 and 32K is 32,768. Else None."""
+    found = re.fullmatch(r"(\d{1,12}(?:\.\d{1,9}(?=[kmg]))?)([kmgKMG]?)", text.strip())
+    return int(Decimal(found[1]) * _UNITS[found[2]]) if found else None
+
+
+def _read_context(text: str) -> int | None:
+    """The length that fits the engine's memory, which vLLM calls auto, is learnt from it anyway."""
+    if str(text).lower() in ("auto", "-1"):
+        return None
+    count = read_count(str(text))
+    if count is None or count < 2:
+        raise InvalidInput("It must be auto, or at least 2 tokens, such as 8192, 32k or 32K.")
+    return count
+
+
 def _in_lower_case(hosts: Iterable[str]) -> tuple[str, ...]:
     return tuple(host.lower() for host in hosts)
 
@@ -110,11 +129,19 @@ class Settings:
         (), "--served-model-name", help="The model's name in the API. Repeat it for aliases."
     )
     max_model_len: int | None = _model(
-        None, min=2, help="The context length, in place of the model's own."
+        None,
+        read=_read_context,
+        parser=str,
+        metavar="TOKENS",
+        help="The context length, in place of the model's own. 32k is 32,000, and 32K is 32,768.",
     )
     reply_format: str | None = _model(
         None, help="The format of reasoning and tool calls, if it is not detected."
     )
+    tool_call_parser: str | None = _model(
+        None, help="vLLM's name for the format of calls. It counts if the template shows none."
+    )
+    reasoning_parser: str | None = _model(None, help="The same for the format of reasoning.")
     template_kwargs: Mapping[str, Any] | None = _model(
         None,
         "--default-chat-template-kwargs",
@@ -126,6 +153,12 @@ class Settings:
         "--override-generation-config",
         read=_read_generation_config,
         help="Sampling defaults in place of the model's own, as a JSON object.",
+    )
+    sampling_source: Literal["auto", "vllm"] = _model(
+        "auto", "--generation-config", help="vllm leaves the model's own sampling defaults out."
+    )
+    always_streams_usage: bool = _model(
+        False, "--enable-force-include-usage", help="Put usage in each chunk of a completion."
     )
     mm_hasher_algorithm: Literal["blake3", "sha256", "sha512"] = _model(
         "blake3", help="How vLLM hashes images. Render gives the same hashes."

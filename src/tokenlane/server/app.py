@@ -45,6 +45,8 @@ class App:
         self.metrics = Metrics(model)
         routes = all_routes(self.metrics, http.root_path)
         self._routes = {route.path: route for route in routes}
+        if http.hides_openapi:
+            del self._routes["/openapi.json"]
         self._readers = {
             path: Reader[object](route.request)
             for path, route in self._routes.items()
@@ -78,7 +80,7 @@ class App:
         try:
             result = await self._result(route, call, scope, receive)
             if isinstance(result, Answer):
-                relay = Relay(call, result)
+                relay = Relay(call, result, self._http.sse_keep_alive_interval)
                 result = await relay.run(receive, send)
                 if relay.has_begun:
                     return status
@@ -115,7 +117,7 @@ class App:
             call.model = self._by_key[key]
         if route is None:
             raise HttpError(404, "There is no such route. /openapi.json lists them.")
-        if scope["method"] != route.method and (scope["method"], route.method) != ("HEAD", "GET"):
+        if scope["method"] != route.method and not route.answers_as_get(scope["method"]):
             error = HttpError(405, f"{route.path} takes {route.method}.")
             error.headers[b"allow"] = route.method.encode()
             raise error

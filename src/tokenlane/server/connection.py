@@ -138,7 +138,8 @@ class Connection(HttpToolsProtocol):
             self.cycle.message_event.set()
         body = encode(error_body(HttpError(status, message)))
         self.transport.write(_REFUSAL % (STATUS_LINE[status], len(body), body))
-        self.transport.write_eof()
+        if self.transport.can_write_eof():  # TLS cannot close only one direction.
+            self.transport.write_eof()
         self._close_in(_LINGER_SECONDS)
 
     def _await_head(self) -> None:

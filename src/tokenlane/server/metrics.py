@@ -37,8 +37,12 @@ class Metrics:
         self._seconds[path] = self._seconds.get(path, 0.0) + seconds
 
     async def text(self) -> bytes:
+        metrics = await self.of_all() if self.of_all else self.own(is_scraped=True)
+        label = {"model_name": self._model.name}
+        for metric in metrics:
+            metric.samples = [each._replace(labels=each.labels | label) for each in metric.samples]
         registry = CollectorRegistry()
-        registry.register(_Fixed(await self.of_all() if self.of_all else self.own(is_scraped=True)))
+        registry.register(_Fixed(metrics))
         return generate_latest(registry)
 
     def own(self, *, is_scraped: bool) -> list[Metric]:

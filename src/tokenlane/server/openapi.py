@@ -1,5 +1,6 @@
 """The OpenAPI document, made from the table of routes."""
 
+from collections import Counter
 from collections.abc import Sequence
 from importlib.metadata import version
 from types import UnionType
@@ -35,17 +36,28 @@ def _document(routes: Sequence[Route]) -> Object:
     )
     _add_refused_fields(Fields, components)
     schemas = dict(zip(types, found, strict=True))
+    paths = {route.path: {route.method.lower(): _operation(route, schemas)} for route in routes}
+    _number_repeated_ids(paths)
     return {
         "openapi": "3.1.0",
         "info": {"title": "tokenlane", "version": version("tokenlane")},
-        "paths": {
-            route.path: {route.method.lower(): _operation(route, schemas)} for route in routes
-        },
+        "paths": paths,
         "components": {
             "schemas": components,
             "securitySchemes": {"apiKey": {"type": "http", "scheme": "bearer"}},
         },
     }
+
+
+def _number_repeated_ids(paths: Object) -> None:
+    """Several paths may share a handler, and each operation needs an id of its own."""
+    seen: Counter[str] = Counter()
+    for methods in paths.values():
+        for operation in methods.values():
+            name = operation["operationId"]
+            seen[name] += 1
+            if seen[name] > 1:
+                operation["operationId"] = f"{name}_{seen[name]}"
 
 
 def _add_refused_fields(kind: type[Fields], components: Object) -> None:

@@ -10,7 +10,6 @@ from tokenlane.generation.run import Update
 
 # How long after the request's deadline a client may still read how it ended.
 LAST_READ_SECONDS = 30.0
-PING_SECONDS = 10.0
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -20,10 +19,17 @@ _STREAM_HEADERS = [
 
 
 class Relay:
-    """A stream begins with the engine's first step, so that a refusal is still an error status."""
+    """A stream begins with the engine's first step, so that a refusal is still an error status.
 
-    def __init__(self, call: Call, answer: Answer) -> None:
+    A proxy cuts a stream that stays quiet. So one that has sent nothing for `quiet_seconds` gets a
+    ping, which begins it if need be. With 0, there are no pings.
+    """
+
+    def __init__(self, call: Call, answer: Answer, quiet_seconds: float) -> None:
         self._call = call
+        self._quiet_seconds = quiet_seconds
+        # Whether anything was sent since `_keep_open` last looked.
+        self._has_sent = False
         self._generation = call.model.generation(answer.plan, call.trace_headers())
         self._writer = answer.writer
         self._is_stream = answer.is_stream
@@ -65,7 +71,7 @@ class Relay:
         self._writer.add(update)
 
     async def _stream(self) -> None:
-        pinging = asyncio.create_task(self._ping()) if self._writer.has_pings else None
+        pinging = asyncio.create_task(self._keep_open()) if self._quiet_seconds else None
         try:
             await self._generation.run(self._relay)
         finally:
@@ -82,17 +88,27 @@ class Relay:
         if update.error:
             self._call.failed_with = http_error(update.error).status
         self._call.usage.add(update)
-        events = self._unsent + self._writer.stream(update)
-        self._unsent = b""
+        events = self._writer.stream(update)
+        if self._unsent:
+            events = self._unsent + events
+            self._unsent = b""
+        if not events:
+            return
+        self._has_sent = True
         try:
             await self._send({"type": "http.response.body", "body": events, "more_body": True})
         except asyncio.CancelledError:
             self._unsent += events
             raise
 
-    async def _ping(self) -> None:
+    async def _keep_open(self) -> None:
+        """It looks twice in each interval, so that no token has to read a clock or set a timer."""
         while True:
-            await asyncio.sleep(PING_SECONDS)
+            self._has_sent = True  # The request, or the last ping, counts as a sign of life.
+            await asyncio.sleep(self._quiet_seconds / 2)
+            while self._has_sent:
+                self._has_sent = False
+                await asyncio.sleep(self._quiet_seconds / 2)
             if not self.has_begun:
                 await self._begin()
             ping = self._writer.ping()

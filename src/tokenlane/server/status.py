@@ -57,5 +57,6 @@ ROUTES = [
     Route("GET", "/tokenizer_info", tokenizer_info, response=Object),
     Route("GET", "/health", health, public=True, media_types=()),
     Route("GET", "/ready", ready, public=True, media_types=()),
+    Route("GET", "/ping", ready, public=True, also_post=True, media_types=()),
     Route("GET", "/version", version, response=Object, public=True),
 ]

@@ -52,7 +52,7 @@ class Server(uvicorn.Server):
         self._http = http
         self.metrics = app.metrics
         config = uvicorn.Config(
-            _with_cors(app, http.allowed_origins),
+            _with_cors(app, http),
             http=Connection,
             lifespan="off",
             ws="none",
@@ -62,7 +62,19 @@ class Server(uvicorn.Server):
             server_header=False,
             timeout_keep_alive=http.keep_alive_timeout,
             timeout_graceful_shutdown=int(http.shutdown_timeout) + _READ_ERRORS_SECONDS,
+            ssl_certfile=http.ssl_certfile,
+            ssl_keyfile=http.ssl_keyfile,
+            ssl_cert_reqs=http.ssl_cert_reqs,
+            ssl_ca_certs=http.ssl_ca_certs,
+            ssl_ciphers=http.ssl_ciphers,
         )
+        try:
+            config.load()
+        except OSError as error:
+            raise TokenlaneError(
+                f"Cannot set up TLS ({error}). Check --ssl-certfile and the other --ssl flags. "
+                "Their files must be PEM, and the key must be the certificate's."
+            ) from None
         super().__init__(config)
 
     async def run_on(self, listener: socket.socket, on_ready: Callable[[], None]) -> None:
@@ -111,14 +123,15 @@ class _Cors(CORSMiddleware):
         return response
 
 
-def _with_cors(app: App, origins: tuple[str, ...]) -> ASGIApp:
-    if not origins:
+def _with_cors(app: App, http: HttpSettings) -> ASGIApp:
+    if not http.allowed_origins:
         return app
     return _Cors(
         app,
-        allow_origins=origins,
-        allow_methods=("GET", "POST"),
-        allow_headers=("*",),
+        allow_origins=http.allowed_origins,
+        allow_methods=http.allowed_methods or ("*",),
+        allow_headers=http.allowed_headers or ("*",),
+        allow_credentials=http.allow_credentials,
         expose_headers=("x-request-id", "retry-after", FIELDS_HEADER, TOOLS_HEADER),
     )
 
@@ -152,7 +165,8 @@ def loop_factory() -> Callable[[], asyncio.AbstractEventLoop] | None:
 
 def url_of(http: HttpSettings, listener: socket.socket) -> str:
     host = f"[{http.host}]" if ":" in http.host else http.host
-    return f"http://{host}:{listener.getsockname()[1]}"
+    scheme = "https" if http.ssl_certfile else "http"
+    return f"{scheme}://{host}:{listener.getsockname()[1]}"
 
 
 def bind(http: HttpSettings) -> socket.socket:

@@ -121,6 +121,8 @@ class CompletionWriter(Writer):
         self._with_ids = bool(body.return_token_ids or plan.facts.tokenizer is None)
         self._is_scored = plan.request.sampling.logprobs is not None
         options = body.stream_options or StreamOptions()
+        if call.model.settings.always_streams_usage:
+            options = StreamOptions(include_usage=True, continuous_usage_stats=True)
         self._ends_with_usage = bool(options.include_usage)
         self._counts_always = self._ends_with_usage and bool(options.continuous_usage_stats)
         self._has_plain_chunks = not (self._with_ids or self._is_scored or self._counts_always)

@@ -55,8 +55,6 @@ def error_body(error: HttpError) -> Object:
 
 
 class MessageWriter(Writer):
-    has_pings = True
-
     def __init__(self, call: Call, body: MessagesRequest, plan: Plan) -> None:
         self._usage = call.usage
         self._id = f"msg_{secrets.token_hex(12)}"
