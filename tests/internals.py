@@ -4,6 +4,7 @@ Tests take them from here, so that a move in the source changes only this file.
 """
 
 import json
+from unittest import mock
 
 from tokenlane.chat.encoding import segments
 from tokenlane.chat.learning import choose
@@ -94,3 +95,13 @@ def save(stream):
 def resume(stream, state):
     states.resume(stream._reader, state)
     stream.finish_reason = stream._reader.finish_reason
+
+
+def parts_of_serve(*line):
+    """What `tokenlane serve` would serve for a line: its `renderer`, `settings` and `http`."""
+    from tests.cli.command import call
+
+    with mock.patch("tokenlane.server.supervisor.serve") as serve:
+        done = call("serve", *line)
+    assert done.returncode == 0, done.stderr.decode()
+    return serve.call_args.args[0]

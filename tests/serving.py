@@ -50,7 +50,7 @@ def serve(model, *flags, wait=120, under=()):
 def _url(process, log, wait):
     deadline = time.monotonic() + wait
     while process.poll() is None and time.monotonic() < deadline:
-        if found := re.search(r"Serving .* on (http://\S+)", log.read_text()):
+        if found := re.search(r"Serving .* on (https?://\S+)", log.read_text()):
             return found[1]
         time.sleep(0.02)
     raise AssertionError(f"The server did not start:\n{log.read_text()}")

@@ -65,6 +65,7 @@ _BESIDE = {
     "continuous_usage_stats": [{"include_usage": True}],
     "ebnf": [{"tools": None}],
     "encrypted_content": [{"content": None}],
+    "endianness": [{"encoding_format": "base64"}],
     "include_stop_str_in_output": [{"stop": "owl"}],
     "json_schema": [{}, {"type": "json_schema"}],
     "reasoning": [{}, {"input": [ASK, _REASONING, ASK]}],

@@ -180,6 +180,46 @@ def test_documents_come_back_best_first(bert):
     ]
 
 
+@pytest.mark.parametrize("path", ["/rerank", "/v2/rerank"])
+def test_each_of_vllms_paths_reranks(bert, path):
+    reply = bert.server.post(path, json={"query": "hello", "documents": "abc"}).json()
+    assert reply["results"] == [{"index": 0, "relevance_score": 3, "document": {"text": "abc"}}]
+
+
+@pytest.mark.parametrize(
+    ("body", "sent"),
+    [
+        ({"text_1": "a", "text_2": ["abc", "b", "ab"]}, {"a": ["abc", "b", "ab"]}),
+        ({"queries": ["a"], "items": ["abc", "b", "ab"]}, {"a": ["abc", "b", "ab"]}),
+        (
+            {"data_1": ["a", "c", "a"], "data_2": ["abc", "b", "ab"]},
+            {"a": ["abc", "ab"], "c": ["b"]},
+        ),
+    ],
+)
+def test_scores_keep_the_order_of_their_pairs(bert, body, sent):
+    reply = bert.server.post("/score", json=body).json()
+    assert {each["query"]: each["documents"] for each in bert.engine.bodies} == sent
+    assert reply["data"] == [
+        {"index": index, "object": "score", "score": score} for index, score in enumerate([3, 1, 2])
+    ]
+    assert reply["usage"] == {"prompt_tokens": 15, "total_tokens": 15, "completion_tokens": 0}
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"queries": ["a", "b"], "documents": "c"},
+        {"queries": "a"},
+        {"queries": "a", "text_1": "b", "documents": "c"},
+        {"queries": [], "documents": []},
+    ],
+)
+def test_sides_that_make_no_pairs_are_refused(bert, body):
+    assert bert.server.post("/v1/score", json=body).status_code == 400
+    assert not bert.engine.bodies
+
+
 def test_the_engine_gets_text_that_is_cut_to_fit(bert):
     long = "Ok " * 30
     [result] = rerank(bert, [long]).json()["results"]

@@ -236,7 +236,7 @@ def test_an_engine_may_start_later_and_start_again():
 def test_without_an_engine_ready_follows_health(smollm2):
     assert smollm2.get("/ready").is_success
     assert smollm2.get("/version").json()["version"][0].isdigit()
-    assert "make chat" in smollm2.log.read_text()
+    assert "--engine local" in smollm2.log.read_text()
 
 
 def test_an_adapter_that_the_engine_loads_is_listed_and_passed_on(front):

@@ -36,7 +36,7 @@ def test_each_flag_takes_effect(with_flags):
     own_template = "{{ messages[0].content }}!"
     assert tokenize(messages=HI, chat_template=own_template)["tokens"] == [26843, 17]
     metrics = with_flags.get("/metrics", headers=KEY).text
-    assert "tokenlane_segment_cache_max_bytes 0.0" in metrics
+    assert 'tokenlane_segment_cache_max_bytes{model_name="a"} 0.0' in metrics
 
 
 @pytest.mark.parametrize("key", ["", "Bearer sesam", "sesame"])
@@ -63,7 +63,7 @@ def test_any_of_the_servers_keys_works_in_either_header(with_flags, anthropic):
 
 
 def test_metrics_count_requests_and_hide_unknown_paths(smollm2):
-    name = 'tokenlane_requests_total{path="other",status="404"}'.replace("{", r"\{")
+    name = 'tokenlane_requests_total{.*path="other",status="404"}'.replace("{", r"\{")
     before = smollm2.metric(name)
     assert smollm2.get('/no"such').json()["error"]["type"] == "NotFoundError"
     assert smollm2.metric(name) == before + 1

@@ -131,10 +131,7 @@ class _Flags:
         name = name.replace("_", "-")
         if name in self._first_names:
             return self._first_names[name], keys, False
-        for opposite in (
-            name.replace("--no-", "--", 1),
-            name.replace("--disable-", "--enable-", 1),
-        ):
+        for opposite in (re.sub("^--no-", "--", name), re.sub("^--disable-", "--enable-", name)):
             if self._first_names.get(opposite) in self._switches:
                 return self._first_names[opposite], keys, True
         return name, keys, False

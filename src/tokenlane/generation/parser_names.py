@@ -1,7 +1,7 @@
 """vLLM's names for its parsers, as `--tool-call-parser` and `--reasoning-parser` take them.
 
 A template knows its model better than a name does: one name often stands for several formats, and
-a line is often copied from another model's. So a name supplies only what the template does not show.
+a line is often copied from another model's. So a name supplies only what the template lacks.
 """
 
 from collections.abc import Mapping

@@ -52,6 +52,10 @@ def _read_list(values: Sequence[str]) -> tuple[str, ...]:
     return tuple(items)
 
 
+def _read_or_all(values: Sequence[str]) -> tuple[str, ...]:
+    return _read_list(values or ["*"])
+
+
 def _read_origins(origins: Sequence[str]) -> tuple[str, ...]:
     """As a browser writes them."""
     return tuple(origin.lower().rstrip("/") for origin in _read_list(origins))
@@ -109,10 +113,10 @@ class HttpSettings:
         help="An origin whose pages may call the server, or * for any. Repeat it for more.",
     )
     allowed_methods: tuple[str, ...] = _trust(
-        (), read=_read_list, help="The only methods that those pages may use."
+        ("*",), read=_read_or_all, help="The only methods that those pages may use."
     )
     allowed_headers: tuple[str, ...] = _trust(
-        (), read=_read_list, help="The only headers that those pages may send."
+        ("*",), read=_read_or_all, help="The only headers that those pages may send."
     )
     allow_credentials: bool = _trust(False, help="Let those pages send cookies.")
 

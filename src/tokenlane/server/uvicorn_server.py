@@ -129,8 +129,8 @@ def _with_cors(app: App, http: HttpSettings) -> ASGIApp:
     return _Cors(
         app,
         allow_origins=http.allowed_origins,
-        allow_methods=http.allowed_methods or ("*",),
-        allow_headers=http.allowed_headers or ("*",),
+        allow_methods=http.allowed_methods,
+        allow_headers=http.allowed_headers,
         allow_credentials=http.allow_credentials,
         expose_headers=("x-request-id", "retry-after", FIELDS_HEADER, TOOLS_HEADER),
     )
