@@ -69,7 +69,7 @@ def isolated(command_for, settings, wait=900):
         )
         try:
             with (
-                _relay(path) as url,
+                relay(path) as url,
                 Peer(base_url=url, timeout=600, trust_env=False, headers=NO_REUSE) as server,
             ):
                 server.process, server.log = process, Path(log.name)
@@ -94,7 +94,7 @@ def _wait_until_healthy(server, wait):
 
 
 @contextmanager
-def _relay(path):
+def relay(path):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         _in_thread(_accept, listener, socket.AF_UNIX, path)
         try:
