@@ -35,8 +35,9 @@ TYPES = [
 def check_peers_type(front, seeing, name, path):
     """For the tests on peers. What their inner objects share with the vendors' is judged below."""
     known = set().union(*(paths_of(resolve_name(own)) for own, at, _ in TYPES if at == path))
-    # vLLM has one class for all blocks. This field is a tool reference's, inside a tool's result.
+    # vLLM has one class for all blocks, so each place seems to have the fields of every kind.
     known.add("messages.content.tool_name")
+    known |= {each.replace("messages.content.", "system.") for each in known}
     Accountant(front, seeing, path, known=known).check(resolve_name(name))
 
 

@@ -29,10 +29,11 @@ FOR_THE_ENGINE = {
 @pytest.fixture(scope="module")
 def parser():
     from vllm.entrypoints.cli.serve import ServeSubcommand
+    from vllm.platforms import current_platform
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("VLLM_TARGET_DEVICE", "cpu")
+        patch.setattr(current_platform, "device_type", "cpu")  # Its defaults need a device.
         return ServeSubcommand().subparser_init(FlexibleArgumentParser().add_subparsers())
 
 
@@ -55,7 +56,8 @@ def test_each_flag_is_documented_as_ours_or_sent_to_the_engine(parser):
         value = [] if flag.nargs == 0 else [next(iter(flag.choices or ["2"]))]
         errors = [error_of(name, *value) for name in names]
         assert not any("No such option" in error for error in errors), names
-        [is_the_engines] = {"belongs to the engine" in error for error in errors}
+        is_the_engines = "belongs to the engine" in errors[0]
+        assert all(("belongs to the engine" in error) == is_the_engines for error in errors), names
         if title == "Frontend":
             assert is_the_engines == (names[0] in FOR_THE_ENGINE), names
         assert is_the_engines or f"`{names[0]}`" in manual, names

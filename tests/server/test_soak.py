@@ -69,7 +69,7 @@ def test_schemathesis_finds_no_500_and_no_answer_outside_the_document(qwen3, tmp
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=280)
     assert done.returncode == 0, done.stdout[-6000:]
     metrics = qwen3.get("/metrics").text
-    accepted = set(re.findall(r'requests_total{path="(.*?)",status="200"', metrics))
-    refused = set(re.findall(r'requests_total{path="(.*?)",status="400"', metrics))
+    accepted = set(re.findall(r'requests_total{.*path="(.*?)",status="200"', metrics))
+    refused = set(re.findall(r'requests_total{.*path="(.*?)",status="400"', metrics))
     assert "/tokenize" in refused
     assert len(accepted & refused) >= 3, accepted

@@ -21,6 +21,7 @@ from tokenlane.model.files import read_text
 
 _IS_FLAG = re.compile(r"--?[A-Za-z][\w.+-]*(=|$)").match
 _SWITCH_VALUES = ("true", "false")
+_OPPOSITES = {"--no-": "--", "--disable-": "--enable-", "--enable-": "--disable-"}
 
 
 class Line(NamedTuple):
@@ -131,7 +132,8 @@ class _Flags:
         name = name.replace("_", "-")
         if name in self._first_names:
             return self._first_names[name], keys, False
-        for opposite in (re.sub("^--no-", "--", name), re.sub("^--disable-", "--enable-", name)):
+        for prefix, other in _OPPOSITES.items():
+            opposite = name.replace(prefix, other, 1)
             if self._first_names.get(opposite) in self._switches:
                 return self._first_names[opposite], keys, True
         return name, keys, False

@@ -118,7 +118,7 @@ class _Writer:
 
 @cache
 def allows_unicode_escapes() -> bool:
-    """The llguidance that vLLM 0.35 pins lacks this option. A model must then write é itself."""
+    """The llguidance that vLLM 0.36 pins lacks this option. A model must then write é itself."""
     return tuple(map(int, re.findall(r"\d+", version("llguidance")))) >= (1, 9, 1)
 
 
