@@ -17,6 +17,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
+import psutil
 
 from tests.serving import NO_REUSE
 
@@ -76,11 +77,18 @@ def isolated(command_for, settings, wait=900):
                 _wait_until_healthy(server, wait)
                 yield server
         finally:
+            # vLLM's Rust front end gives its engine a process group of its own.
+            descendants = []
+            with suppress(psutil.NoSuchProcess):
+                descendants = psutil.Process(process.pid).children(recursive=True)
             process.terminate()
             with suppress(subprocess.TimeoutExpired):
                 process.wait(30)
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
+            for descendant in descendants:
+                with suppress(psutil.NoSuchProcess):
+                    descendant.kill()
 
 
 def _wait_until_healthy(server, wait):
