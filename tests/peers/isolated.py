@@ -17,6 +17,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
+import psutil
 
 from tests.serving import NO_REUSE
 
@@ -69,18 +70,25 @@ def isolated(command_for, settings, wait=900):
         )
         try:
             with (
-                _relay(path) as url,
+                relay(path) as url,
                 Peer(base_url=url, timeout=600, trust_env=False, headers=NO_REUSE) as server,
             ):
                 server.process, server.log = process, Path(log.name)
                 _wait_until_healthy(server, wait)
                 yield server
         finally:
+            # vLLM's Rust front end gives its engine a process group of its own.
+            descendants = []
+            with suppress(psutil.NoSuchProcess):
+                descendants = psutil.Process(process.pid).children(recursive=True)
             process.terminate()
             with suppress(subprocess.TimeoutExpired):
                 process.wait(30)
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
+            for descendant in descendants:
+                with suppress(psutil.NoSuchProcess):
+                    descendant.kill()
 
 
 def _wait_until_healthy(server, wait):
@@ -94,7 +102,7 @@ def _wait_until_healthy(server, wait):
 
 
 @contextmanager
-def _relay(path):
+def relay(path):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         _in_thread(_accept, listener, socket.AF_UNIX, path)
         try:
