@@ -114,7 +114,7 @@ def test_a_dead_engine_fails_only_its_requests_and_serving_resumes(front):
     finally:
         engine.tokenizer = load("smollm2")
     assert front.content() == "Back."
-    failures = r'tokenlane_requests_total(?={path="/v1/chat/completions",status="502")'
+    failures = r'tokenlane_requests_total(?={.*path="/v1/chat/completions",status="502")'
     assert front.server.metric(failures) >= 2
 
 
