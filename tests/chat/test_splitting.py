@@ -126,6 +126,32 @@ def test_the_cost_of_one_example_does_not_grow_with_the_square_of_its_turns(monk
     assert sum(len(variables["messages"]) for variables in template_runs) < 25 * 600
 
 
+def test_the_cost_of_a_limit_grows_with_the_examples_and_not_with_what_they_drop(monkeypatch):
+    chosen = Renderer(load("smollm2"))
+    template_runs = internals.record_template_runs(monkeypatch, chosen)
+    chat = plain(CHAT[1:3]) * 200
+    examples = chosen.examples(chat, max_prompt_tokens=60, overflow="drop_oldest")
+    assert sum(len(runs(example)) for example in examples) == 200
+    assert sum(len(variables["messages"]) for variables in template_runs) < 25 * 400
+
+
+@pytest.mark.parametrize("model", sweep(["qwen3", "deepseek-v3"]))
+@pytest.mark.parametrize("fields", [{}, {"reasoning": "Tags."}])
+def test_an_answer_that_quotes_the_markers_of_reasoning_is_trained_whole(model, fields):
+    check(renderer(model), [CHAT[1], says("assistant", "Use <think> and </think> tags.", **fields)])
+
+
+@pytest.mark.parametrize("template", data_files("templates/*R1-Distill-Llama*"))
+def test_a_turn_may_have_reasoning_and_no_answer(template):
+    chosen = Renderer(tokenizer_for(template), chat_template=template.read_text())
+    check(chosen, [CHAT[1], says("assistant", "", reasoning="Hm.")])
+
+
+def test_a_refusal_beside_an_empty_content_is_trained_on():
+    [example] = renderer("smollm2").examples([CHAT[1], says("assistant", "", refusal="No.")])
+    assert masked(load("smollm2"), example) == ["No.<|im_end|>"]
+
+
 @pytest.mark.parametrize("template", data_files("templates/Qwen-QwQ*"))
 @pytest.mark.parametrize(
     "turn", [CHAT[2], says("assistant", "<think>\nGreet.\n</think>\n\nHello.")]
@@ -176,7 +202,8 @@ def test_reasoning_that_a_model_has_no_markers_for_is_refused_with_the_fix():
 
 
 @pytest.mark.parametrize(
-    "mark", [{"loss": False}, {"train": "False"}, {"masked": True}, {"step_loss_mask": 0}]
+    "mark",
+    [{"loss": False}, {"train": "False"}, {"masked": True}, {"step_loss_mask": 0}, {"weight": "0"}],
 )
 def test_a_turn_that_is_marked_is_not_trained_on(mark):
     chat = plain([*CHAT[:2], CHAT[2] | mark, *CHAT[3:]])

@@ -1,6 +1,8 @@
 """A record's text is trained on, after the prompt that is served, or the record is refused."""
 
 import bz2
+import csv
+import io
 import json
 import lzma
 import subprocess
@@ -65,6 +67,13 @@ def test_one_row_is_the_example_or_a_bad_record(tmp_path):
         ({"prompt": "Hi", "completion": [USER, OWL]}, [says("user", "Hi"), USER]),
         ({"prompt": [USER], "completion": [USER, OWL]}, [USER]),
         ({"messages": [USER, OWL], "question": "Who hoots?", "source": "a bird book"}, [USER]),
+        ({"messages": [USER, OWL], "prompt": "Who hoots?"}, [USER]),
+        ({"messages": [USER, OWL], "problem": "Who hoots?", "answer": "Strix"}, [USER]),
+        ({"messages": json.dumps([USER, OWL])}, [USER]),
+        (
+            {"system": "Be brief.\n", "messages": [SYSTEM | {"weight": 0}, USER, OWL]},
+            [SYSTEM, USER],
+        ),
     ],
 )
 def test_each_text_of_a_record_is_in_its_chat(tmp_path, record, chat):
@@ -98,6 +107,8 @@ def test_a_preference_keeps_its_question(tmp_path, record):
     [
         ({"messages": [USER, OWL], "images": ["owl.png"]}, "'images' would be lost"),
         ({"messages": [USER, OWL], "context": "At night."}, "'context' would not be"),
+        ({"messages": [USER, OWL], "prompt": "Who sings?"}, "'prompt' and 'messages'"),
+        ({"text": "Who hoots?", "answer": "An owl."}, "'answer' would not be"),
         ({"text": "An owl.", "system": "Be brief."}, "'system' would not be"),
         ({"prompt": "a", "completion": "b", "reasoning": "c"}, "'reasoning' would not be"),
         ({"prompt": "a", "completion": "b", "tools": [TOOL]}, "'tools' would not be"),
@@ -141,6 +152,84 @@ def test_sharegpts_tags_become_the_models_own_format(tmp_path, model, turn):
     chat = [USER, calls(reasoning="Look."), result(), THINKING[3]]
     rows = labelled(tmp_path, {"conversations": turns, "tools": [TOOL]}, model=model)
     assert rows == expected(chat, [TOOL], model)
+
+
+LOOK_UP = {"name": "look_up", "arguments": {"word": "owl"}}
+XML_CALL = "<function=look_up>\n<parameter=word>\nowl\n</parameter>\n</function>"
+GLM_CALL = "look_up<arg_key>word</arg_key><arg_value>owl</arg_value>"
+
+
+@pytest.mark.parametrize(
+    "turns",
+    [
+        [says("assistant", "Wait."), says("tool_call", json.dumps(LOOK_UP))],
+        [says("function_call", f"Wait.{CALL}")],
+        [says("assistant", "Wait.", function_call=LOOK_UP)],
+        [says("assistant", "Wait.", tool_calls=json.dumps([LOOK_UP | {"id": "a"}]))],
+        [says("assistant", f"{CALL}\nWait.")],
+        [says("assistant", [{"type": "text", "text": f"Wait.{CALL}"}])],
+        [says("assistant", f"Wait.<tool_call>\\n{LOOK_UP}\\n</tool_call>")],
+        [says("assistant", f"Wait.\n<tool_call>\n{XML_CALL}\n</tool_call>")],
+        [says("assistant", f"Wait.\n<tool_call>{GLM_CALL}</tool_call>")],
+    ],
+)
+def test_each_way_to_write_a_call_becomes_the_models_own(tmp_path, turns):
+    messages = [USER, *turns, says("observation", "A bird."), OWL]
+    rows = labelled(
+        tmp_path, {"messages": messages, "functions": [TOOL["function"]]}, model="gpt-oss"
+    )
+    assert rows == expected([USER, calls(content="Wait."), result(), OWL], [TOOL], "gpt-oss")
+
+
+@pytest.mark.parametrize("call", ["[]", "{'name': 'look_up', 'arguments': {'word': b'owl'}}"])
+def test_a_call_that_is_none_is_a_bad_record(tmp_path, call):
+    chat = [USER, says("assistant", f"<tool_call>{call}</tool_call>")]
+    with pytest.raises(InvalidInput, match=r"Its (function_)?call"):
+        labelled(tmp_path, {"messages": chat, "tools": [TOOL]}, model="qwen3")
+
+
+def test_reasoning_that_a_turn_has_twice_is_trained_once(tmp_path):
+    twice = says("assistant", "<think>Night.</think>An owl.", reasoning_content="Night.")
+    assert labelled(tmp_path, [USER, twice], model="qwen3") == expected(THINKING[2:], model="qwen3")
+
+
+@pytest.mark.parametrize("text", ["End it with `</think>`.", f"Write:\n```\n{CALL}\n```"])
+def test_an_answer_that_shows_a_tag_is_trained_as_it_is(tmp_path, text):
+    chat = [USER, says("assistant", text)]
+    assert labelled(tmp_path, chat, model="gpt-oss") == expected(chat, model="gpt-oss")
+
+
+def as_csv(*rows):
+    csv.writer(text := io.StringIO()).writerows(rows)
+    return text.getvalue()
+
+
+@pytest.mark.parametrize("write", [json.dumps, repr])
+def test_any_cell_of_a_table_may_hold_messages(tmp_path, write):
+    pair = {"prompt": [USER], "chosen": [OWL], "rejected": LARK}
+    table = as_csv(pair, map(write, pair.values()))
+    assert encode(tmp_path / "in.csv", table, "--labels") == labelled(tmp_path, pair)
+    with pytest.raises(InvalidInput, match="'prompt' is not valid JSON"):
+        encode(tmp_path / "in.csv", table.replace("}]", "]", 1), "--labels")
+
+
+def test_an_answer_that_is_other_json_stays_a_text(tmp_path):
+    answer = '{"from": "EUR", "value": 3}'
+    table = as_csv(["instruction", "output"], ["Who hoots?", answer])
+    rows = encode(tmp_path / "in.csv", table, "--labels")
+    assert rows == expected([USER, says("assistant", answer)])
+
+
+def test_a_table_loses_no_question_and_no_answer(tmp_path):
+    with pytest.raises(InvalidInput, match="'answer' would not be"):
+        encode(tmp_path / "in.csv", "question,answer\nSix times seven?,42\n", "--labels")
+    with pytest.raises(InvalidInput, match="--prompt-column"):
+        encode(tmp_path / "in.csv", "text,bird\nWho?,Owl\n", "--labels", "--answer-column", "bird")
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    pair = {"riddle": ["Who hoots?"], "chosen": ["Owl"], "rejected": ["Lark"]}
+    parquet.write_table(arrow.table(pair), tmp_path / "in.parquet")
+    with pytest.raises(InvalidInput, match="'riddle' would not be"):
+        encode(tmp_path / "in.parquet", None, "--labels")
 
 
 def test_tags_stay_text_where_a_model_has_no_format_or_a_turn_only_speaks_of_them(tmp_path):

@@ -94,6 +94,35 @@ def test_a_templates_own_calls_are_streamed_back(name, tokenizer):
     assert run(ReplyStream(tok, prompt), encode(tok, prose)) == (prose, "", [])
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        template(f"✿RUN✿: {NAME}\n✿WITH✿: {JSON}", separator="\n"),
+        template(f"[[call {NAME}]]{JSON}[[/call]]"),
+        template(OBJECT, '{"tool_calls": [', ", ", "]}"),
+    ],
+    ids=["flowers", "brackets", "object"],
+)
+def test_a_call_whose_opener_is_no_prose_may_follow_text(source):
+    tok = load("smollm2")
+    renderer = Renderer(tok, chat_template=source)
+    prompt = renderer.render(ASK, tools=TOOLS)
+    text = f"Wait.{written(renderer, VALID[0])}"
+    content, _, [(name, arguments)] = run(ReplyStream(tok, prompt), encode(tok, text))
+    assert (content, (name, json.loads(arguments))) == ("Wait.", VALID[0])
+    lazy = matcher_for(tiny(), prompt.reply_format, lazy=True)
+    assert allows(lazy, tiny(), text)
+    assert not allows(lazy, tiny(), f"Wait.{written(renderer, INVALID[0])}")
+
+
+def test_a_bare_list_after_text_is_text():
+    tok = load("smollm2")
+    renderer = Renderer(tok, chat_template=UNKNOWN["a bare list"])
+    text = f"See {written(renderer, VALID[0])}"
+    stream = ReplyStream(tok, renderer.render(ASK, tools=TOOLS))
+    assert run(stream, encode(tok, text)) == (text, "", [])
+
+
 @pytest.mark.parametrize("name", UNKNOWN)
 def test_a_derived_format_has_a_strict_grammar(name):
     renderer = Renderer(load("smollm2"), chat_template=UNKNOWN[name])

@@ -40,6 +40,8 @@ class Draft(Struct, frozen=True):
     is_json: bool
     # For such messages, the names that `ChatInput.check_fields` gave.
     ignored_fields: list[tuple[str, ...]]
+    # Whether a limit is likely to leave only a few of the turns. It changes the cost alone.
+    keeps_few: bool = False
 
     @classmethod
     def of(cls, chat: ChatInput, chat_format: ChatFormat, cache: SaltedCache) -> Self:
@@ -64,12 +66,14 @@ class Draft(Struct, frozen=True):
             )
         assemble = partial(self._assemble, limit and limit - spare)
         try:
+            if self.keeps_few and overflow == "drop_oldest":
+                return drop_oldest(self.conversation.messages, assemble, keeps_few=True)
             try:
                 return assemble(range(0))
             except (TooLong, TooMuchHistory):
                 if overflow == "error":
                     raise
-                return drop_oldest(self.conversation.messages, assemble)
+                return drop_oldest(self.conversation.messages, assemble, keeps_few=False)
         except TooLong as error:
             if spare:
                 error = TooLong(error.count + spare, f"{error.count + spare} tokens")

@@ -29,18 +29,23 @@ class TooLong(Exception):
         return error
 
 
-def drop_oldest(messages: list[Message], build: Callable[[range], T]) -> T:
+def drop_oldest(messages: list[Message], build: Callable[[range], T], keeps_few: bool) -> T:
     """Drop as few turns as will do, for a conversation that does not fit whole.
 
-    `build` is given the indices to leave out, and raises if the rest is still too much.
+    `build` is given the indices to leave out, and raises if the rest is still too much. With
+    `keeps_few` the search begins at the newest turns, and so never builds much more than fits.
     """
     first = count_instructions(messages)
-    starts = [index for index in _turn_starts(messages) if index > first] or [first]
+    starts = [index for index in _turn_starts(messages) if index > first]
+    if keeps_few or not starts:
+        starts.insert(0, first)  # The whole conversation may fit after all.
     best = build(range(first, starts[-1]))
     low = 0
     high = len(starts) - 1
     while low < high:
         middle = (low + high) // 2
+        if keeps_few:
+            middle = max(middle, high - (len(starts) - high))
         try:
             best = build(range(first, starts[middle]))
             high = middle

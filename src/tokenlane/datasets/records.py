@@ -4,15 +4,16 @@ A chat's record has the fields of a chat request, which become the arguments of 
 """
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from msgspec import Struct, structs
 
 from tokenlane.chat.renderer import Renderer, chat_format_of
-from tokenlane.datasets.turns import from_sharegpt, with_whole_numbers, without_tags
+from tokenlane.datasets.turns import from_sharegpt, in_openais_shape, role_of, with_whole_numbers
 from tokenlane.errors import InvalidInput
-from tokenlane.plain import is_too_deep
+from tokenlane.plain import plain_copy
 from tokenlane.prompt import Prompt
 from tokenlane.tools import check_tools
 
@@ -27,6 +28,8 @@ CONTENT_FIELDS = (*_USUAL_FIELDS, *_OTHER_FIELDS)
 _QUESTION_FIELDS = ("question", "query", "problem", "input")
 _ANSWERS = ("completion", "response", "output", "answer")
 _ANSWER_FIELDS = {"prompt": ("completion", "response"), "instruction": _ANSWERS[:3]}
+_JSON_FIELDS = ("messages", "conversations", "conversation", "chat_template_kwargs")
+_JSON_START = re.compile(r"\s*(\{|\[\s*[{\]])")
 _MEDIA_FIELDS = ("image", "images", "video", "videos", "audio", "audios")
 # What these hold is a part of a record. It is trained on, or the record is refused.
 _TEXT_FIELDS = (
@@ -35,7 +38,7 @@ _TEXT_FIELDS = (
 )
 KNOWN_FIELDS = (
     *(*_TEXT_FIELDS, *_MEDIA_FIELDS, "id", "custom_id", "body", "label", "kto_tag"),
-    *("preferred_output", "non_preferred_output", "tools", "tool_choice", "documents"),
+    *("preferred_output", "non_preferred_output", "tools", "functions", "tool_choice", "documents"),
     *("reasoning_effort", "chat_template", "chat_template_kwargs", "add_generation_prompt"),
     *("continue_final_message", "max_prompt_tokens", "overflow"),
 )
@@ -73,6 +76,7 @@ def read_record(value: object, field: str | None, columns: Columns) -> Record:
         if any(columns):
             raise InvalidInput("It has no columns. Leave out the flags that name them.")
         return Record(as_text_or_chat(value), (), {})
+    value = _with_chats_parsed(value)
     if "custom_id" in value and isinstance(value.get("body"), dict):
         value = _from_batch_line(value, field)
     if "preferred_output" in value:
@@ -85,12 +89,24 @@ def read_record(value: object, field: str | None, columns: Columns) -> Record:
         raise InvalidInput(
             f"Its {media!r} would be lost. Put each image into its message, as a data: URL."
         )
+    if value.get("system_prompt") and not value.get("system") and "system_prompt" not in columns:
+        value = value | {"system": value["system_prompt"]}
     if any(columns):
         record = _known_shape(_renamed(value, columns), is_chat=True)
+        if isinstance(record.content, str):
+            raise InvalidInput('To make a chat of its "text", name that with --prompt-column.')
         return structs.replace(record, is_named=True)
-    if value.get("system_prompt") and not value.get("system"):
-        value = value | {"system": value["system_prompt"]}
     return _known_shape(value, is_chat=bool(value.get("system")))
+
+
+def _with_chats_parsed(record: dict[str, Any]) -> dict[str, Any]:
+    """Many data sets keep their messages as JSON text, and a table's cell can hold no list."""
+    parsed = {}
+    for name in _JSON_FIELDS:
+        text = record.get(name)
+        if isinstance(text, str) and _JSON_START.match(text):
+            parsed[name] = parse_nested_json(text, repr(name))
+    return record | parsed
 
 
 def _renamed(record: dict[str, Any], columns: Columns) -> dict[str, Any]:
@@ -119,6 +135,9 @@ def _known_shape(record: dict[str, Any], is_chat: bool) -> Record:
     """With `is_chat`, a prompt that is a text is a user's message."""
     found = [name for name in _USUAL_FIELDS if record.get(name) is not None]
     is_preference = record.get("chosen") is not None and record.get("rejected") is not None
+    # Many data sets of chats have the first question once more, as a "prompt".
+    if found == ["prompt", "messages"] and not is_preference:
+        found = ["messages"] if is_repeated_in(record["prompt"], record["messages"]) else found
     if len(found) > 1 and not is_preference:
         has = " and ".join(map(repr, found))
         raise InvalidInput(f"It has {has}. Name one of {list(record)!r:.200} with --field.")
@@ -152,19 +171,29 @@ def check_all_is_read(record: Record) -> None:
     read = [record.content, *record.answers, fields.get("system") if is_chat else None]
     names = [name for name in _TEXT_FIELDS if name in fields and name != record.source]
     if not is_chat:
-        names += ["tools", "documents"]
+        names += ["tools", "functions", "documents"]
+    elif "answer" in names and ends_with_a_reply(record):
+        names.remove("answer")  # Beside a whole chat, it is what the reply was checked against.
     if record.content is None and not any(isinstance(each, list) for each in record.answers):
         # Two bare answers may well have their question under some other name.
         names += [name for name in fields if isinstance(fields[name], str) and " " in fields[name]]
     for name in names:
         value = fields.get(name)
-        if name in ("history", "tools"):
+        if name in ("history", "tools", "functions"):
             value = parse_nested_json(value, f'"{name}"')
         if not any(value is part for part in read) and not is_repeated_in(value, read):
             raise InvalidInput(
                 f"Its {name!r} would not be trained on. Remove it, or name the columns to read "
                 "with --field, or with --prompt-column and --answer-column."
             )
+
+
+def ends_with_a_reply(record: Record) -> bool:
+    if isinstance(record.content, str):
+        return False
+    if not record.content or record.fields.get("continue_final_message"):
+        return False
+    return role_of(record.content[-1]) == "assistant"
 
 
 def is_repeated_in(part: object, whole: object) -> bool:
@@ -271,10 +300,10 @@ def tidied(renderer: Renderer, messages: list[Any], fields: Mapping[str, Any]) -
     tools, template = fields.get("tools"), fields.get("chat_template")
     if not isinstance(template, str | None):
         return messages  # The renderer says what is wrong with it.
-    messages = without_tags(messages, chat_format_of(renderer, template, bool(tools)))
-    if not tools or is_too_deep(messages):
-        return messages
-    return with_whole_numbers(messages, check_tools(tools) or ())
+    tools = check_tools(plain_copy(tools, "tools"))
+    chat_format = chat_format_of(renderer, template, bool(tools))
+    messages = in_openais_shape(messages, chat_format, tools)
+    return with_whole_numbers(plain_copy(messages, "messages"), tools) if tools else messages
 
 
 def render_request(
@@ -297,9 +326,14 @@ def messages_of(request: Mapping[str, Any]) -> Any:
     system = request.get("system")
     if not system or not isinstance(messages, list) or not messages:
         return messages
-    opening = {"role": "system", "content": system}
     # Some data sets have it in both places.
-    return messages if messages[0] == opening else [opening, *messages]
+    if role_of(messages[0]) == "system" and _same_texts(system, messages[0].get("content")):
+        return messages
+    return [{"role": "system", "content": system}, *messages]
+
+
+def _same_texts(one: object, other: object) -> bool:
+    return is_repeated_in(one, other) and is_repeated_in(other, one)
 
 
 def options_of(request: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,13 +15,14 @@ from tokenlane.datasets.records import (
     Columns,
     Record,
     check_all_is_read,
+    ends_with_a_reply,
     parse_nested_json,
     read_record,
     render_request,
     tidied,
 )
 from tokenlane.datasets.training import IGNORED, Labelled, Labelling, Sequences, dpo_columns, label
-from tokenlane.datasets.turns import role_of
+from tokenlane.datasets.turns import is_caller
 from tokenlane.errors import InvalidInput
 from tokenlane.prompt import count_ids, ids_json
 
@@ -106,6 +107,9 @@ def encode_batch(renderer: Renderer, batch: RecordBatch, options: BulkOptions) -
         try:
             value = _value(given, batch.format)
             record = _with_tools(read_record(value, batch.field or options.field, options.columns))
+            if options.field is None and batch.field is not None:
+                # A column that was only guessed does not excuse what is left out.
+                record = msgspec.structs.replace(record, is_named=False, source=batch.field)
             sequences = _sequences(renderer, record, options)
             if sequences:
                 made = _training_rows(renderer, sequences, options)
@@ -161,9 +165,15 @@ def _parse_line(line: str) -> object:
 
 def _with_tools(record: Record) -> Record:
     is_text = isinstance(record.content, str) and not record.answers
-    if is_text or "tools" not in record.fields:
+    # OpenAI's older files have "functions".
+    name = next(filter(record.fields.get, ("tools", "functions")), "tools")
+    if is_text or name not in record.fields:
         return record
-    tools = parse_nested_json(record.fields["tools"], '"tools"')
+    tools = parse_nested_json(record.fields[name], f'"{name}"')
+    if isinstance(tools, list):
+        tools = [parse_nested_json(tool, f'"{name}"') for tool in tools]
+        if name == "functions":
+            tools = [{"type": "function", "function": tool} for tool in tools]
     return msgspec.structs.replace(record, fields=record.fields | {"tools": tools})
 
 
@@ -176,7 +186,7 @@ def _prompt_row(renderer: Renderer, record: Record, options: BulkOptions) -> Out
         return {"count": len(ids), "tokens": ids}
     messages = record.content
     # Any other chat is a request, which gets the ids that a server would give it.
-    if "conversations" in record.fields:
+    if "conversations" in record.fields or any(map(is_caller, messages)):
         messages = tidied(renderer, messages, record.fields)
     request = record.fields | {"messages": messages}
     prompt = render_request(renderer, request, options.add_generation_prompt)
@@ -227,15 +237,7 @@ def _written(row: OutputRow, record: Record) -> bytes:
 
 
 def _is_answered(record: Record) -> bool:
-    return bool(record.answers) or _ends_with_a_reply(record)
-
-
-def _ends_with_a_reply(record: Record) -> bool:
-    if isinstance(record.content, str):
-        return False
-    if not record.content or record.fields.get("continue_final_message"):
-        return False
-    return role_of(record.content[-1]) == "assistant"
+    return bool(record.answers) or ends_with_a_reply(record)
 
 
 def _warning_about(record: Record, form: FileFormat, options: BulkOptions) -> str | None:
@@ -251,6 +253,6 @@ def _warning_about(record: Record, form: FileFormat, options: BulkOptions) -> st
     opens_a_turn = (
         options.add_generation_prompt and record.fields.get("add_generation_prompt") is None
     )
-    if opens_a_turn and _ends_with_a_reply(record):
+    if opens_a_turn and ends_with_a_reply(record):
         return f"The chat ends with the assistant, and an empty turn is opened. {_FOR_TRAINING}"
     return None

@@ -7,17 +7,20 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any, BinaryIO, NamedTuple, TextIO
 
+from tokenlane.datasets.calls import json_or_python
 from tokenlane.datasets.formats import FileFormat, data_library
 from tokenlane.datasets.inputs import MAX_RECORD_CHARS, RecordBatch, Unreadable, in_batches
 from tokenlane.datasets.records import CONTENT_FIELDS, KNOWN_FIELDS
+from tokenlane.datasets.turns import is_message
 from tokenlane.errors import InvalidInput
 
 # The header is looked for in so many lines, and so many rows show which columns hold text.
 _SAMPLE_SIZE = 20
 _NOT_TEXT = re.compile(r"[\d\W]*(\de[+-]?\d+)?|true|false|nan|n/?a|null|-?inf", re.IGNORECASE)
 _NAME = re.compile(r"[^\W\d][\w.-]{0,39}(?<!\.)")
-# A cell cannot hold a list, so these columns hold JSON text.
-_JSON_COLUMNS = ("messages", "conversations", "conversation", "chat_template_kwargs")
+# How an object or a list of them begins, and how a chat does, as JSON or as Python prints them.
+_OBJECT_START = re.compile(r"""\s*(\[\s*)?\{\s*["']""")
+_CHAT_START = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 _PARQUET_ROWS = 64
 
 
@@ -192,17 +195,22 @@ def _csv_record(row: _CsvRow, names: list[str]) -> dict[str, Any] | Unreadable:
             "a cell that holds the delimiter, or pass --format text.",
             row.text,
         )
-    return _with_json_parsed(dict(zip(names, row.cells, strict=False)))
+    return _with_messages_parsed(dict(zip(names, row.cells, strict=False)))
 
 
-def _with_json_parsed(record: dict[str, Any]) -> dict[str, Any] | Unreadable:
-    for name in _JSON_COLUMNS:
-        cell = record.get(name)
-        if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
-            try:
-                record[name] = json.loads(cell)
-            except (ValueError, RecursionError) as error:
+def _with_messages_parsed(record: dict[str, Any]) -> dict[str, Any] | Unreadable:
+    """A cell cannot hold a list, so messages are there as text. A `text` is only ever a text."""
+    for name, cell in record.items():
+        if name == "text" or not (isinstance(cell, str) and _OBJECT_START.match(cell)):
+            continue
+        try:
+            value = json_or_python(cell)
+        except ValueError as error:
+            if name in KNOWN_FIELDS and _CHAT_START.match(cell):
                 return Unreadable(f"Its {name!r} is not valid JSON ({error}).", cell)
+            continue
+        if is_message(value[0] if isinstance(value, list) else value):
+            record[name] = value
     return record
 
 
@@ -225,10 +233,11 @@ def parquet_batches(
             if str(kind) in ("string", "large_string", "string_view")
         ]
         field = _choose_column(names, text_columns, wanted, warn)
+        needed = [field, *KNOWN_FIELDS, *wanted.columns]
+        if "chosen" in names:
+            needed += text_columns  # Any of them may hold the question of two bare answers.
         read = {
-            stored: name
-            for stored, name in zip(schema.names, names, strict=True)
-            if name == field or name in (*KNOWN_FIELDS, *wanted.columns)
+            stored: name for stored, name in zip(schema.names, names, strict=True) if name in needed
         }
         yield from in_batches("parquet", _parquet_records(table, read), field)
     except (arrow.ArrowException, json.JSONDecodeError) as error:
@@ -247,7 +256,7 @@ def _parquet_records(table: Any, wanted: dict[str, str]) -> Iterator[tuple[int, 
         length = rows.nbytes // max(len(rows), 1)
         for values in zip(*columns, strict=True):
             number += 1
-            yield number, _with_json_parsed(dict(zip(names, values, strict=True))), length
+            yield number, _with_messages_parsed(dict(zip(names, values, strict=True))), length
 
 
 def _as_json(value: Any, kind: Any) -> object:

@@ -4,30 +4,44 @@ Data sets write reasoning, calls and results inside a turn's text, in Hermes' ta
 out, so that the template can write them in the model's own format.
 """
 
-import ast
-import json
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import Any
 
 from tokenlane.chat.chat_format import ChatFormat
+from tokenlane.chat.masks.sampled import inline_reasoning
 from tokenlane.chat.messages.normalise import usual_role
 from tokenlane.chat.templates.probe import REASONING_FIELDS
+from tokenlane.datasets.calls import calls_of, tagged_calls
 from tokenlane.errors import InvalidInput
-from tokenlane.tools import DeclaredTools
+from tokenlane.tokenizer.core import Core
+from tokenlane.tools import DeclaredTools, Tool
 
-_SHAREGPT_ROLES = {"observation": "tool", "function_response": "tool"}
-# Where a prompt opens the reasoning, a data set may have only its closer.
-_THOUGHT = re.compile(r"\A(?:\s*<think>|(?!.*<think>))(.*?)</think>\s*", re.DOTALL)
-_CALL_START = re.compile(r"<tool_call>\s*(?=[{\[])")
-_CALL_END = re.compile(r"</tool_call>\s*(?=<tool_call>|\Z)")
+# What trainers call the speaker of a call, and that of its result.
+_CALLERS = ("function_call", "tool_call")
+_RESPONDERS = ("observation", "function_response", "tool_response", "function")
+# A tag that none of these follows is only talk about that tag.
+_CALL_START = re.compile(r"<tool_call>(?=\s*(\\n)?([{\[]|<function=|[\w.-]+\s*<arg_key>))")
+# A closer that other words follow on its line may be a part of a string.
+_CALL_END = re.compile(r"</tool_call>(?=[ \t\r]*(?:<tool_call>|$))", re.MULTILINE)
 _BETWEEN_RESULTS = re.compile(r"</tool_response>\s*<tool_response>")
 
 
 def role_of(message: object) -> object:
     role = message.get("role") if isinstance(message, dict) else None
     return usual_role(role) if isinstance(role, str) else role
+
+
+def is_message(value: object) -> bool:
+    """Whether a value is plainly a message, and not some other JSON that an answer may be."""
+    if not isinstance(value, dict) or value.keys().isdisjoint(("content", "value", "tool_calls")):
+        return False
+    speaker = usual_role(str(value.get("role", value.get("from"))))
+    return speaker in ("system", "developer", "user", "assistant", *_CALLERS)
+
+
+def is_caller(message: object) -> bool:
+    return role_of(message) in _CALLERS
 
 
 def from_sharegpt(turn: Any) -> Any:
@@ -39,85 +53,110 @@ def from_sharegpt(turn: Any) -> Any:
     if "value" not in message:
         raise InvalidInput(f'Its turn from {speaker!r:.40} has no "value".')
     said = message.pop("value")
-    if speaker != "function_call":
-        role = _SHAREGPT_ROLES.get(speaker, usual_role(speaker))
-        return message | {"role": role, "content": said}
-    message |= {"role": "assistant", "content": said}
-    if isinstance(said, str):
-        message = _with_calls(_with_reasoning(message))
-    if "tool_calls" in message:
-        return message
-    return message | {"content": "", "tool_calls": _calls(message["content"])}
+    role = "tool" if speaker in _RESPONDERS else usual_role(speaker)
+    return message | {"role": role, "content": said}
 
 
-def without_tags(messages: list[Any], chat_format: ChatFormat) -> list[Any]:
-    """What the model has no format for stays text, as the data set has it."""
+def in_openais_shape(
+    messages: list[Any], chat_format: ChatFormat, tools: list[Tool] | None
+) -> list[Any]:
+    """Tags that the model has no format for stay text, as the data set has them."""
     can_reason = bool(chat_format.reply_format and chat_format.reply_format.reasoning)
     can_call = chat_format.traits.tool_calls and chat_format.traits.tool_results
-    found = []
-    for message in messages:
-        role = role_of(message)
-        if role is None or not isinstance(message.get("content"), str):
-            found.append(message)
+    found: list[Any] = []
+    for given in messages:
+        role = role_of(given)
+        if role is None:
+            found.append(given)
+            continue
+        message = _with_one_text(given)
+        if is_caller(message):
+            _add_calls(found, _from_caller(message, chat_format.core, tools))
         elif role == "assistant":
-            message = _with_reasoning(message) if can_reason else message
-            found.append(_with_calls(message) if can_call else message)
-        elif role in ("tool", "user") and can_call:
-            found += _results(message)
+            message = _with_listed_calls(message)
+            if isinstance(message.get("content"), str):
+                message = _with_reasoning(message) if can_reason else message
+                message = _with_calls(message, chat_format.core, tools) if can_call else message
+            found.append(message)
+        elif can_call and role in ("user", "tool", *_RESPONDERS):
+            found += _results(message if role == "user" else message | {"role": "tool"})
         else:
             found.append(message)
     return found
 
 
+def _with_one_text(message: dict[str, Any]) -> dict[str, Any]:
+    """A lone text part with a closing tag becomes a text, so that its tags are found."""
+    match message.get("content"):
+        case [{"type": "text", "text": str(text)}] if "</think>" in text or "</tool_" in text:
+            return message | {"content": text}
+    return message
+
+
+def _from_caller(message: dict[str, Any], core: Core, tools: list[Tool] | None) -> dict[str, Any]:
+    """Its content is the calls, with or without their tags."""
+    message = message | {"role": "assistant"}
+    if isinstance(message.get("content"), str):
+        message = _with_calls(_with_reasoning(message), core, tools)
+    if message.get("tool_calls"):
+        return message
+    return message | {"content": "", "tool_calls": calls_of(message.get("content"))}
+
+
+def _add_calls(messages: list[Any], caller: dict[str, Any]) -> None:
+    """A model writes its text and its calls in one reply, so bare calls join the turn before."""
+    is_bare = not caller["content"] and caller.keys() == {"role", "content", "tool_calls"}
+    if is_bare and messages and role_of(messages[-1]) == "assistant":
+        calls = [*(messages[-1].get("tool_calls") or ()), *caller["tool_calls"]]
+        caller = messages.pop() | {"tool_calls": calls}
+    messages.append(caller)
+
+
+def _with_listed_calls(message: dict[str, Any]) -> dict[str, Any]:
+    """OpenAI's older files have one `function_call` in the place of `tool_calls`."""
+    field = "tool_calls" if message.get("tool_calls") else "function_call"
+    if not message.get(field):
+        return message
+    rest = {key: value for key, value in message.items() if key != field}
+    return rest | {"tool_calls": calls_of(message[field])}
+
+
 def _with_reasoning(message: dict[str, Any]) -> dict[str, Any]:
-    text = message["content"]
-    thought = _THOUGHT.match(text) if "</think>" in text else None
-    if thought is None or any(map(message.get, REASONING_FIELDS)):
+    """Some data sets have the reasoning both in its field and in the text."""
+    split = inline_reasoning(message["content"], "<think>", "</think>")
+    if split is None:
         return message
-    return message | {"reasoning": thought[1].strip(), "content": text[thought.end() :]}
+    reasoning, answer = split[0].strip(), split[1].lstrip()
+    given = next(filter(None, map(message.get, REASONING_FIELDS)), None)
+    if given is None:
+        return message | {"reasoning": reasoning, "content": answer}
+    return message | {"content": answer} if reasoning in str(given) else message
 
 
-def _with_calls(message: dict[str, Any]) -> dict[str, Any]:
-    """The calls end a turn, so a tag that prose follows is only talk about that tag."""
+def _with_calls(message: dict[str, Any], core: Core, tools: list[Tool] | None) -> dict[str, Any]:
+    """A call inside a sentence or a block of code is only talk about calls."""
     text = message["content"]
-    start = _CALL_START.search(text)
-    if start is None or message.get("tool_calls") or not text.rstrip().endswith("</tool_call>"):
+    if message.get("tool_calls"):
         return message
-    parts = _CALL_END.split(text[start.start() :])[:-1]
-    calls = [call for part in parts for call in _calls(part.removeprefix("<tool_call>"))]
-    return message | {"content": text[: start.start()].rstrip(), "tool_calls": calls}
-
-
-def _calls(written: object) -> list[dict[str, Any]]:
-    called = _parsed(written) if isinstance(written, str) else written
-    functions: list[Any] = called if isinstance(called, list) else [called]
-    for function in functions:
-        if not isinstance(function, dict) or function.keys() - {"name", "arguments", "parameters"}:
-            raise InvalidInput(f'Its call {function!r:.80} is not a "name" and "arguments".')
-    return [
-        {
-            "type": "function",
-            "function": {
-                "name": function.get("name"),
-                "arguments": function.get("arguments", function.get("parameters")),
-            },
-        }
-        for function in functions
-    ]
-
-
-def _parsed(call: str) -> object:
-    """Some data sets have Python's quotes."""
-    try:
-        return json.loads(call, strict=False)
-    except (ValueError, RecursionError) as error:
-        with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            return ast.literal_eval(call.strip())
-        raise InvalidInput(f"Its function_call is not valid JSON ({error}).") from None
+    said = []
+    calls = []
+    at = 0
+    while (start := _CALL_START.search(text, at)) and (end := _CALL_END.search(text, start.end())):
+        before = text[at : start.start()]
+        if before.count("```") % 2:
+            break
+        said.append(before)
+        calls += tagged_calls(text[start.end() : end.start()], core, tools)
+        at = end.end()
+    if not calls:
+        return message
+    content = "\n".join(filter(None, (said[0].rstrip(), *map(str.strip, [*said[1:], text[at:]]))))
+    return message | {"content": content, "tool_calls": calls}
 
 
 def _results(message: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    text = message["content"].strip()
+    content = message.get("content")
+    text = content.strip() if isinstance(content, str) else ""
     if not (text.startswith("<tool_response>") and text.endswith("</tool_response>")):
         yield message
         return

@@ -39,6 +39,9 @@ _NAME_OF_FORMAT = "derived"
 _INDEX = re.compile(r"(?<!\w)[012](?!\w)")
 _TELLING_START = re.compile(r"<|>>|```|[^\W\d]{4}")
 
+# Whatever an opener begins with, prose does not have it if it has such a word or a rare character.
+_TELLING = re.compile(r"call|tool|invoke|[^\x00-\x7f]", re.IGNORECASE)
+
 
 class _Around(NamedTuple):
     """The markers around the arguments of a list of calls, in their order."""
@@ -235,7 +238,8 @@ def _split_one_call(first: str, last: str) -> _Around:
 
 def _placed(pattern: str, written: str, samples: Samples) -> list[str]:
     """A start that prose could have counts only before any content."""
-    if _TELLING_START.match(pattern) or MARKER.match(pattern):
+    before_slots = re.split(r"\{\w+\}", pattern)[0]
+    if _TELLING_START.match(pattern) or MARKER.match(pattern) or _TELLING.search(before_slots):
         lead = written.removesuffix(written.lstrip())
         return [(" " if lead.endswith(" ") else "\n" * min(lead.count("\n"), 2)) + pattern]
     return _at_start(pattern, samples)

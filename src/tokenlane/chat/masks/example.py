@@ -122,7 +122,7 @@ def trained_messages(messages: list[Message], last_turn_only: bool) -> set[int]:
 
 
 def _is_trained(message: Message, index: int) -> bool:
-    if message.get("weight", 1) not in (0, 1):
+    if truth_of(message.get("weight", 1)) is None:
         raise InvalidInput(
             f"messages[{index}] has the weight {message['weight']!r:.40}. Give 0 or 1.",
             param="messages",

@@ -5,6 +5,7 @@ calls as one reply, the reply format writes them. The reply reader judges each a
 """
 
 import re
+import secrets
 from collections.abc import Callable, Iterator
 from itertools import groupby
 
@@ -68,10 +69,22 @@ def split_reasoning(message: Message, form: ReplyFormat) -> tuple[str, str]:
     if reasoning := message.get("reasoning"):
         return reasoning, text
     for opener, closer in filter(None, (form.reasoning_markers, _THINK)):
-        reasoning, is_closed, answer = text.partition(closer)
-        if is_closed:
-            return reasoning.lstrip().removeprefix(opener).strip("\n"), answer.lstrip("\n")
+        if found := inline_reasoning(text, opener, closer):
+            return found
     return "", text
+
+
+def inline_reasoning(text: str, opener: str, closer: str) -> tuple[str, str] | None:
+    """The reasoning that a text begins with, and the rest. None if it only speaks of the markers.
+
+    Where a prompt opens the reasoning, a text has only its closer.
+    """
+    reasoning, is_closed, answer = text.partition(closer)
+    is_opened = reasoning.lstrip().startswith(opener)
+    is_in_sentence = reasoning.endswith(tuple(" `'\"")) and not answer.startswith("\n")
+    if not is_closed or (not is_opened and (opener in reasoning or is_in_sentence)):
+        return None
+    return reasoning.lstrip().removeprefix(opener).strip("\n"), answer.lstrip("\n")
 
 
 class _RawText:
@@ -119,6 +132,8 @@ class _Writer:
         self._form = chat_format.reply_format or ReplyFormat("plain")
         self._prompt = prompt
         self._write = write
+        self._closer = (self._form.reasoning_markers or _THINK)[1]
+        self._stand_in = f"9{secrets.randbits(60):020o}"
 
     def by_template(self, message: Message) -> str | None:
         """The turn's first token may reach back into the prompt, and that part is left out."""
@@ -127,12 +142,21 @@ class _Writer:
         before, first = self.raw.decode(ids[:1]), self.raw.decode(ids[1:2])
         prompt_end = self.raw.decode(last_ids(self._prompt, 16))
         shared = [at for at in range(len(first)) if prompt_end.endswith(before + first[:at])]
-        return self.raw.decode(ids[1:])[max(shared, default=0) :]
+        text = self.raw.decode(ids[1:])[max(shared, default=0) :]
+        return text.replace(self._stand_in, self._closer)
+
+    def _hidden(self, text: str) -> str:
+        """A template would cut an answer that quotes the end of reasoning, so it gets digits."""
+        return text.replace(self._closer, self._stand_in)
 
     def attempts(self, message: Message, own: str | None) -> Iterator[str]:
         if own is not None:
             yield own
         reasoning, text = split_reasoning(message, self._form)
+        if self._closer in text and text == text_of(message):
+            content = as_content(self._hidden(text), self._chat_format.traits)
+            if (whole := self.by_template(message | {"content": content})) is not None:
+                yield whole
         if reasoning and not self._form.reasoning:
             return
         bare = {key: value for key, value in message.items() if key not in REASONING_FIELDS}
@@ -152,7 +176,8 @@ class _Writer:
     def _answers(self, bare: Message, text: str) -> Iterator[str]:
         """All that follows the reasoning."""
         traits = self._chat_format.traits
-        content = as_content(text, traits) if text or traits.calls_beside_text else None
+        is_null = not text and "tool_calls" in bare and not traits.calls_beside_text
+        content = None if is_null else as_content(self._hidden(text), traits)
         if (whole := self._without_reasoning(bare | {"content": content})) is not None:
             yield whole
         if not (text and "tool_calls" in bare and self._form.calls):

@@ -66,6 +66,8 @@ def split_into_examples(
                 break
             waiting.pop()
         examples.append(_counted_as_given(sequence.example, origins))
+        if sequence.example.dropped:
+            splitter = splitter._replace(draft=structs.replace(draft, keeps_few=True))
     return Split(examples[::-1], causes if len(examples) > 1 else set())
 
 

@@ -126,6 +126,8 @@ def _normalise(message: object, traits: Traits, call_names: dict[object, str]) -
     role = message.get("role")
     if role != "user" and role != "assistant":
         role = message["role"] = _role(role, traits)
+    if message.get("refusal") and not message.get("content"):
+        message["content"] = message["refusal"]
     if type(message.get("content")) is not str or not traits.string_content:
         message["content"] = _content(message, traits)
     if role == "tool" and traits.results_as_json:
@@ -192,7 +194,7 @@ def _is_templates_own(role: str, traits: Traits) -> bool:
 
 
 def _content(message: Message, traits: Traits) -> Content:
-    content = message.get("content", message.get("refusal", ""))
+    content = message.get("content", "")
     if type(content) is str:
         content = [content] if content else []
     if not isinstance(content, list | tuple):
