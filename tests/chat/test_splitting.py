@@ -138,7 +138,8 @@ def test_the_cost_of_a_limit_grows_with_the_examples_and_not_with_what_they_drop
 @pytest.mark.parametrize("model", sweep(["qwen3", "deepseek-v3"]))
 @pytest.mark.parametrize("fields", [{}, {"reasoning": "Tags."}])
 def test_an_answer_that_quotes_the_markers_of_reasoning_is_trained_whole(model, fields):
-    check(renderer(model), [CHAT[1], says("assistant", "Use <think> and </think> tags.", **fields)])
+    for text in ("Use <think> and </think> tags.", "Close it with `</think>`, always."):
+        check(renderer(model), [CHAT[1], says("assistant", text, **fields)])
 
 
 @pytest.mark.parametrize("template", data_files("templates/*R1-Distill-Llama*"))

@@ -11,7 +11,7 @@ import sys
 import pytest
 
 from tests.chat.helpers import TOOL, calls, result, says
-from tests.datasets.data_sets import as_lines, encode, run_job
+from tests.datasets.data_sets import as_lines, encode, read_lines, run_job
 from tests.datasets.test_data_records import LARK, OWL, SYSTEM, USER, rows_of, trained_text
 from tests.support import folder, load
 from tokenlane import InvalidInput, Renderer
@@ -346,6 +346,13 @@ def test_a_run_with_no_good_record_leaves_the_old_files_alone(tmp_path):
     with pytest.raises(InvalidInput, match=r"No record is good. Line 1: Its 'text' is null"):
         rows_of(tmp_path, {"text": None}, flags=["--bad-records", old[1]])
     assert [path.read_text() for path in old] == ["old", "old"]
+
+
+def test_an_input_with_no_records_leaves_the_old_output_alone(tmp_path):
+    rows = rows_of(tmp_path, "An owl.")
+    with pytest.raises(InvalidInput, match="has no records"):
+        encode(tmp_path / "in.jsonl", "\n")
+    assert read_lines((tmp_path / "out").read_bytes()) == rows
 
 
 def test_a_file_behind_standard_input_is_not_replaced(tmp_path):

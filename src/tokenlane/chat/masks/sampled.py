@@ -56,6 +56,9 @@ def reads_back(core: Core, prompt: Prompt, ids: list[int], message: Message) -> 
         return False
     if calls:
         return len(reply.calls) >= len(calls)
+    answer = split_reasoning(message, form)[1].strip()
+    if form.reasoning_markers and form.reasoning_markers[1] in answer:
+        return answer in reply.text_of("content")  # It must not be cut at a marker that it quotes.
     return bool(reply.text_of("content")) or not text_of(message).strip()
 
 
