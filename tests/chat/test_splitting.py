@@ -204,7 +204,14 @@ def test_reasoning_that_a_model_has_no_markers_for_is_refused_with_the_fix():
 
 @pytest.mark.parametrize(
     "mark",
-    [{"loss": False}, {"train": "False"}, {"masked": True}, {"step_loss_mask": 0}, {"weight": "0"}],
+    [
+        {"loss": False},
+        {"train": "False"},
+        {"masked": True},
+        {"step_loss_mask": 0},
+        {"weight": "0"},
+        {"label": False},
+    ],
 )
 def test_a_turn_that_is_marked_is_not_trained_on(mark):
     chat = plain([*CHAT[:2], CHAT[2] | mark, *CHAT[3:]])

@@ -11,7 +11,7 @@ import sys
 import pytest
 
 from tests.chat.helpers import TOOL, calls, result, says
-from tests.datasets.data_sets import as_lines, encode, read_lines, run_job
+from tests.datasets.data_sets import as_lines, encode, run_job
 from tests.datasets.test_data_records import LARK, OWL, SYSTEM, USER, rows_of, trained_text
 from tests.support import folder, load
 from tokenlane import InvalidInput, Renderer
@@ -69,6 +69,7 @@ def test_one_row_is_the_example_or_a_bad_record(tmp_path):
         ({"messages": [USER, OWL], "question": "Who hoots?", "source": "a bird book"}, [USER]),
         ({"messages": [USER, OWL], "prompt": "Who hoots?"}, [USER]),
         ({"messages": [USER, OWL], "problem": "Who hoots?", "answer": "Strix"}, [USER]),
+        ({"messages": [USER, OWL | {"tool_calls": "[]"}], "reasoning": "off"}, [USER]),
         ({"messages": json.dumps([USER, OWL])}, [USER]),
         (
             {"system": "Be brief.\n", "messages": [SYSTEM | {"weight": 0}, USER, OWL]},
@@ -94,6 +95,13 @@ def test_each_text_of_a_record_is_in_its_chat(tmp_path, record, chat):
             "preferred_output": [OWL],
             "non_preferred_output": [LARK],
         },
+        {"messages": [SYSTEM, USER, OWL], "chosen": "An owl.", "rejected": "A lark."},
+        {
+            "system": "Be brief.",
+            "messages": [USER, OWL],
+            "chosen": [USER, OWL],
+            "rejected": [USER, LARK],
+        },
     ],
 )
 def test_a_preference_keeps_its_question(tmp_path, record):
@@ -108,6 +116,8 @@ def test_a_preference_keeps_its_question(tmp_path, record):
         ({"messages": [USER, OWL], "images": ["owl.png"]}, "'images' would be lost"),
         ({"messages": [USER, OWL], "context": "At night."}, "'context' would not be"),
         ({"messages": [USER, OWL], "prompt": "Who sings?"}, "'prompt' and 'messages'"),
+        ({"messages": [USER, OWL], "rejected_response": "No."}, "'rejected_response' would not"),
+        ([USER, says("assistant", [{"type": "text", "text": "a", "train": False}])], "not at all"),
         ({"text": "Who hoots?", "answer": "An owl."}, "'answer' would not be"),
         ({"text": "An owl.", "system": "Be brief."}, "'system' would not be"),
         ({"prompt": "a", "completion": "b", "reasoning": "c"}, "'reasoning' would not be"),
@@ -181,11 +191,23 @@ def test_each_way_to_write_a_call_becomes_the_models_own(tmp_path, turns):
     assert rows == expected([USER, calls(content="Wait."), result(), OWL], [TOOL], "gpt-oss")
 
 
-@pytest.mark.parametrize("call", ["[]", "{'name': 'look_up', 'arguments': {'word': b'owl'}}"])
+@pytest.mark.parametrize(
+    "call",
+    ["[]", XML_CALL.replace("owl", "\ud800"), "{'name': 'look_up', 'arguments': {'word': b'owl'}}"],
+)
 def test_a_call_that_is_none_is_a_bad_record(tmp_path, call):
     chat = [USER, says("assistant", f"<tool_call>{call}</tool_call>")]
     with pytest.raises(InvalidInput, match=r"Its (function_)?call"):
         labelled(tmp_path, {"messages": chat, "tools": [TOOL]}, model="qwen3")
+
+
+def test_a_number_as_an_answer_and_an_object_as_a_result_are_their_json(tmp_path):
+    chats = [[USER, calls(), result(content), OWL] for content in ({"n": 1}, '{"n": 1}')]
+    rows = labelled(tmp_path, chats[0], {"instruction": "Who hoots?", "output": 4}, model="qwen3")
+    assert rows == [
+        *expected(chats[1], model="qwen3"),
+        *expected([USER, says("assistant", "4")], model="qwen3"),
+    ]
 
 
 def test_reasoning_that_a_turn_has_twice_is_trained_once(tmp_path):
@@ -346,13 +368,6 @@ def test_a_run_with_no_good_record_leaves_the_old_files_alone(tmp_path):
     with pytest.raises(InvalidInput, match=r"No record is good. Line 1: Its 'text' is null"):
         rows_of(tmp_path, {"text": None}, flags=["--bad-records", old[1]])
     assert [path.read_text() for path in old] == ["old", "old"]
-
-
-def test_an_input_with_no_records_leaves_the_old_output_alone(tmp_path):
-    rows = rows_of(tmp_path, "An owl.")
-    with pytest.raises(InvalidInput, match="has no records"):
-        encode(tmp_path / "in.jsonl", "\n")
-    assert read_lines((tmp_path / "out").read_bytes()) == rows
 
 
 def test_a_file_behind_standard_input_is_not_replaced(tmp_path):

@@ -10,6 +10,7 @@ from tokenlane.prompt import Prompt
 from tokenlane.reply.detokenizer import Stops
 from tokenlane.reply.events import Transcript
 from tokenlane.reply.reader import ReplyReader, ReplyRules
+from tokenlane.tokenizer.checks import check_text
 from tokenlane.tokenizer.core import Core
 
 # These formats have Hermes' tag around a call that is not JSON. A marker tells each.
@@ -29,6 +30,7 @@ def tagged_calls(inside: str, core: Core, tools: list[Any] | None) -> list[dict[
     if form is None or inside.lstrip().startswith(("{", "[")):
         # Some files have escaped the newlines around the call twice.
         return calls_of(inside.strip().removeprefix("\\n").removesuffix("\\n"))
+    check_text(inside, "Its call")
     prompt = Prompt.from_ids([], tools=tools, reply_format=form)
     reader = ReplyReader(core, prompt, Stops(), ReplyRules(parse_tools=True))
     reply = Transcript(reader.read(core.encode(f"<tool_call>{inside}</tool_call>")))

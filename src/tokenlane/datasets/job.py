@@ -128,7 +128,7 @@ class BulkJob:
 
     async def run(self, pool: TokenizerPool) -> Totals:
         """The pool is opened here, once the outputs are. A run that fails replaces no file."""
-        _, output, bad_records = self._files
+        bad_records = self._files.bad_records
         with self._bad_records_output() as self._write_bad:
             keeps_reasons = bad_records is not None and not bad_records.is_file()
             try:
@@ -136,8 +136,6 @@ class BulkJob:
                     await self._encode_all(pool)
                     if self._totals.bad_records and not self._totals.records:
                         raise _NoGoodRecord
-                    if not self._totals.records and output and output.is_file():
-                        _refuse_to_empty(output)
                 return self._totals
             except _NoGoodRecord:
                 if not keeps_reasons:
@@ -237,12 +235,6 @@ class BulkJob:
         if warning not in self._warned:
             self._warned.add(warning)
             self._warn(place + warning)
-
-
-def _refuse_to_empty(output: Path) -> None:
-    """An input with no records is most often what a failed command or download has left."""
-    if output.stat().st_size:
-        raise InvalidInput(f"The input has no records, so {output} is left alone.", param="input")
 
 
 def _bad_line(path: Path | None, batch: RecordBatch, bad: BadRecord) -> bytes:

@@ -35,6 +35,7 @@ _MEDIA_FIELDS = ("image", "images", "video", "videos", "audio", "audios")
 _TEXT_FIELDS = (
     *(*CONTENT_FIELDS, *_QUESTION_FIELDS, *_ANSWERS, "rejected", "context", "history"),
     *("system", "system_prompt", "reasoning", "reasoning_content", "thinking"),
+    *("chosen_response", "rejected_response", "rejected_messages"),
 )
 KNOWN_FIELDS = (
     *(*_TEXT_FIELDS, *_MEDIA_FIELDS, "id", "custom_id", "body", "label", "kto_tag"),
@@ -159,7 +160,16 @@ def _known_shape(record: dict[str, Any], is_chat: bool) -> Record:
     content = as_text_or_chat(record[field])
     if is_chat and isinstance(content, str):
         content = [{"role": "user", "content": content}]
+    if is_preference and isinstance(content, list):
+        content = _without_answer(content, record["chosen"])
     return Record(content, answers, record, source=field)
+
+
+def _without_answer(chat: list[Any], chosen: object) -> list[Any]:
+    """Some data sets of pairs have the whole chosen chat beside them, for other trainers."""
+    last = chosen[-1] if isinstance(chosen, list) and chosen else chosen
+    is_answered = bool(chat) and role_of(chat[-1]) == "assistant" and _same_texts(chat[-1], last)
+    return chat[:-1] if is_answered else chat
 
 
 def check_all_is_read(record: Record) -> None:
@@ -179,6 +189,8 @@ def check_all_is_read(record: Record) -> None:
         names += [name for name in fields if isinstance(fields[name], str) and " " in fields[name]]
     for name in names:
         value = fields.get(name)
+        if name in ("reasoning", "thinking") and value in ("on", "off"):
+            continue  # It only says whether the replies have any.
         if name in ("history", "tools", "functions"):
             value = parse_nested_json(value, f'"{name}"')
         if not any(value is part for part in read) and not is_repeated_in(value, read):
@@ -218,8 +230,8 @@ def _texts_in(value: object) -> Iterator[str]:
 def _answer(record: dict[str, Any], field: str) -> tuple[object, ...]:
     """The one answer to the content in `field`, or nothing."""
     for name in _ANSWER_FIELDS.get(field, ("completion",)):
-        if record.get(name) is not None:
-            return (record[name],)
+        if (answer := record.get(name)) is not None:
+            return (str(answer) if type(answer) is int else answer,)
     return ()
 
 

@@ -193,8 +193,9 @@ def dpo_columns(tokenizer: Tokenizer, pair: list[Labelled]) -> dict[str, Any]:
         text = tokenizer.decode(inside, skip_special_tokens=False)
         if tokenizer.encode(text) != ids:
             raise InvalidInput(
-                "Its text does not encode to its ids, as where it spells a control token, and "
-                "TRL would encode it again. Leave it out."
+                "Its text does not encode to its ids, as where it spells a control token or "
+                "where a token could join the prompt and the answer, and TRL would encode it "
+                "again. Move a space that ends the prompt into the answers, or leave it out."
             )
         return text
 

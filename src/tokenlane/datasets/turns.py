@@ -4,16 +4,19 @@ Data sets write reasoning, calls and results inside a turn's text, in Hermes' ta
 out, so that the template can write them in the model's own format.
 """
 
+import json
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tokenlane.chat.chat_format import ChatFormat
+from tokenlane.chat.masks.example import check_parts_are_unmarked
 from tokenlane.chat.masks.sampled import inline_reasoning
 from tokenlane.chat.messages.normalise import usual_role
 from tokenlane.chat.templates.probe import REASONING_FIELDS
 from tokenlane.datasets.calls import calls_of, tagged_calls
 from tokenlane.errors import InvalidInput
+from tokenlane.plain import plain_copy
 from tokenlane.tokenizer.core import Core
 from tokenlane.tools import DeclaredTools, Tool
 
@@ -69,6 +72,8 @@ def in_openais_shape(
         if role is None:
             found.append(given)
             continue
+        if role == "assistant":
+            check_parts_are_unmarked(given.get("content"))
         message = _with_one_text(given)
         if is_caller(message):
             _add_calls(found, _from_caller(message, chat_format.core, tools))
@@ -118,7 +123,12 @@ def _with_listed_calls(message: dict[str, Any]) -> dict[str, Any]:
     if not message.get(field):
         return message
     rest = {key: value for key, value in message.items() if key != field}
-    return rest | {"tool_calls": calls_of(message[field])}
+    # A table has these where a turn has no calls.
+    return (
+        rest
+        if message[field] in ("[]", "null")
+        else rest | {"tool_calls": calls_of(message[field])}
+    )
 
 
 def _with_reasoning(message: dict[str, Any]) -> dict[str, Any]:
@@ -156,6 +166,10 @@ def _with_calls(message: dict[str, Any], core: Core, tools: list[Tool] | None) -
 
 def _results(message: dict[str, Any]) -> Iterator[dict[str, Any]]:
     content = message.get("content")
+    if message["role"] == "tool" and isinstance(content, dict):
+        message = message | {
+            "content": json.dumps(plain_copy(content, "messages"), ensure_ascii=False)
+        }
     text = content.strip() if isinstance(content, str) else ""
     if not (text.startswith("<tool_response>") and text.endswith("</tool_response>")):
         yield message

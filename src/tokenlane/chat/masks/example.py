@@ -129,7 +129,8 @@ def _is_trained(message: Message, index: int) -> bool:
         )
     if message["role"] != "assistant":
         return False
-    is_trained = True
+    # A label may also be a class or a rating, so only a false one is a mark.
+    is_trained = truth_of(message.get("label")) is not False
     for mark in _MARKS.keys() & message.keys():
         value = truth_of(message[mark])
         if value is None:
@@ -140,6 +141,18 @@ def _is_trained(message: Message, index: int) -> bool:
             )
         is_trained &= value == _MARKS[mark]
     return is_trained
+
+
+def check_parts_are_unmarked(content: object) -> None:
+    """Some trainers let a mark leave out one part of a turn's content."""
+    for part in content if isinstance(content, list) else ():
+        for mark in _MARKS.keys() & part.keys() if isinstance(part, dict) else ():
+            if part[mark] is not None and truth_of(part[mark]) != _MARKS[mark]:
+                raise InvalidInput(
+                    f"A part of a turn has {mark!r} set to {part[mark]!r:.40}. A turn is trained "
+                    "on whole or not at all, so mark the message.",
+                    param="messages",
+                )
 
 
 def truth_of(value: object) -> bool | None:
