@@ -201,6 +201,12 @@ def test_a_call_that_is_none_is_a_bad_record(tmp_path, call):
         labelled(tmp_path, {"messages": chat, "tools": [TOOL]}, model="qwen3")
 
 
+def test_a_call_in_a_prompt_is_not_trained_on(tmp_path):
+    prompt = [USER, {"from": "function_call", "value": json.dumps(LOOK_UP)}, result()]
+    rows = labelled(tmp_path, {"prompt": prompt, "completion": [OWL]}, model="qwen3")
+    assert rows == expected([USER, calls(weight=0), result(), OWL], model="qwen3")
+
+
 def test_a_number_as_an_answer_and_an_object_as_a_result_are_their_json(tmp_path):
     chats = [[USER, calls(), result(content), OWL] for content in ({"n": 1}, '{"n": 1}')]
     rows = labelled(tmp_path, chats[0], {"instruction": "Who hoots?", "output": 4}, model="qwen3")
@@ -215,7 +221,14 @@ def test_reasoning_that_a_turn_has_twice_is_trained_once(tmp_path):
     assert labelled(tmp_path, [USER, twice], model="qwen3") == expected(THINKING[2:], model="qwen3")
 
 
-@pytest.mark.parametrize("text", ["End it with `</think>`.", f"Write:\n```\n{CALL}\n```"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "End it with `</think>`.",
+        "<tool_call>{name}</tool_call>\nis the form.",
+        f"Write:\n```\n{CALL}\n```",
+    ],
+)
 def test_an_answer_that_shows_a_tag_is_trained_as_it_is(tmp_path, text):
     chat = [USER, says("assistant", text)]
     assert labelled(tmp_path, chat, model="gpt-oss") == expected(chat, model="gpt-oss")

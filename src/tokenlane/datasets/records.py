@@ -11,7 +11,13 @@ from typing import Any, NamedTuple
 from msgspec import Struct, structs
 
 from tokenlane.chat.renderer import Renderer, chat_format_of
-from tokenlane.datasets.turns import from_sharegpt, in_openais_shape, role_of, with_whole_numbers
+from tokenlane.datasets.turns import (
+    from_sharegpt,
+    in_openais_shape,
+    is_reply,
+    role_of,
+    with_whole_numbers,
+)
 from tokenlane.errors import InvalidInput
 from tokenlane.plain import plain_copy
 from tokenlane.prompt import Prompt
@@ -205,7 +211,7 @@ def ends_with_a_reply(record: Record) -> bool:
         return False
     if not record.content or record.fields.get("continue_final_message"):
         return False
-    return role_of(record.content[-1]) == "assistant"
+    return is_reply(record.content[-1])
 
 
 def is_repeated_in(part: object, whole: object) -> bool:

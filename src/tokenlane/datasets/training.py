@@ -15,7 +15,7 @@ from tokenlane.datasets.records import (
     options_of,
     tidied,
 )
-from tokenlane.datasets.turns import role_of
+from tokenlane.datasets.turns import is_reply, role_of
 from tokenlane.errors import InvalidInput
 from tokenlane.tokenizer.core import encode_inside
 from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
@@ -176,7 +176,7 @@ def _shared_messages(chosen: list[Any], rejected: list[Any]) -> int:
 
 
 def _untrained(messages: list[Any]) -> list[Any]:
-    return [m | {"weight": 0} if role_of(m) == "assistant" else m for m in messages]
+    return [m | {"weight": 0} if is_reply(m) else m for m in messages]
 
 
 def dpo_columns(tokenizer: Tokenizer, pair: list[Labelled]) -> dict[str, Any]:

@@ -43,6 +43,10 @@ def is_message(value: object) -> bool:
     return speaker in ("system", "developer", "user", "assistant", *_CALLERS)
 
 
+def is_reply(message: object) -> bool:
+    return role_of(message) == "assistant" or is_caller(message)
+
+
 def is_caller(message: object) -> bool:
     return role_of(message) in _CALLERS
 
@@ -110,11 +114,18 @@ def _from_caller(message: dict[str, Any], core: Core, tools: list[Tool] | None) 
 
 def _add_calls(messages: list[Any], caller: dict[str, Any]) -> None:
     """A model writes its text and its calls in one reply, so bare calls join the turn before."""
-    is_bare = not caller["content"] and caller.keys() == {"role", "content", "tool_calls"}
-    if is_bare and messages and role_of(messages[-1]) == "assistant":
+    is_bare = not any(map(caller.get, ("content", *REASONING_FIELDS)))
+    follows_reply = bool(messages) and role_of(messages[-1]) == "assistant"
+    if is_bare and follows_reply and _marks(messages[-1]) == _marks(caller):
         calls = [*(messages[-1].get("tool_calls") or ()), *caller["tool_calls"]]
         caller = messages.pop() | {"tool_calls": calls}
     messages.append(caller)
+
+
+def _marks(message: dict[str, Any]) -> dict[str, Any]:
+    """All that a message has beside what it says, such as a weight."""
+    said = ("role", "content", "tool_calls", *REASONING_FIELDS)
+    return {key: value for key, value in message.items() if key not in said and value is not None}
 
 
 def _with_listed_calls(message: dict[str, Any]) -> dict[str, Any]:
@@ -156,7 +167,12 @@ def _with_calls(message: dict[str, Any], core: Core, tools: list[Tool] | None) -
         if before.count("```") % 2:
             break
         said.append(before)
-        calls += tagged_calls(text[start.end() : end.start()], core, tools)
+        try:
+            calls += tagged_calls(text[start.end() : end.start()], core, tools)
+        except InvalidInput:
+            if text.rstrip().endswith("</tool_call>"):
+                raise
+            return message  # It only shows what a call looks like.
         at = end.end()
     if not calls:
         return message
