@@ -19,7 +19,7 @@ from tokenlane.cli.terminal import (
     warn,
 )
 from tokenlane.datasets.formats import format_of
-from tokenlane.datasets.records import render_request
+from tokenlane.datasets.requests import render_request
 from tokenlane.datasets.rows import BulkOptions
 from tokenlane.errors import InvalidInput
 from tokenlane.tokenizer.tokenizer import Tokenizer, core_of

@@ -1,27 +1,18 @@
-"""The shapes in which data sets keep a text, a chat or a preference, each to one `Record`.
-
-A chat's record has the fields of a chat request, which become the arguments of `Renderer.render`.
-"""
+"""The shapes in which data sets keep a text, a chat or a preference, each to one `Record`."""
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from msgspec import Struct, structs
 
-from tokenlane.chat.renderer import Renderer, chat_format_of
 from tokenlane.datasets.turns import (
     from_sharegpt,
-    in_openais_shape,
     is_reply,
     role_of,
-    with_whole_numbers,
 )
 from tokenlane.errors import InvalidInput
-from tokenlane.plain import plain_copy
-from tokenlane.prompt import Prompt
-from tokenlane.tools import check_tools
 
 # A text, or a list of messages.
 TextOrChat = str | list[Any]
@@ -174,8 +165,8 @@ def _known_shape(record: dict[str, Any], is_chat: bool) -> Record:
 def _without_answer(chat: list[Any], chosen: object) -> list[Any]:
     """Some data sets of pairs have the whole chosen chat beside them, for other trainers."""
     last = chosen[-1] if isinstance(chosen, list) and chosen else chosen
-    is_answered = bool(chat) and role_of(chat[-1]) == "assistant" and _same_texts(chat[-1], last)
-    return chat[:-1] if is_answered else chat
+    is_answered = bool(chat) and role_of(chat[-1]) == "assistant"
+    return chat[:-1] if is_answered and have_same_texts(chat[-1], last) else chat
 
 
 def check_all_is_read(record: Record) -> None:
@@ -219,6 +210,10 @@ def is_repeated_in(part: object, whole: object) -> bool:
     texts = [text.strip() for text in _texts_in(part)]
     all_text = "\0".join(_texts_in(whole)) if texts else ""
     return all(text in all_text for text in texts)
+
+
+def have_same_texts(one: object, other: object) -> bool:
+    return is_repeated_in(one, other) and is_repeated_in(other, one)
 
 
 def _texts_in(value: object) -> Iterator[str]:
@@ -311,60 +306,3 @@ def parse_nested_json(value: object, name: str) -> object:
         return json.loads(value.strip() or "null")
     except (ValueError, RecursionError) as error:
         raise InvalidInput(f"Its {name} is not valid JSON ({error}).") from None
-
-
-def tidied(renderer: Renderer, messages: list[Any], fields: Mapping[str, Any]) -> list[Any]:
-    """The messages without what only a data set's way of writing has put into them."""
-    tools, template = fields.get("tools"), fields.get("chat_template")
-    if not isinstance(template, str | None):
-        return messages  # The renderer says what is wrong with it.
-    tools = check_tools(plain_copy(tools, "tools"))
-    chat_format = chat_format_of(renderer, template, bool(tools))
-    messages = in_openais_shape(messages, chat_format, tools)
-    return with_whole_numbers(plain_copy(messages, "messages"), tools) if tools else messages
-
-
-def render_request(
-    renderer: Renderer, request: Mapping[str, Any], add_generation_prompt: bool
-) -> Prompt:
-    for flag in ("add_generation_prompt", "continue_final_message"):
-        if not isinstance(request.get(flag), bool | None):
-            raise InvalidInput(f"{flag} must be true or false.", param=flag)
-    return renderer.render(
-        messages_of(request),
-        add_generation_prompt=add_generation_prompt and request.get("add_generation_prompt"),
-        continue_final_message=bool(request.get("continue_final_message")),
-        **options_of(request),
-    )
-
-
-def messages_of(request: Mapping[str, Any]) -> Any:
-    """Anthropic's requests and ShareGPT's files keep the system text beside the messages."""
-    messages = request.get("messages", ())
-    system = request.get("system")
-    if not system or not isinstance(messages, list) or not messages:
-        return messages
-    # Some data sets have it in both places.
-    if role_of(messages[0]) == "system" and _same_texts(system, messages[0].get("content")):
-        return messages
-    return [{"role": "system", "content": system}, *messages]
-
-
-def _same_texts(one: object, other: object) -> bool:
-    return is_repeated_in(one, other) and is_repeated_in(other, one)
-
-
-def options_of(request: Mapping[str, Any]) -> dict[str, Any]:
-    """The options that `render` and `example` share."""
-    variables = request.get("chat_template_kwargs")
-    if request.get("documents") is not None and isinstance(variables or {}, dict):
-        variables = {**(variables or {}), "documents": request["documents"]}
-    return {
-        "tools": request.get("tools"),
-        "tool_choice": request.get("tool_choice"),
-        "reasoning_effort": request.get("reasoning_effort"),
-        "template_kwargs": variables,
-        "chat_template": request.get("chat_template"),
-        "max_prompt_tokens": request.get("max_prompt_tokens"),
-        "overflow": request.get("overflow") or "error",
-    }

@@ -18,9 +18,8 @@ from tokenlane.datasets.records import (
     ends_with_a_reply,
     parse_nested_json,
     read_record,
-    render_request,
-    tidied,
 )
+from tokenlane.datasets.requests import render_request, tidied
 from tokenlane.datasets.training import IGNORED, Labelled, Labelling, Sequences, dpo_columns, label
 from tokenlane.datasets.turns import is_caller
 from tokenlane.errors import InvalidInput

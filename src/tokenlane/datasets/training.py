@@ -11,10 +11,8 @@ from tokenlane.datasets.records import (
     TextOrChat,
     as_text_or_chat,
     is_repeated_in,
-    messages_of,
-    options_of,
-    tidied,
 )
+from tokenlane.datasets.requests import messages_of, options_of, tidied
 from tokenlane.datasets.turns import is_reply, role_of
 from tokenlane.errors import InvalidInput
 from tokenlane.tokenizer.core import encode_inside
