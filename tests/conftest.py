@@ -21,7 +21,7 @@ settings.load_profile("seeded")
 
 # The folders of a group use the same servers or vocabularies, which each process loads anew.
 GROUPS = {
-    **dict.fromkeys(("api", "engines", "generation", "server"), "servers"),
+    **dict.fromkeys(("api", "engines", "episodes", "generation", "server"), "servers"),
     **dict.fromkeys(("chat", "grammar", "reply"), "chat"),
     "tokenizer": "tokenizer",
 }

@@ -22,10 +22,12 @@ if TYPE_CHECKING:
     from tokenlane.prompt import Prompt
     from tokenlane.reply.detokenizer import Detokenizer
     from tokenlane.reply.formats.format import ReplyFormat
+    from tokenlane.server.chat_model import ChatModel
     from tokenlane.tokenizer.tokenizer import Tokenizer
 
 __all__ = [
     "BadWords",
+    "ChatModel",
     "Detokenizer",
     "Engine",
     "EngineError",
@@ -51,6 +53,7 @@ __all__ = [
 
 _HOMES = {
     "BadWords": "grammar.bad_words",
+    "ChatModel": "server.chat_model",
     "Detokenizer": "reply.detokenizer",
     "Engine": "engines.engine",
     "Example": "chat.masks.example",

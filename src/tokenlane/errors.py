@@ -61,6 +61,14 @@ class UnknownModel(InvalidInput):
     """A request names a model that is not the one served."""
 
 
+class UnknownEpisode(InvalidInput):
+    """A request names an episode that its key does not have."""
+
+
+class Conflict(InvalidInput):
+    """An episode is opened again with other options."""
+
+
 class Unavailable(TokenlaneError):
     """The server or its engine has no room for a request now. The client is told to try again."""
 

@@ -8,12 +8,14 @@ import msgspec
 
 from tokenlane.errors import (
     Avoidable,
+    Conflict,
     DeadlinePassed,
     EngineError,
     InvalidInput,
     PoolError,
     TokenlaneError,
     Unavailable,
+    UnknownEpisode,
     UnknownModel,
 )
 
@@ -24,6 +26,7 @@ _TYPES = {
     404: "NotFoundError",
     405: "MethodNotAllowedError",
     408: "RequestTimeoutError",
+    409: "ConflictError",
     413: "RequestTooLargeError",
     415: "UnsupportedMediaTypeError",
     429: "RateLimitError",
@@ -33,7 +36,14 @@ _TYPES = {
     503: "ServiceUnavailableError",
     504: "GatewayTimeoutError",
 }
-_STATUSES = {UnknownModel: 404, PoolError: 503, DeadlinePassed: 504, EngineError: 502}
+_STATUSES = {
+    UnknownModel: 404,
+    UnknownEpisode: 404,
+    Conflict: 409,
+    PoolError: 503,
+    DeadlinePassed: 504,
+    EngineError: 502,
+}
 _FIELD = re.compile(r"(?:at `\$\.|required field `)([^`]+)`$")
 _log = logging.getLogger("tokenlane")
 

@@ -11,6 +11,7 @@ from typing import Any
 from msgspec import Struct
 
 from tokenlane.api.errors import HttpError, error_body
+from tokenlane.generation.episodes.episode import Episode
 from tokenlane.generation.model import ServedModel
 from tokenlane.generation.plan import Plan
 from tokenlane.generation.request import GenerationRequest
@@ -50,6 +51,8 @@ class Call:
 
     __slots__ = (
         "body_bytes",
+        "episode",
+        "episode_id",
         "failed_with",
         "headers",
         "model",
@@ -67,6 +70,9 @@ class Call:
         self.body_bytes = 0
         # What stands for the `{name}` at the end of a route's path.
         self.path_tail = ""
+        # The id in a path under /episodes/, and that episode once it has been found.
+        self.episode_id = ""
+        self.episode: Episode | None = None
         self.usage = Usage()
         # The status of an error that came after a stream had begun with 200.
         self.failed_with: int | None = None
@@ -126,7 +132,7 @@ async def plan_generation(call: Call, request: GenerationRequest) -> Plan:
     # A name that is not known may be that of an adapter which was loaded since.
     if engine.needs_probe() or not call.model.serves(request.model):
         await call.model.refresh()
-    plan = await call.model.plan(request)
+    plan = await call.model.plan(request, episode=call.episode)
     call.count_prompt(plan.prompt_tokens)
     call.usage.n = request.n
     call.usage.hides_cached = call.model.shares_engine_cache

@@ -14,13 +14,14 @@ from rich.table import Column, Table
 from typer import Option
 
 from tokenlane.chat.renderer import Renderer
-from tokenlane.cli.flags import PoolFlags
-from tokenlane.cli.terminal import print_json, template_source, warn
+from tokenlane.cli.terminal import print_json, warn
 from tokenlane.datasets import formats
 from tokenlane.datasets.inputs import find_files
 from tokenlane.datasets.job import BulkJob, Files, Totals
 from tokenlane.datasets.rows import BulkOptions
 from tokenlane.errors import InvalidInput
+from tokenlane.generation.pool_flags import PoolFlags
+from tokenlane.generation.settings import template_source
 from tokenlane.pool.pool import TokenizerPool
 from tokenlane.tokenizer.tokenizer import Tokenizer
 

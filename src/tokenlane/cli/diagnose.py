@@ -8,8 +8,10 @@ from rich.console import Console
 from rich.text import Text
 from typer import Argument, Exit, Option
 
-from tokenlane.cli.flags import AsJson, ChatTemplate, DoctorPoolFlags, ModelArgument, Revision
-from tokenlane.cli.terminal import print_json, template_source
+from tokenlane.cli.flags import AsJson, ChatTemplate, ModelArgument, Revision
+from tokenlane.cli.terminal import print_json
+from tokenlane.generation.pool_flags import DoctorPoolFlags
+from tokenlane.generation.settings import template_source
 
 _COLOURS = {"ok": "green", "warning": "yellow", "problem": "bold red"}
 

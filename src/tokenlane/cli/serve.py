@@ -2,19 +2,14 @@
 
 import os
 import sys
-from dataclasses import replace
 from typing import Any
 
 from typer.core import TyperCommand
 
-from tokenlane.chat.renderer import Renderer, chat_format_of
-from tokenlane.cli.flags import ModelArgument, ServePoolFlags
-from tokenlane.cli.terminal import template_source
-from tokenlane.errors import InvalidInput
+from tokenlane.cli.flags import ModelArgument
+from tokenlane.generation.pool_flags import ServePoolFlags
 from tokenlane.generation.settings import Settings
-from tokenlane.pool.pool import TokenizerPool
 from tokenlane.server.settings import HttpSettings
-from tokenlane.tokenizer.tokenizer import Tokenizer
 
 _NO_ENGINE = "With no --engine it tokenizes and renders. To get replies too, try `make chat`."
 
@@ -40,38 +35,19 @@ def serve(
     pool_flags: ServePoolFlags = ServePoolFlags(),
 ) -> None:
     """Serve a model's tokenizer and chat template over HTTP."""
-    from tokenlane.engines.table import NAMES
     from tokenlane.server import supervisor
+    from tokenlane.server.parts import load_parts
 
+    parts = load_parts(model, http, settings, pool_flags)
+    renderer = parts.renderer
     engine = settings.engine_kind
-    if engine is None and (settings.engine_url or settings.skip_tokenizer_init):
-        flag = "--engine-url" if settings.engine_url else "--skip-tokenizer-init"
-        raise InvalidInput(f"{flag} needs --engine. There are: {NAMES}.")
-    settings = replace(settings, source=model, model_names=settings.model_names or (model,))
-    pool_keywords = pool_flags.keywords()
-    renderer = pool = None
-    if not settings.skip_tokenizer_init:
-        renderer = _renderer(model, settings)
-        pool = TokenizerPool(renderer, **pool_keywords)
 
     def announce(url: str) -> None:
         backend = renderer.tokenizer.backend if renderer else "no tokenizer"
-        print(f"Serving {settings.model_names[0]} on {url} ({backend})", file=sys.stderr)
+        print(f"Serving {parts.settings.model_names[0]} on {url} ({backend})", file=sys.stderr)
         if engine is None:
             print(_NO_ENGINE, file=sys.stderr)
 
     if engine == "local":
         print(f"Loading the weights of {model}. A first start downloads them.", file=sys.stderr)
-    supervisor.serve(supervisor.ServerParts(renderer, pool, settings, http), announce)
-
-
-def _renderer(model: str, settings: Settings) -> Renderer:
-    renderer = Renderer(
-        Tokenizer.load(model, revision=settings.revision),
-        chat_template=template_source(settings.chat_template),
-        reply_format=settings.reply_format,
-        cache_bytes=settings.segment_cache_mib << 20,
-    )
-    if settings.chat_template is not None:
-        chat_format_of(renderer, None, has_tools=False)  # A bad template ends start-up.
-    return renderer
+    supervisor.serve(parts, announce)

@@ -13,8 +13,6 @@ from rich.text import Text
 from tokenlane.chat.renderer import Renderer, control_ids
 from tokenlane.datasets.inputs import standard_input
 from tokenlane.errors import InvalidInput
-from tokenlane.model.files import Folder, read_text
-from tokenlane.model.info import templates_by_name
 from tokenlane.reply.detokenizer import TextDecoder
 from tokenlane.tokenizer.tokenizer import core_of
 
@@ -24,19 +22,6 @@ _CONTROL = "bold white on #6b3fa0"
 _ESCAPES = {
     code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if code not in (9, 10)
 }
-
-
-def template_source(chat_template: str | None) -> str | None:
-    if not chat_template or not os.path.isfile(chat_template):
-        return chat_template
-    path = Path(chat_template)
-    if path.suffix.lower() != ".json":
-        return read_text(path)
-    # A chat_template.json or a tokenizer_config.json holds the template under a key.
-    templates = templates_by_name(Folder(path.parent).json(path.name).get("chat_template"))
-    if "default" not in templates:
-        raise InvalidInput(f'{path} has no default "chat_template".', param="chat_template")
-    return templates["default"]
 
 
 def read_input(given: str | None, file: Path | None) -> str:

@@ -9,19 +9,20 @@ from typer import Argument, Option
 
 from tokenlane.chat.renderer import Renderer
 from tokenlane.cli import bulk
-from tokenlane.cli.flags import AsJson, ChatTemplate, File, ModelArgument, PoolFlags, Revision
+from tokenlane.cli.flags import AsJson, ChatTemplate, File, ModelArgument, Revision
 from tokenlane.cli.terminal import (
     print_coloured,
     print_exactly,
     print_json,
     read_input,
-    template_source,
     warn,
 )
 from tokenlane.datasets.formats import format_of
 from tokenlane.datasets.records import render_request
 from tokenlane.datasets.rows import BulkOptions
 from tokenlane.errors import InvalidInput
+from tokenlane.generation.pool_flags import PoolFlags
+from tokenlane.generation.settings import template_source
 from tokenlane.tokenizer.tokenizer import Tokenizer, core_of
 
 TextArgument = Annotated[str | None, Argument(help="The text. Without it, standard input is read.")]

@@ -48,8 +48,16 @@ class Sampling:
     prompt_logprobs: int | None = None
     # The LoRA adapter to use, which is one of the engine's `adapters`.
     adapter: str | None = None
+    # Whether an episode records the reply, and so wants its `weight_versions`.
+    is_recorded: bool = False
+    # The place of the first id whose `routed_experts` are wanted. None asks for none.
+    routed_experts_start: int | None = None
 
     __reduce__ = stored.reduce
+
+
+# The name of some weights, and the start and end of the reply's ids that they have sampled.
+WeightVersion = tuple[str, int, int]
 
 
 class Step(NamedTuple):
@@ -63,6 +71,11 @@ class Step(NamedTuple):
     cached_tokens: int | None = None
     # On the first step, if asked for: as `logprobs`, for each id of the prompt but the first.
     prompt_logprobs: Sequence[Sequence[tuple[int, float]]] | None = None
+    # An episode passes these two on. The experts come on the last step, in the engine's own form.
+    weight_versions: Sequence[WeightVersion] = ()
+    routed_experts: str | None = None
+    # How many of its first ids the model did not sample. An episode masks those out.
+    supplied: int = 0
 
     def __reduce__(self) -> tuple[object, ...]:
         return stored.reduce(self)
@@ -171,6 +184,17 @@ class BaseEngine(Engine):
 
 def first_ids(step: Step, count: int) -> Step:
     return step._replace(ids=step.ids[:count], logprobs=step.logprobs[:count], finish_reason=None)
+
+
+def later_ids(step: Step, start: int) -> Step:
+    """The rest of a step, whose `first_ids` have told of the prompt."""
+    return step._replace(
+        ids=step.ids[start:],
+        logprobs=step.logprobs[start:],
+        cached_tokens=None,
+        prompt_logprobs=None,
+        supplied=max(step.supplied - start, 0),
+    )
 
 
 def banning(sampling: Sampling, ids: Iterable[int], max_biases: int = sys.maxsize) -> Sampling:

@@ -162,10 +162,16 @@ class LlamaCppEngine(RemoteEngine):
             async with self._http.events("/completion", body, _EVENTS, sampling.headers) as events:
                 async for event in events:
                     ids = event.tokens
-                    if ids and (omitted := event.tokens_predicted - count - len(ids)) > 0:
-                        ids = self._omitted_ids(event, omitted) + ids
+                    omitted = event.tokens_predicted - count - len(ids) if ids else 0
                     count = event.tokens_predicted
-                    yield _step(ids, event, await _ending(event, events, sampling), sampling)
+                    ending = await _ending(event, events, sampling)
+                    if omitted <= 0:
+                        yield _step(ids, event, ending, sampling)
+                        continue
+                    # These ids are worked out and have no logprobs, so nobody may train on them.
+                    guessed = self._omitted_ids(event, omitted)
+                    step = _step(guessed + ids, event, ending, sampling)
+                    yield step._replace(supplied=len(guessed))
         except Refused as error:
             if "Context size has been exceeded" in str(error):
                 raise Unavailable(

@@ -43,6 +43,12 @@ class _Finish(Struct):
     status_code: int | None = None
 
 
+class _Version(Struct):
+    version: str
+    start: int
+    end: int
+
+
 class _Meta(Struct):
     prompt_tokens: int | None = None
     completion_tokens: int = 0
@@ -52,6 +58,10 @@ class _Meta(Struct):
     input_top_logprobs: list[list[_Score] | None] | None = None
     output_token_logprobs: list[_Score] | None = None
     output_top_logprobs: list[list[_Score] | None] | None = None
+    # The weights of this moment, and on a reply's last event all that have sampled it.
+    weight_version: str | int | None = None
+    weight_versions: list[_Version] | None = None
+    routed_experts: Any = None
 
 
 class _Event(Struct):
@@ -120,6 +130,8 @@ class SglangEngine(RemoteEngine):
                     step = self._step(event, count, sampling)
                     if count == 0:
                         step = self._first_step(step, event.meta_info, prompt, sampling)
+                    if sampling.is_recorded:
+                        step = _for_episode(step, event.meta_info, count)
                     count += len(step.ids)
                     if step.finish_reason:
                         is_running = False
@@ -156,6 +168,9 @@ class SglangEngine(RemoteEngine):
             body["return_logprob"] = True
             body["top_logprobs_num"] = max(sampling.logprobs or 0, sampling.prompt_logprobs or 0)
             body["logprob_start_len"] = -1 if sampling.prompt_logprobs is None else 0
+        if sampling.routed_experts_start is not None:
+            body["return_routed_experts"] = True
+            body["routed_experts_start_len"] = sampling.routed_experts_start
         body |= self._adapter_fields(sampling.adapter)
         if sampling.cache_salt:
             body["cache_salt"] = sampling.cache_salt
@@ -202,6 +217,15 @@ class SglangEngine(RemoteEngine):
         own = (meta.input_token_logprobs or [])[1:]
         scores = _scores(own, (meta.input_top_logprobs or [])[1:], sampling.prompt_logprobs)
         return step._replace(cached_tokens=meta.cached_tokens, prompt_logprobs=scores)
+
+
+def _for_episode(step: Step, meta: _Meta, count: int) -> Step:
+    """`count` ids have come before this step."""
+    versions = [(each.version, each.start, each.end) for each in meta.weight_versions or ()]
+    if not versions and step.ids and meta.weight_version is not None:
+        versions = [(str(meta.weight_version), count, count + len(step.ids))]
+    experts = meta.routed_experts if isinstance(meta.routed_experts, str) else None
+    return step._replace(weight_versions=versions, routed_experts=experts)
 
 
 def _scores(

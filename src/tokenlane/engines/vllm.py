@@ -1,6 +1,7 @@
 """vLLM, through /v1/completions: the one route for ids that needs no flag.
 
-Images can go only to /inference/v1/generate, which vLLM has with --enable-scale-out.
+Images can go only to /inference/v1/generate, which vLLM has with --enable-scale-out. Only that
+route streams routed experts, too.
 """
 
 import re
@@ -81,11 +82,20 @@ class _Logprobs(Struct):
 _PromptLogprobs = list[dict[int, _Score] | None]
 
 
+class _Version(Struct):
+    version: str
+    start: int
+    end: int
+
+
 class _Choice(Struct):
     token_ids: list[int] | None
     finish_reason: str | None = None
     logprobs: _Logprobs | None = None
     prompt_logprobs: _PromptLogprobs | None = None
+    # These two come with the last ids.
+    weight_versions: list[_Version] | None = None
+    routed_experts: str | None = None
 
     def scores(self, count: int | None) -> Sequence[_Scores]:
         """For each id, its own score and then the `count` best."""
@@ -97,6 +107,8 @@ class _Choice(Struct):
                 [entry.pair(), *_best([score.pair() for score in entry.top_logprobs], count)]
                 for entry in given.content
             ]
+        if count == 0:
+            return [[pair] for pair in zip(self.token_ids or (), given.token_logprobs, strict=True)]
         rows = zip(self.token_ids or (), given.token_logprobs, given.top_logprobs, strict=True)
         return [
             [(token_id, own), *_best([(_id_in(key), p) for key, p in (top or {}).items()], count)]
@@ -144,6 +156,10 @@ def _best(scores: _Scores, count: int | None) -> _Scores:
 
 def _id_in(name: str) -> int:
     return int(name.removeprefix("token_id:"))
+
+
+def _needs_generate_route(prompt: Prompt, sampling: Sampling) -> bool:
+    return bool(prompt.media) or sampling.routed_experts_start is not None
 
 
 _ANSWERS = msgspec.json.Decoder(_Answer)
@@ -211,7 +227,7 @@ class VllmEngine(RemoteEngine):
                         counts = await events.finish() or event
                         yield step._replace(cached_tokens=counts.cached_tokens)
         except Refused as error:
-            raise self._for_client(error, prompt) from None
+            raise self._for_client(error, prompt, sampling) from None
 
     async def _whole(self, prompt: Prompt, sampling: Sampling) -> Steps:
         """vLLM gives a prompt's logprobs only if it does not stream."""
@@ -219,7 +235,7 @@ class VllmEngine(RemoteEngine):
         try:
             answer = await self._http.call(path, body, _Answer, sampling.headers)
         except Refused as error:
-            raise self._for_client(error, prompt) from None
+            raise self._for_client(error, prompt, sampling) from None
         self._check_images(answer, prompt)
         scores = answer.prompt_scores(prompt.ids, sampling.prompt_logprobs or 0)
         step = self._last_step(answer.choices[0], sampling)
@@ -249,12 +265,18 @@ class VllmEngine(RemoteEngine):
             "priority": sampling.priority,
         }
         body |= self._adapter_fields(sampling.adapter)
-        if not prompt.media:
+        if not _needs_generate_route(prompt, sampling):
             body |= {"prompt": msgspec.Raw(ids_json(prompt)), "return_tokens_as_token_ids": True}
+            if sampling.is_recorded:
+                body["return_weight_versions"] = True
             return "/v1/completions", body | params
         assert self._core
-        body["token_ids"] = with_markers(prompt, self._core)
-        body["content_parts"] = [{"type": "image_url", "url": data_url(i)} for i in prompt.media]
+        body["token_ids"] = msgspec.Raw(ids_json(prompt))
+        if prompt.media:
+            body["token_ids"] = with_markers(prompt, self._core)
+            urls = map(data_url, prompt.media)
+            body["content_parts"] = [{"type": "image_url", "url": url} for url in urls]
+        params["routed_experts_prompt_start"] = sampling.routed_experts_start
         body["sampling_params"] = {key: value for key, value in params.items() if value is not None}
         # A grammar is sent only once any reasoning is over.
         body["reasoning_ended"] = True
@@ -280,17 +302,24 @@ class VllmEngine(RemoteEngine):
     def _last_step(self, choice: _Choice, sampling: Sampling) -> Step:
         ids = choice.token_ids or []
         scores = choice.scores(sampling.logprobs)
+        versions = [(each.version, each.start, each.end) for each in choice.weight_versions or ()]
+        step = Step(ids, scores, weight_versions=versions, routed_experts=choice.routed_experts)
         if choice.finish_reason == "stop":
-            return Step(ids, scores, "stop")
+            return step._replace(finish_reason="stop")
         if choice.finish_reason == "length":
-            return Step(ids, scores, "length")
+            return step._replace(finish_reason="length")
         raise EngineError(f"{self._http.name} ended the reply with {choice.finish_reason!r}.")
 
     def _check_images(self, answer: _Answer, prompt: Prompt) -> None:
         if prompt.media and answer.prompt_token_ids not in (None, prompt.ids):
             raise expanded_otherwise(self._http.name)
 
-    def _for_client(self, error: Refused, prompt: Prompt) -> Exception:
+    def _for_client(self, error: Refused, prompt: Prompt, sampling: Sampling) -> Exception:
+        if sampling.routed_experts_start is not None and error.status in (403, 404):
+            return InvalidInput(
+                f"{self._http.name} streams routed experts only if it is started with "
+                "--enable-scale-out. Add that flag, or open the episode without routed_experts."
+            )
         if prompt.media and error.status in (403, 404):
             return InvalidInput(
                 f"{self._http.name} takes images beside ids only if it is started with "

@@ -50,6 +50,9 @@ class Deadlines:
             if not timeout.expired() and (timeout.when() or 0) > self._shutdown:
                 timeout.reschedule(self._shutdown)
 
+    def reopen(self) -> None:
+        self._shutdown = math.inf
+
     def _error(self, timeout: asyncio.Timeout) -> TokenlaneError:
         if timeout.when() == self._shutdown:
             return Unavailable(
@@ -67,11 +70,13 @@ class EngineLink:
 
     def __init__(
         self,
-        engine: BaseEngine,
+        make_engine: Callable[[], BaseEngine],
         tokenizer: Tokenizer | None,
         on_context: Callable[[int | None], None],
     ) -> None:
-        self.engine = engine
+        self.engine = make_engine()
+        self._make_engine = make_engine
+        self._is_closed = False
         self._tokenizer = tokenizer
         self._on_context = on_context
         # Why the engine has not started. It is None once it has.
@@ -80,6 +85,9 @@ class EngineLink:
         self._probing: asyncio.Task[str | None] | None = None
 
     async def start(self) -> None:
+        if self._is_closed:  # A program has entered its model again.
+            self.engine = self._make_engine()
+            self._is_closed = False
         self._on_context(await self.engine.start(self._tokenizer))
         self._obstacle = None
 
@@ -87,9 +95,12 @@ class EngineLink:
         self._starting = asyncio.create_task(self._keep_trying())
 
     async def close(self) -> None:
+        self._obstacle = "It has been closed."
         for task in filter(None, [self._starting, self._probing]):
             task.cancel()
             await asyncio.wait([task])
+        self._starting = self._probing = None
+        self._is_closed = True
         await self.engine.close()
 
     def started(self) -> BaseEngine:

@@ -5,7 +5,7 @@ import hashlib
 import hmac
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Self, TypeVar
 
 from msgspec.structs import replace
@@ -19,6 +19,8 @@ from tokenlane.generation import prompts
 from tokenlane.generation.constraint import Constraints
 from tokenlane.generation.encoder_inputs import renderer_for
 from tokenlane.generation.engine_link import Deadlines, EngineLink
+from tokenlane.generation.episodes.episode import Episode, NextTurn, Options
+from tokenlane.generation.episodes.store import Episodes, Name
 from tokenlane.generation.plan import ModelFacts, Plan
 from tokenlane.generation.prompts import PromptLimits, Rendered
 from tokenlane.generation.remote_images import with_images
@@ -79,7 +81,8 @@ class ServedModel:
         self._own_context = self.facts.context
         self.link: EngineLink | None = None
         if chosen := settings.engine:
-            engine = make_engine(
+            engine = partial(
+                make_engine,
                 chosen.kind,
                 chosen.url,
                 chosen.api_key,
@@ -90,6 +93,7 @@ class ServedModel:
             self.link = EngineLink(engine, self.tokenizer, self._limit_context)
         self.counts = Counts()
         self.deadlines = Deadlines(settings.request_seconds)
+        self.episodes = Episodes(settings.episode_memory_mib << 20, settings.episode_idle_timeout)
         takes_images = find_layout(self.info) is not None
         self._looks_for_images = takes_images or bool(settings.allowed_media_domains)
         self._open = AsyncExitStack()
@@ -121,7 +125,18 @@ class ServedModel:
             return cache_salt
         return hmac.digest(self._key_salt, (cache_salt or "").encode(), "sha256").hex()
 
+    def episode_name(self, episode_id: str) -> Name:
+        """Each key has its own ids, so none can tell which are in use by another."""
+        return self._key_salt, episode_id
+
+    def open_episode(self, episode_id: str, options: Options) -> Episode:
+        core = core_of(self.renderer.tokenizer)
+        if self.link is None:
+            self.check_engine()
+        return self.episodes.open(self.episode_name(episode_id), options, core)
+
     async def __aenter__(self) -> Self:
+        self.deadlines.reopen()
         async with AsyncExitStack() as stack:
             if self._pool:
                 await stack.enter_async_context(self._pool)
@@ -137,6 +152,7 @@ class ServedModel:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
+        self.deadlines.shut_down_in(0)
         await self._open.aclose()
 
     @cached_property
@@ -177,7 +193,11 @@ class ServedModel:
         )
 
     async def plan(
-        self, request: GenerationRequest, prompt_ids: list[list[int]] | None = None
+        self,
+        request: GenerationRequest,
+        prompt_ids: list[list[int]] | None = None,
+        *,
+        episode: Episode | None = None,
     ) -> Plan:
         """The one place where a request is checked against the model.
 
@@ -189,12 +209,17 @@ class ServedModel:
             check_ids_only(request)
         check_values(request, self._id_limit)
         source = request.input
-        if prompt_ids is None:
+        turn = None
+        if episode:
+            turn = await self._next_turn(episode, request, self._limits(request))
+            self.episodes.check_room(turn.new_bytes)
+            rendered = [turn.rendered]
+        elif prompt_ids is None:
             rendered = await self.render(source, self._limits(request))
         else:
             size = self._size_with_template(source) + 4 * sum(map(len, prompt_ids))
             rendered = await run(self.pool, prompts.adopt_ids, source, prompt_ids, chars=size)
-        plan = Plan(request, self.facts, rendered, adapter=adapter)
+        plan = Plan(request, self.facts, rendered, adapter=adapter, turn=turn)
         if prompt_ids is not None and not any(prompt_ids):
             return plan
         _check_room(plan)
@@ -207,27 +232,22 @@ class ServedModel:
             plan = replace(plan, constraint=constraint)
         return plan
 
-    async def count(self, request: GenerationRequest) -> int:
+    async def count(self, request: GenerationRequest, episode: Episode | None = None) -> int:
         """The prompt tokens that generation would report. A prompt may be longer than fits."""
         self.check_model(request.model)
         drops_turns = request.fit.overflow == "drop_oldest"
         limits = self._limits(request) if drops_turns else PromptLimits()
+        if episode:
+            return count_ids((await self._next_turn(episode, request, limits)).rendered.prompt)
         return sum(count_ids(each.prompt) for each in await self.render(request.input, limits))
 
     async def render(self, source: Chat | Texts, limits: PromptLimits) -> list[Rendered]:
         """The prompt of a chat, or one for each text."""
-        source = self._salted(source)
         if isinstance(source, Texts):
-            return await self._encode(source, limits)
-        settings = self.settings
-        if self._looks_for_images:
-            source = await with_images(source, settings.allowed_media_domains)
-        if settings.template_kwargs:
-            source = replace(source, template_kwargs=_variables(source, settings.template_kwargs))
-        if settings.trust_control_tokens:
-            source = replace(source, trust_control_tokens=True)
-        size = self._size_with_template(source)
-        return [await run(self.pool, prompts.render_chat, source, limits, chars=size)]
+            return await self._encode(self._salted(source), limits)
+        chat = await self._as_served(source)
+        size = self._size_with_template(chat)
+        return [await run(self.pool, prompts.render_chat, chat, limits, chars=size)]
 
     async def detokenize(self, ids: list[int], skip_special_tokens: bool) -> str:
         [text] = await self.detokenize_each([ids], skip_special_tokens, "tokens")
@@ -274,6 +294,25 @@ class ServedModel:
         # With no engine, a grammar is only written out, for vLLM.
         notation = self.link.engine.call_grammar if self.link else "structural_tag"
         return Constraints(self.renderer.tokenizer, notation, with_own_caches(self._compiler))
+
+    async def _as_served(self, chat: Chat) -> Chat:
+        """The chat with its images fetched, and under the operator's settings."""
+        settings = self.settings
+        chat = self._salted(chat)
+        if self._looks_for_images:
+            chat = await with_images(chat, settings.allowed_media_domains)
+        if settings.template_kwargs:
+            chat = replace(chat, template_kwargs=_variables(chat, settings.template_kwargs))
+        if settings.trust_control_tokens:
+            chat = replace(chat, trust_control_tokens=True)
+        return chat
+
+    async def _next_turn(
+        self, episode: Episode, request: GenerationRequest, limits: PromptLimits
+    ) -> NextTurn:
+        assert isinstance(request.input, Chat)
+        chat = await self._as_served(request.input)
+        return await episode.next_turn(self.pool, chat, limits, self._size_with_template(chat))
 
     def _salted(self, source: _Source) -> _Source:
         if self._key_salt is None:

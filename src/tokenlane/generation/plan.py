@@ -9,6 +9,7 @@ from msgspec import Struct
 from tokenlane.engines.engine import Sampling
 from tokenlane.errors import InvalidInput
 from tokenlane.generation.check import JsonCheck, Promise
+from tokenlane.generation.episodes.episode import NextTurn
 from tokenlane.generation.prompts import Rendered
 from tokenlane.generation.request import Chat, GenerationRequest, Grammar
 from tokenlane.grammar.bad_words import BadWords
@@ -69,6 +70,8 @@ class Plan(Struct, frozen=True):
     bad_words: BadWords | None = None
     # The engine's LoRA adapter that the request names as its model.
     adapter: str | None = None
+    # Where its replies are recorded, if it is a turn of an episode.
+    turn: NextTurn | None = None
 
     @property
     def prompt_tokens(self) -> int:
@@ -118,6 +121,9 @@ class Plan(Struct, frozen=True):
         }
         matcher = self.constraint.matcher
         seed = options.pop("seed", _NO_SEED)
+        if self.turn:
+            options.setdefault("logprobs", 0)
+            options |= {"is_recorded": True, "routed_experts_start": self.turn.experts_start}
         return Sampling(
             **options,
             max_tokens=self.max_tokens(prompt),

@@ -19,6 +19,7 @@ from tokenlane.engines.engine import BaseEngine, Sampling, Step, first_ids
 from tokenlane.errors import EngineError, InvalidInput, TokenlaneError, Unavailable
 from tokenlane.generation.check import JsonCheck
 from tokenlane.generation.engine_link import Deadlines
+from tokenlane.generation.episodes.tape import Tape
 from tokenlane.generation.plan import Plan
 from tokenlane.generation.wrappers import Generate, wrapped
 from tokenlane.prompt import Prompt, count_ids
@@ -205,7 +206,11 @@ class Generation:
                 generate = wrapped(engine, plan, reader) if plan.is_steered else engine.generate
                 choice = ChoiceReader(len(self._replies), reader, plan.json_check())
                 sampling = plan.sampling(prompt, index, headers)
-                self._replies.append(_Reply(choice, generate, prompt, sampling, counts))
+                reply = _Reply(choice, generate, prompt, sampling, counts)
+                if plan.turn:
+                    reply.tape = plan.turn.tape(request, headers["x-request-id"], index)
+                    reply.hides_scores = request.sampling.logprobs is None
+                self._replies.append(reply)
 
     async def run(self, deliver: Deliver) -> None:
         """Exactly one update ends each reply. If one reply fails, the others go on."""
@@ -224,6 +229,8 @@ class Generation:
             raise errors.exceptions[0] from None
 
     async def _run_one(self, reply: "_Reply", deliver: Deliver, turn: Turn | None = None) -> None:
+        if self._plan.turn:
+            self._plan.turn.begin()
         try:
             self._engine.check_request(reply.prompt, reply.sampling)
             async with self._deadlines.watch():
@@ -231,6 +238,11 @@ class Generation:
         except Exception as error:
             if reply.last is None:
                 reply.fail(self._explained(error))
+        finally:
+            # The client may send its next turn as soon as it has the last update.
+            if self._plan.turn:
+                self._plan.turn.end()
+                reply.end_tape()
         assert reply.last
         await deliver(reply.last)
 
@@ -264,6 +276,9 @@ class _Reply:
         self._counts = counts
         # The update that ends the reply. It is delivered once the engine has been let go.
         self.last: Update | None = None
+        # An episode takes the reply down, with logprobs that the client may not have asked for.
+        self.tape: Tape | None = None
+        self.hides_scores = False
 
     async def relay(self, deliver: Deliver, turn: Turn | None) -> None:
         """Deliver all updates but the last."""
@@ -304,6 +319,12 @@ class _Reply:
         self.last.error = error
         finish_as(self.last, "error", str(error))
 
+    def end_tape(self) -> None:
+        """A reply whose client has left is recorded as far as it came."""
+        assert self.tape
+        last = self.last or self._choice.read([], reason="abort")
+        self.tape.end(last.events)
+
     def _read(self, step: Step) -> Update:
         ids = step.ids
         reason: Reason | None = step.finish_reason
@@ -313,7 +334,7 @@ class _Reply:
                 reason = "length"
             ids = ids[:room]
         try:
-            update = self._choice.read(ids, step.logprobs, reason)
+            update = self._choice.read(ids, () if self.hides_scores else step.logprobs, reason)
             if step.prompt_logprobs is not None:
                 first = [(self.prompt.ids[0], 0.0)]
                 update.prompt_scores = self._choice.spelled([first, *step.prompt_logprobs])
@@ -322,6 +343,9 @@ class _Reply:
         if step.cached_tokens is not None:
             update.cached_tokens = min(step.cached_tokens, count_ids(self.prompt))
         self._counts.generated_tokens += len(update.ids)
+        if self.tape:
+            # The events of the last update are added when the tape ends.
+            self.tape.add(step, update.ids, [] if update.finish else update.events)
         if update.error:
             _log.error("A reply did not fit its schema.")
             self._counts.engine_failures += 1
@@ -334,4 +358,5 @@ def _in_portions(step: Step) -> Iterator[Step]:
     for start in range(IDS_AT_A_TIME, len(step.ids), IDS_AT_A_TIME):
         end = start + IDS_AT_A_TIME
         reason = step.finish_reason if end >= len(step.ids) else None
-        yield Step(step.ids[start:end], step.logprobs[start:end], reason)
+        supplied = max(step.supplied - start, 0)
+        yield Step(step.ids[start:end], step.logprobs[start:end], reason, supplied=supplied)

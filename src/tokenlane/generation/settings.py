@@ -1,8 +1,10 @@
 """What an operator decides for a server, and what a model's files set where they do not."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import Field, dataclass, field, fields
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -11,9 +13,10 @@ from msgspec import Meta, Struct
 from tokenlane.chat.messages.conversation import template_variables
 from tokenlane.errors import InvalidInput
 from tokenlane.model.added_tokens import listed_tokens
+from tokenlane.model.files import Folder, read_text
 from tokenlane.model.gguf.header import read_metadata
 from tokenlane.model.gguf.load import gguf_info
-from tokenlane.model.info import ModelInfo, read_info
+from tokenlane.model.info import ModelInfo, read_info, templates_by_name
 from tokenlane.model.load import holds_gguf, locate, tokenizer_config
 
 T = TypeVar("T")
@@ -44,6 +47,14 @@ def flag(
     details["rich_help_panel"] = panel
     metadata = {"names": names, "read": read, "details": details}
     return field(default=default, repr=not secret, metadata=metadata)
+
+
+def flags_of(group: Any) -> list[Field[Any]]:
+    return [each for each in fields(group) if each.metadata]
+
+
+def flag_names(declared: Field[Any]) -> Any:
+    return declared.metadata["names"] or ["--" + declared.name.replace("_", "-")]
 
 
 _model = partial(flag, panel="Model")
@@ -138,6 +149,13 @@ class Settings:
         256, min=0, help="The size of the segment cache; 0 turns it off."
     )
 
+    episode_memory_mib: int = _model(
+        1024, min=0, help="The size of all episodes. Once it is reached, new work gets a 503."
+    )
+    episode_idle_timeout: float = _model(
+        3600.0, min=0.001, help="The seconds after which an unused episode expires."
+    )
+
     trust_control_tokens: bool = _trust(False, help="Let messages spell control tokens.")
     trust_request_chat_template: bool = _trust(False, help="Run templates that requests bring.")
     allowed_media_domains: tuple[str, ...] = _trust(
@@ -177,6 +195,19 @@ class Settings:
     def media_hashes(self) -> MediaHashes:
         model = self.mm_hasher_model or self.source or self.model_names[0]
         return MediaHashes(algorithm=self.mm_hasher_algorithm, model=model)
+
+
+def template_source(chat_template: str | None) -> str | None:
+    if not chat_template or not os.path.isfile(chat_template):
+        return chat_template
+    path = Path(chat_template)
+    if path.suffix.lower() != ".json":
+        return read_text(path)
+    # A chat_template.json or a tokenizer_config.json holds the template under a key.
+    templates = templates_by_name(Folder(path.parent).json(path.name).get("chat_template"))
+    if "default" not in templates:
+        raise InvalidInput(f'{path} has no default "chat_template".', param="chat_template")
+    return templates["default"]
 
 
 def info_without_tokenizer(source: str, revision: str | None) -> ModelInfo:

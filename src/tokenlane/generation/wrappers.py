@@ -9,7 +9,15 @@ from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
 
-from tokenlane.engines.engine import BaseEngine, Sampling, Step, Steps, banning, first_ids
+from tokenlane.engines.engine import (
+    BaseEngine,
+    Sampling,
+    Step,
+    Steps,
+    banning,
+    first_ids,
+    later_ids,
+)
 from tokenlane.errors import EngineError
 from tokenlane.generation.check import matched
 from tokenlane.generation.plan import Plan
@@ -77,15 +85,20 @@ async def _resumed(
         )
     async with aclosing(generate(continued(prompt, sampled), sampling)) as steps:
         async for step in steps:
-            # What the engine had cached is now no longer about the client's prompt.
-            yield step._replace(cached_tokens=None) if count else step
+            yield _after_earlier_ids(step, count) if count else step
+
+
+def _after_earlier_ids(step: Step, count: int) -> Step:
+    versions = [(name, count + start, count + end) for name, start, end in step.weight_versions]
+    # What the engine had cached is now no longer about the client's prompt.
+    return step._replace(cached_tokens=None, weight_versions=versions)
 
 
 def _written(ids: list[int], sampling: Sampling) -> Step:
     """A step of ids that tokenlane writes in the model's place. They are certain."""
     if sampling.logprobs is None:
-        return Step(ids)
-    return Step(ids, [[(token_id, 0.0)] for token_id in ids])
+        return Step(ids, supplied=len(ids))
+    return Step(ids, [[(token_id, 0.0)] for token_id in ids], supplied=len(ids))
 
 
 async def _without_words(
@@ -237,5 +250,5 @@ class _Budget:
             yield first_ids(step, room)
             if self._is_spent():
                 return
-            step = Step(step.ids[room:], step.logprobs[room:], step.finish_reason)
+            step = later_ids(step, room)
         yield step

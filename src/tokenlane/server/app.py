@@ -11,6 +11,7 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from tokenlane.api import episodes
 from tokenlane.api.body import read_body
 from tokenlane.api.errors import Disconnected, HttpError, error_body, http_error, schema_error
 from tokenlane.api.json_parts import encode, encode_in_parts
@@ -43,13 +44,11 @@ class App:
         self._model = model
         self._http = http
         self.metrics = Metrics(model)
-        routes = all_routes(self.metrics, http.root_path)
+        routes = all_routes(self.metrics, http)
         self._routes = {route.path: route for route in routes}
-        self._readers = {
-            path: Reader[object](route.request)
-            for path, route in self._routes.items()
-            if route.request
-        }
+        # An episode's own path is the only one that takes several methods.
+        self._episode_methods = {r.method: r for r in routes if r.path == episodes.PATH}
+        self._readers = {r.path: Reader[object](r.request) for r in routes if r.request}
         self._access = Access(http)
         self._by_key = model.for_keys(http.api_keys)
         self._held_bytes = 0
@@ -58,7 +57,7 @@ class App:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         call = Call(self._model, scope["headers"])
-        route = self._find(scope["path"], call)
+        route = self._find(scope["path"], scope["method"], call)
         status = _CLIENT_GONE
         self.metrics.in_flight += 1
         try:
@@ -95,14 +94,23 @@ class App:
         await _send_json(send, status, call.reply_headers, encode_in_parts(result))
         return status
 
-    def _find(self, path: str, call: Call) -> Route | None:
+    def _find(self, path: str, method: str, call: Call) -> Route | None:
         # Some proxies take the root path off, and some leave it on.
         for candidate in (path, path.removeprefix(self._http.root_path)):
+            if candidate.startswith(episodes.PREFIX):
+                call.episode_id, slash, rest = candidate[len(episodes.PREFIX) :].partition("/")
+                if not rest:
+                    return self._episode_methods.get(method, self._episode_methods["GET"])
+                candidate = episodes.PATH + slash + rest
             if candidate in self._routes:
                 return self._routes[candidate]
             for pattern, route in self._routes.items():
-                start, has_tail, _ = pattern.partition("{")
-                if has_tail and candidate.startswith(start):
+                start = pattern.rpartition("{")[0]
+                if (
+                    pattern.endswith("}")
+                    and pattern != episodes.PATH
+                    and candidate.startswith(start)
+                ):
                     call.path_tail = candidate.removeprefix(start)
                     return route
         return None
@@ -116,8 +124,11 @@ class App:
         if route is None:
             raise HttpError(404, "There is no such route. /openapi.json lists them.")
         if scope["method"] != route.method and (scope["method"], route.method) != ("HEAD", "GET"):
-            error = HttpError(405, f"{route.path} takes {route.method}.")
-            error.headers[b"allow"] = route.method.encode()
+            methods = (
+                ", ".join(self._episode_methods) if route.path == episodes.PATH else route.method
+            )
+            error = HttpError(405, f"{route.path} takes {methods}.")
+            error.headers[b"allow"] = methods.encode()
             raise error
         if route.public and key is None:
             return await self._result_for_anyone(route, call)
@@ -144,6 +155,8 @@ class App:
 
     async def _decode(self, route: Route, call: Call, body: bytes) -> object:
         call.body_bytes = len(body)
+        if not body and route.method == "PUT":
+            body = b"{}"  # It takes the defaults.
         try:
             return await read_body(call, self._readers[route.path], body.removeprefix(BOM_UTF8))
         except (ValueError, RecursionError) as error:
@@ -159,12 +172,12 @@ class App:
         try:
             async with asyncio.timeout(BODY_DEADLINE_SECONDS):
                 while (message := await receive())["type"] == "http.request":
-                    chunk = message["body"]
+                    chunk = message.get("body", b"")
                     chunks.append(chunk)
                     self._held_bytes += len(chunk)
                     size += len(chunk)
                     self._check_size(size)
-                    if not message["more_body"]:
+                    if not message.get("more_body"):
                         return
         except TimeoutError:
             raise HttpError(408, f"The body took over {BODY_DEADLINE_SECONDS:g} seconds.") from None

@@ -65,6 +65,7 @@ class Metrics:
         model = self._model
         yield "prompt_tokens", "Ids in all prompts.", int(model.counts.prompt_tokens.total)
         if model.link:
+            yield "episodes_expired", "Episodes that were idle too long.", model.episodes.expired
             yield "generated_tokens", "Ids in all replies.", model.counts.generated_tokens
             yield (
                 "engine_failures",
@@ -82,6 +83,14 @@ class Metrics:
         model = self._model
         if model.link:
             yield "generations_in_flight", "Replies being generated.", len(model.deadlines)
+            count, size = model.episodes.measure()
+            yield "episodes_open", "Episodes in memory.", count
+            yield "episodes_bytes", "Their size.", size
+            yield (
+                "episodes_max_bytes",
+                "The size at which new work is refused.",
+                model.episodes.max_bytes,
+            )
         if model.tokenizer:
             pool = status_of(model.pool)
             yield "pool_size", "Workers that the pool should have.", pool.size

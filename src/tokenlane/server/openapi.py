@@ -1,5 +1,6 @@
 """The OpenAPI document, made from the table of routes."""
 
+import re
 from collections.abc import Sequence
 from importlib.metadata import version
 from types import UnionType
@@ -35,12 +36,13 @@ def _document(routes: Sequence[Route]) -> Object:
     )
     _add_refused_fields(Fields, components)
     schemas = dict(zip(types, found, strict=True))
+    paths: Object = {}
+    for route in routes:
+        paths.setdefault(route.path, {})[route.method.lower()] = _operation(route, schemas)
     return {
         "openapi": "3.1.0",
         "info": {"title": "tokenlane", "version": version("tokenlane")},
-        "paths": {
-            route.path: {route.method.lower(): _operation(route, schemas)} for route in routes
-        },
+        "paths": paths,
         "components": {
             "schemas": components,
             "securitySchemes": {"apiKey": {"type": "http", "scheme": "bearer"}},
@@ -87,9 +89,9 @@ def _operation(route: Route, schemas: dict[Any, Object]) -> Object:
             "default": {"description": "An error.", "content": as_json(error)},
         },
     }
-    if tail := route.path.partition("{")[2].rstrip("}"):
-        schema = {"type": "string"}
-        operation["parameters"] = [{"name": tail, "in": "path", "required": True, "schema": schema}]
+    for name in re.findall(r"\{(\w+)\}", route.path):
+        parameter = {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+        operation.setdefault("parameters", []).append(parameter)
     if route.request is not None:
         operation["requestBody"] = {"required": True, "content": as_json(route.request)}
     return operation

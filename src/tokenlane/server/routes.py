@@ -3,7 +3,7 @@
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.responses import Response
 
-from tokenlane.api import models, retrieval
+from tokenlane.api import episodes, models, retrieval
 from tokenlane.api.completions import derender
 from tokenlane.api.completions import routes as completions
 from tokenlane.api.messages import routes as messages
@@ -15,6 +15,7 @@ from tokenlane.api.tokenize import vllm as tokenize
 from tokenlane.server import page, status
 from tokenlane.server.metrics import Metrics
 from tokenlane.server.openapi import with_openapi
+from tokenlane.server.settings import HttpSettings
 
 _ROUTES = [
     *any_tokenize.ROUTES,
@@ -31,10 +32,11 @@ _ROUTES = [
 ]
 
 
-def all_routes(counters: Metrics, root_path: str) -> list[Route]:
+def all_routes(counters: Metrics, http: HttpSettings) -> list[Route]:
     async def metrics(call: Call, _: None) -> Response:
         """Counters and gauges in Prometheus's text format."""
         return Response(await counters.text(), media_type=CONTENT_TYPE_LATEST)
 
     scrape = Route("GET", "/metrics", metrics, public=True, media_types=("text/plain",))
-    return with_openapi([*_ROUTES, scrape], root_path)
+    of_episodes = episodes.episode_routes(_ROUTES, http.api_server_count)
+    return with_openapi([*_ROUTES, *of_episodes, scrape], http.root_path)

@@ -12,19 +12,16 @@ import socket
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
-from typing import NamedTuple
 
 from prometheus_client.core import Metric
 
-from tokenlane.chat.renderer import Renderer
 from tokenlane.errors import TokenlaneError
-from tokenlane.generation.model import ServedModel
-from tokenlane.generation.settings import Settings
 from tokenlane.pool.children import Channel, Hangup, how_it_ended, join_parent, kill, spawn
-from tokenlane.pool.pool import TokenizerPool, one_cluster_for_copies
+from tokenlane.pool.pool import one_cluster_for_copies
 from tokenlane.server import uvicorn_server
+from tokenlane.server.chat_model import model_of
 from tokenlane.server.metrics import gauge, summed
-from tokenlane.server.settings import HttpSettings
+from tokenlane.server.parts import ServerParts
 
 # Pools and engines have shorter deadlines of their own, which name the cause.
 _START_SECONDS = 900
@@ -35,23 +32,11 @@ _CLOSE_SECONDS = 30
 _log = logging.getLogger("tokenlane")
 
 
-class ServerParts(NamedTuple):
-    """All that a server needs. It pickles whole, so no process reads the model's files again."""
-
-    renderer: Renderer | None
-    pool: TokenizerPool | None
-    settings: Settings
-    http: HttpSettings
-
-    def model(self) -> ServedModel:
-        return ServedModel(self.renderer, self.pool, self.settings)
-
-
 def serve(parts: ServerParts, announce: Callable[[str], None]) -> None:
     """As `uvicorn_server.serve`, in as many processes as the settings ask for."""
     count = parts.http.api_server_count
     if count == 1:
-        uvicorn_server.serve(parts.model(), parts.http, announce)
+        uvicorn_server.serve(model_of(parts), parts.http, announce)
         return
 
     async def supervise(listener: socket.socket) -> None:
@@ -171,7 +156,7 @@ async def _serve_as_child(end: socket.socket) -> int:
     listening = asyncio.create_task(channel.listen(answer))
     try:
         parts, descriptor = pickle.loads(await first_message)
-        server = uvicorn_server.Server(parts.model(), parts.http)
+        server = uvicorn_server.Server(model_of(parts), parts.http)
         server.metrics.of_all = lambda: channel.ask(None)
         with socket.socket(fileno=descriptor) as listener:
             listener.set_inheritable(False)

@@ -11,17 +11,11 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 import uvicorn
-from starlette.datastructures import Headers
-from starlette.middleware.cors import CORSMiddleware
-from starlette.responses import Response
-from starlette.types import ASGIApp
 
-from tokenlane.api.ignored import FIELDS_HEADER, TOOLS_HEADER
 from tokenlane.errors import TokenlaneError
-from tokenlane.generation.model import ServedModel
 from tokenlane.generation.run import MAX_GENERATIONS
 from tokenlane.server.access import listening_address
-from tokenlane.server.app import App
+from tokenlane.server.chat_model import ChatModel, insides_of
 from tokenlane.server.connection import Connection
 from tokenlane.server.settings import HttpSettings
 
@@ -36,7 +30,7 @@ _SWITCH_SECONDS = 0.0002
 _log = logging.getLogger("tokenlane")
 
 
-def serve(model: ServedModel, http: HttpSettings, announce: Callable[[str], None]) -> None:
+def serve(model: ChatModel, http: HttpSettings, announce: Callable[[str], None]) -> None:
     """Returns after SIGTERM or SIGINT, once the requests in flight are answered."""
     server = Server(model, http)
     with bind(http) as listener, asyncio.Runner(loop_factory=loop_factory()) as runner:
@@ -44,15 +38,15 @@ def serve(model: ServedModel, http: HttpSettings, announce: Callable[[str], None
 
 
 class Server(uvicorn.Server):
-    def __init__(self, model: ServedModel, http: HttpSettings) -> None:
+    def __init__(self, model: ChatModel, http: HttpSettings) -> None:
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
         _log.setLevel(http.log_level.upper())
-        app = App(model, http)
+        self._served, app, routes = insides_of(model)
         self._model = model
         self._http = http
         self.metrics = app.metrics
         config = uvicorn.Config(
-            _with_cors(app, http.allowed_origins),
+            routes,
             http=Connection,
             lifespan="off",
             ws="none",
@@ -66,7 +60,7 @@ class Server(uvicorn.Server):
         super().__init__(config)
 
     async def run_on(self, listener: socket.socket, on_ready: Callable[[], None]) -> None:
-        if (files := _raise_file_limit()) < _NEEDED_FILES and self._model.link:
+        if (files := _raise_file_limit()) < _NEEDED_FILES and self._served.link:
             _log.warning(
                 "This process may open only %d files, so it may fail with fewer than %d replies "
                 "under way. Raise the hard limit (ulimit -Hn) to %d.",
@@ -84,7 +78,7 @@ class Server(uvicorn.Server):
                 await self.serve([listener])
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._model.deadlines.shut_down_in(self._http.shutdown_timeout)
+        self._served.deadlines.shut_down_in(self._http.shutdown_timeout)
         await super().shutdown(sockets)
 
     @contextmanager
@@ -101,26 +95,6 @@ class Server(uvicorn.Server):
         finally:
             for number, handler in zip(signals, before, strict=True):
                 signal.signal(number, handler)
-
-
-class _Cors(CORSMiddleware):
-    def preflight_response(self, request_headers: Headers) -> Response:
-        response = super().preflight_response(request_headers)
-        if not self.is_allowed_origin(request_headers["origin"]):
-            response.status_code = 403  # As the request itself would get.
-        return response
-
-
-def _with_cors(app: App, origins: tuple[str, ...]) -> ASGIApp:
-    if not origins:
-        return app
-    return _Cors(
-        app,
-        allow_origins=origins,
-        allow_methods=("GET", "POST"),
-        allow_headers=("*",),
-        expose_headers=("x-request-id", "retry-after", FIELDS_HEADER, TOOLS_HEADER),
-    )
 
 
 def _raise_file_limit() -> int:

@@ -17,7 +17,8 @@ async def create_message(call: Call, body: MessagesRequest) -> Answer:
 
 async def count_message_tokens(call: Call, body: CountTokensRequest) -> Object:
     """The number of tokens in the prompt of a Messages request."""
-    return {"input_tokens": await call.model.count(await read_messages(call, body))}
+    request = await read_messages(call, body)
+    return {"input_tokens": await call.model.count(request, call.episode)}
 
 
 async def render_message(call: Call, body: CountTokensRequest) -> GenerateRequest:

@@ -19,7 +19,8 @@ async def create_response(call: Call, body: ResponsesRequest) -> Answer:
 async def count_input_tokens(call: Call, body: ResponsesRequest) -> Object:
     """The number of tokens in the prompt of a Responses request."""
     request, _ = await read_responses(call, body)
-    return {"object": "response.input_tokens", "input_tokens": await call.model.count(request)}
+    count = await call.model.count(request, call.episode)
+    return {"object": "response.input_tokens", "input_tokens": count}
 
 
 async def render_response(call: Call, body: ResponsesRequest) -> GenerateRequest:

@@ -36,10 +36,14 @@ def _too_many(reason: str) -> TooMuchHistory:
     return TooMuchHistory(problem, "Drop older turns.", option=None, param="messages")
 
 
+def check_image_count(count: int) -> None:
+    if count > MAX_IMAGES:
+        raise _too_many(f"there are {count}, and the limit is {MAX_IMAGES}")
+
+
 class Slots:
     def __init__(self, core: Core, urls: Sequence[object], limit: int | None) -> None:
-        if len(urls) > MAX_IMAGES:
-            raise _too_many(f"there are {len(urls)}, and the limit is {MAX_IMAGES}")
+        check_image_count(len(urls))
         self._ids = core.added_ids
         self._layout, settings = layout_of(core.info)
         self._pictures = [read_picture(url) for url in urls]

@@ -1,0 +1,198 @@
+"""A chat request that comes from Python: read as the route reads it, and answered as objects."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from tokenlane.api.completions.read import ChatRequest, read_chat
+from tokenlane.api.json_parts import encode
+from tokenlane.api.reading import Reader, Unread
+from tokenlane.api.route import Call, plan_generation
+from tokenlane.errors import InvalidInput
+from tokenlane.generation.model import ServedModel
+from tokenlane.generation.plan import Plan
+from tokenlane.generation.run import Deliver, Score, Scores, Update
+from tokenlane.plain import check_strings, plain_copy
+from tokenlane.prompt import Prompt
+from tokenlane.reply.events import BlockStart, Delta, Transcript, call_delta, message_of, text_delta
+
+Object = dict[str, Any]
+_BODIES = Reader[ChatRequest](ChatRequest)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatReply:
+    """What `ChatModel.chat` gives."""
+
+    # As `ReplyStream.message`. It can go into the next request's messages as it is.
+    message: dict[str, Any]
+    finish_reason: str
+    stop_reason: str | int | None
+    # What the engine was given, and what it sampled.
+    prompt: Prompt
+    ids: list[int]
+    # One for each id, with `logprobs=True`. With `top_logprobs`, also the best ids at each place.
+    logprobs: list[float] | None = field(repr=False)
+    top_logprobs: list[dict[int, float]] | None = field(repr=False)
+    # With `prompt_logprobs`: for each id of the prompt but the first, its own and the best.
+    prompt_logprobs: list[dict[int, float]] | None = field(repr=False)
+    # How many of the prompt's ids the engine had in its cache, if it says.
+    cached_tokens: int | None
+    # The other replies, if `n` was over 1.
+    alternatives: tuple["ChatReply", ...] = ()
+
+
+class DirectCall:
+    def __init__(
+        self,
+        model: ServedModel,
+        messages: Sequence[object],
+        fields: Object,
+        episode_id: str | None,
+    ) -> None:
+        """The values are copied and checked at once."""
+        self._model = model
+        self._episode_id = episode_id
+        self._call = Call(model, [])
+        body, size = _body({"messages": messages, **fields})
+        self._call.request_id = body.request_id or self._call.request_id
+        self.request = read_chat(body, size)
+        self._folds = [_Fold() for _ in range(self.request.n)]
+
+    async def reply(self, on_update: Deliver | None = None) -> ChatReply:
+        """`on_update` is awaited with each update."""
+        model = self._model
+        call = self._call
+        if self._episode_id is not None:
+            call.episode = model.episodes.get(model.episode_name(self._episode_id))
+        plan = await plan_generation(call, self.request)
+
+        async def deliver(update: Update) -> None:
+            if update.error:
+                raise update.error
+            self._folds[update.choice].add(update)
+            if on_update:
+                await on_update(update)
+
+        await model.generation(plan, call.trace_headers()).run(deliver)
+        first, *others = [fold.reply(plan) for fold in self._folds]
+        return replace(first, alternatives=tuple(others))
+
+
+class ChatStream:
+    """The deltas of one reply, as `ReplyStream` gives them. Get one from `ChatModel.stream`."""
+
+    def __init__(self, request: DirectCall) -> None:
+        if request.request.n > 1:
+            raise InvalidInput("A stream has one reply. Leave n out, or use chat.", param="n")
+        # The generator does not refer to the stream, so it is closed as soon as that is dropped.
+        self._replies: list[ChatReply] = []
+        self._deltas = _deltas(request, self._replies)
+
+    @property
+    def reply(self) -> ChatReply | None:
+        """The whole reply, once the last delta has been read."""
+        return self._replies[0] if self._replies else None
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> dict[str, Any]:
+        return await anext(self._deltas)
+
+    async def aclose(self) -> None:
+        """Cancel the engine's work, and wait until that is done."""
+        await self._deltas.aclose()
+
+
+async def _deltas(request: DirectCall, replies: list[ChatReply]) -> AsyncGenerator[Object, None]:
+    """The engine's stream waits while a delta is unread, as it does for a client."""
+    waiting: deque[Object] = deque()
+    has_news = asyncio.Event()
+    is_read = asyncio.Event()
+
+    async def hand_over(update: Update) -> None:
+        for event in update.events:
+            if type(event) is Delta:
+                waiting.append(text_delta(event.block, event.text))
+            elif type(event) is BlockStart and event.block.kind == "call":
+                waiting.append(call_delta(event.block))
+        if waiting and not update.finish:
+            is_read.clear()
+            has_news.set()
+            await is_read.wait()
+
+    work = asyncio.create_task(request.reply(hand_over))
+    work.add_done_callback(lambda _: has_news.set())
+    try:
+        while waiting or not work.done():
+            if waiting:
+                yield waiting.popleft()
+                continue
+            has_news.clear()
+            is_read.set()
+            await has_news.wait()
+        replies.append(work.result())
+    finally:
+        work.cancel()
+        await asyncio.gather(work, return_exceptions=True)
+
+
+class _Fold:
+    def __init__(self) -> None:
+        self._transcript = Transcript()
+        self._ids: list[int] = []
+        self._scores: list[Sequence[Score]] = []
+        self._prompt_scores: Scores = ()
+        self._cached_tokens: int | None = None
+
+    def add(self, update: Update) -> None:
+        self._transcript.add(update.events)
+        self._ids += update.ids
+        self._scores += update.scores
+        self._prompt_scores = self._prompt_scores or update.prompt_scores
+        if update.cached_tokens is not None:
+            self._cached_tokens = update.cached_tokens
+
+    def reply(self, plan: Plan) -> ChatReply:
+        finish = self._transcript.finish
+        assert finish
+        count = plan.request.sampling.logprobs
+        return ChatReply(
+            message=message_of(self._transcript),
+            finish_reason=finish.reason,
+            stop_reason=finish.stop_reason,
+            prompt=plan.prompts[0].prompt,
+            ids=self._ids,
+            logprobs=None if count is None else [scores[0].logprob for scores in self._scores],
+            top_logprobs=_by_id([scores[1:] for scores in self._scores]) if count else None,
+            prompt_logprobs=_by_id(self._prompt_scores[1:]) if self._prompt_scores else None,
+            cached_tokens=self._cached_tokens,
+        )
+
+
+def _by_id(places: Scores) -> list[dict[int, float]]:
+    return [{score.token_id: score.logprob for score in scores} for scores in places]
+
+
+def _body(fields: Object) -> tuple[ChatRequest, int]:
+    """The body and its size. A field that nobody defines is most likely a misspelt keyword."""
+    plain = {name: plain_copy(value, name) for name, value in fields.items()}
+    unread = Unread()
+    try:
+        json = encode(plain)
+        body = _BODIES.read(json, unread)
+    except InvalidInput:
+        raise
+    except ValueError as error:
+        for name, value in plain.items():
+            check_strings(value, name)
+        raise InvalidInput(f"The request is not valid: {error!s:.300}.") from None
+    for name in unread.ignored:
+        raise InvalidInput(f"A chat request has no field {name}. Leave it out.", param=name)
+    if body.stream:
+        raise InvalidInput("Leave stream out, and call `stream` for one.", param="stream")
+    body.for_other_servers = unread.for_other_servers
+    return body, len(json)
