@@ -19,8 +19,9 @@ from tokenlane.generation import prompts
 from tokenlane.generation.constraint import Constraints
 from tokenlane.generation.encoder_inputs import renderer_for
 from tokenlane.generation.engine_link import Deadlines, EngineLink
-from tokenlane.generation.episodes.episode import Episode, NextTurn, Options
+from tokenlane.generation.episodes.episode import Episode, Options
 from tokenlane.generation.episodes.store import Episodes, Name
+from tokenlane.generation.episodes.turn import NextTurn, next_turn
 from tokenlane.generation.plan import ModelFacts, Plan
 from tokenlane.generation.prompts import PromptLimits, Rendered
 from tokenlane.generation.remote_images import with_images
@@ -312,7 +313,7 @@ class ServedModel:
     ) -> NextTurn:
         assert isinstance(request.input, Chat)
         chat = await self._as_served(request.input)
-        return await episode.next_turn(self.pool, chat, limits, self._size_with_template(chat))
+        return await next_turn(episode, self.pool, chat, limits, self._size_with_template(chat))
 
     def _salted(self, source: _Source) -> _Source:
         if self._key_salt is None:

@@ -9,7 +9,7 @@ from msgspec import Struct
 from tokenlane.engines.engine import Sampling
 from tokenlane.errors import InvalidInput
 from tokenlane.generation.check import JsonCheck, Promise
-from tokenlane.generation.episodes.episode import NextTurn
+from tokenlane.generation.episodes.turn import NextTurn
 from tokenlane.generation.prompts import Rendered
 from tokenlane.generation.request import Chat, GenerationRequest, Grammar
 from tokenlane.grammar.bad_words import BadWords

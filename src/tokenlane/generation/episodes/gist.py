@@ -18,6 +18,7 @@ from tokenlane.chat.renderer import Renderer, cache_of, chat_format_of
 from tokenlane.chat.templates.probe import REASONING_FIELDS, Message
 from tokenlane.generation.request import Chat
 
+CallIds = tuple[str | None, ...]
 _DIGEST_BYTES = 12
 _GIST_BYTES = 200
 # A template may read these fields of a message too, but they do not count as more that it says.
@@ -31,7 +32,7 @@ class Gist(Struct, frozen=True, gc=False):
     # The digest of its reasoning, or else empty.
     reasoning: bytes = b""
     # The ids of its calls, or that of the call which it answers.
-    call_ids: tuple[str | None, ...] = ()
+    call_ids: CallIds = ()
     # Whether it has calls and no text. It may then be the rest of the message before it.
     is_only_calls: bool = False
 
@@ -89,7 +90,7 @@ def read_history(renderer: Renderer, chat: Chat) -> History:
     cache = cache_of(renderer, chat.cache_salt)
     history = History([], [])
     # The ids of the latest calls, if there are several.
-    open_calls: tuple[str | None, ...] = ()
+    open_calls: CallIds = ()
     last_role = ""
     gists = cache.each(f"gist {hash(template_keys)}", messages, read)
     for json, gist in zip(messages, gists, strict=True):
@@ -130,7 +131,7 @@ def _gist(json: bytes, template_keys: frozenset[str]) -> Gist:
             for key, value in message.items()
             if key in template_keys and key not in _NO_EXTRAS and value is not None
         }
-        call_ids: tuple[str | None, ...] = ()
+        call_ids: CallIds = ()
         if role == "tool":
             extras.pop("name", None)  # Only one protocol has it, and it repeats the call's.
             call_ids = (_optional_text(message.get("tool_call_id")),)

@@ -86,6 +86,8 @@ class Markers(Struct, frozen=True):
     end_tokens: frozenset[str]
     reasoning_closer: str
     parallel_calls: bool
+    # Whether the model makes up an id for each call, which the call's result must repeat.
+    has_short_call_ids: bool
 
 
 class Resumption(Struct, frozen=True):
@@ -102,7 +104,9 @@ def resume(
 ) -> tuple[Rendition, Markers]:
     chat_format = chat_format_of(renderer, chat.chat_template, chat.has_tools)
     closer = reasoning_markers(chat_format)[1]
-    markers = Markers(end_tokens(chat_format), closer, chat_format.traits.parallel_calls)
+    traits = chat_format.traits
+    has_short_ids = traits.call_ids and not traits.long_call_ids
+    markers = Markers(end_tokens(chat_format), closer, traits.parallel_calls, has_short_ids)
     if resumption.replies:
         if chat.size > MAX_RUN_CHARS:
             check_runs_in_messages(chat.messages)
@@ -169,30 +173,33 @@ def _last_intact(
     """The place of the last reply that the prompt can go on from, and what stops a later one."""
     replies = resumption.replies
     last = replies[-1]
-    has_new_options = last.options != resumption.options
     if resumption.keep_history:
         if last.obstacle:
             return None, last.obstacle
-        if has_new_options and _options_change_the_past(renderer, chat, resumption):
+        if _options_change_the_past(renderer, chat, resumption):
             return None, "options"
         return len(replies) - 1, None
     chat_format = outline.draft.chat_format
     text = outline.text
-    obstacle = last.obstacle or ("options" if has_new_options else "template")
-    for place in reversed(range(len(replies))):
+
+    def is_intact(place: int) -> bool:
         reply = replies[place]
         if reply.obstacle or reply.mark is None:
-            continue
-        if rewrite_of(chat_format, resumption.words, text, reply.mark.length, reply.shape):
-            continue
-        if reply.mark.begins(text):
-            return place, None if reply is last else obstacle
-    return None, obstacle
+            return False
+        how = rewrite_of(chat_format, resumption.words, text, reply.mark.length, reply.shape)
+        return how is None and reply.mark.begins(text)
+
+    base = next(filter(is_intact, reversed(range(len(replies)))), None)
+    if base == len(replies) - 1 or last.obstacle:
+        return base, last.obstacle
+    return base, "options" if _options_change_the_past(renderer, chat, resumption) else "template"
 
 
 def _options_change_the_past(renderer: Renderer, chat: Chat, resumption: Resumption) -> bool:
     """Whether the last reply's own prompt would now be another, as it would with other tools."""
     *earlier, last = resumption.replies
+    if last.options == resumption.options:
+        return False
     past = replace(resumption, messages=resumption.messages[: last.index])
     asking = replace(chat, add_generation_prompt=True, continue_final_message=False)
     earlier = [reply for reply in earlier if reply.index < last.index]
