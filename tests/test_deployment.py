@@ -84,7 +84,7 @@ def site(monkeypatch):
         monkeypatch.setenv("LISTEN", f"127.0.0.1:{port}")
         proxy = stack.enter_context(running(port, "haproxy", "-f", ROOT / "examples/haproxy.cfg"))
         client = openai.OpenAI(base_url=f"{proxy.url}/v1", api_key="none", max_retries=0)
-        yield SimpleNamespace(pairs=pairs, client=client)
+        yield SimpleNamespace(pairs=pairs, client=client, url=proxy.url)
 
 
 def ask(site, conversation, header="x-session-id", **options):
@@ -103,6 +103,26 @@ def test_a_conversation_stays_on_one_pair(site):
     for header in ("x-session-id", "x-claude-code-session-id", "session-id"):
         assert [pair_of(site, each, header=header) for each in CONVERSATIONS] == homes
     assert {pair_of(site, None) for _ in range(30)} == set(NAMES)
+
+
+def test_an_episode_stays_on_one_pair_even_while_its_engine_is_down(site):
+    with httpx.Client(base_url=f"{site.url}/episodes") as proxy:
+        homes = {}
+        for name in CONVERSATIONS:
+            proxy.put(f"/{name}").raise_for_status()
+            messages = list(QUESTION)
+            for turn in range(3):
+                request = {"json": {"messages": messages}, "headers": {"x-session-id": str(turn)}}
+                answer = proxy.post(f"/{name}/v1/chat/completions", **request).json()
+                messages += [answer["choices"][0]["message"], *QUESTION]
+            homes[name] = messages[1]["content"]
+        assert set(homes.values()) == set(NAMES)
+        site.pairs["one"].engine.die()
+        eventually(lambda: "one" not in {pair_of(site, None) for _ in range(9)})
+        for name in CONVERSATIONS:
+            [sequence] = proxy.get(f"/{name}").json()["sequences"]
+            assert len(sequence["turns"]) == 3
+            assert proxy.delete(f"/{name}").status_code == 200
 
 
 @pytest.mark.parametrize("lost", ["engine", "both"])

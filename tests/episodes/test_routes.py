@@ -81,7 +81,9 @@ def by_responses(url, is_stream):
         assert response.usage.input_tokens == count
         items += [item.model_dump(exclude_none=True) for item in response.output]
         for call in (item for item in response.output if item.type == "function_call"):
-            items.append({"type": "function_call_output", "call_id": call.call_id, "output": "Cold"})
+            items.append(
+                {"type": "function_call_output", "call_id": call.call_id, "output": "Cold"}
+            )
 
 
 def by_messages(url, is_stream):

@@ -199,6 +199,23 @@ def test_old_reasoning_goes_as_the_template_wants_and_what_came_before_stays(qwe
     assert qwen.causes() == ["template"]
 
 
+@pytest.mark.parametrize("following", ["More", "<tool_response>\nx\n</tool_response>"])
+def test_a_chat_that_forks_at_each_turn_goes_on_once_it_can(qwen, following):
+    """Qwen3's template keeps the reasoning before a user's message that holds a result."""
+    qwen.episode()
+    plain = Renderer(load("qwen3"))
+    messages = [ASK]
+    thought = agent.thinks("Hm.")
+    for text, content in [*[(thought, "More")] * 3, (thought, following), ("", "More")] * 2:
+        reply = qwen.turn(messages, text + "Ok" + END)
+        assert reply.prompt.ids == plain.render(messages).ids
+        if Scripted.log[1:]:
+            is_same = goes_on(Scripted.log[-1], Scripted.log[-2])
+            assert (len(qwen.current.sequences()[-1]["turns"]) > 1) == is_same
+        messages += [reply.message, {"role": "user", "content": content}]
+    assert set(qwen.causes()) == {"template"}
+
+
 def test_kept_history_keeps_reasoning_that_the_client_never_saw(qwen):
     qwen.episode(True)
     first = qwen.turn([ASK], agent.thinks("Secret.") + "One" + END, include_reasoning=False)

@@ -14,7 +14,7 @@ test-peers: $(foreach env,oldest mlx vllm vllm-cpu sglang lm-eval frameworks age
 	$(ENVS)/sglang/bin/pytest $(PEER_TESTS) tests/peers/test_sglang_*.py
 	$(ENVS)/lm-eval/bin/pytest $(PEER_TESTS) tests/peers/test_lm_eval.py
 	$(ENVS)/frameworks/bin/pytest $(PEER_TESTS) tests/peers/test_frameworks.py \
-		tests/peers/test_agent_programs.py
+		tests/peers/test_agent_programs.py tests/peers/test_agents_in_episodes.py
 	$(ENVS)/trainers/bin/pytest $(PEER_TESTS) tests/peers/test_masks.py tests/peers/test_trl_formats.py
 	$(ENVS)/makers/bin/pytest $(PEER_TESTS) tests/chat tests/model tests/datasets
 	$(ENVS)/makers/bin/pytest $(PEER_TESTS) tests/test_manual.py -k "trl or claude"

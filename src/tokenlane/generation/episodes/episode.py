@@ -129,10 +129,10 @@ class Episode:
         kept: T = self._shared.setdefault(value, value)
         return kept
 
-    def node_for(self, json: bytes, after: Turn | None) -> Node:
+    def node_for(self, json: bytes, after: Turn | None, follows: Turn | None) -> Node:
         if after is None:
-            return self._tree.add(json)
-        return self._tree.add(json, after.node, after.reply.count)
+            return self._tree.add(json, follows.node if follows else None)
+        return self._tree.add_after(json, after.node, after.reply.count)
 
     def add(self, turn: Turn, key: bytes, after: Turn | None, cause: Cause) -> None:
         """`key` is the digest of its conversation, and its prompt begins with all of `after`."""

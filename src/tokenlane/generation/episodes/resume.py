@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Literal
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -25,6 +26,7 @@ from tokenlane.chat.bridge import (
 )
 from tokenlane.chat.messages.conversation import JsonMessages, conversation_of, decode
 from tokenlane.chat.renderer import Renderer, chat_format_of, draft_of
+from tokenlane.chat.templates.probe import REASONING_FIELDS
 from tokenlane.errors import InvalidInput
 from tokenlane.generation.prompts import (
     MAX_RUN_CHARS,
@@ -63,11 +65,14 @@ class Returned(Struct, frozen=True, gc=False):
     shape: ReplyShape
     # How many ids it has together with its prompt.
     count: int
-    # Of its prompt's outline, and of the request's tools and template variables.
+    # Of its prompt's outline, unless none has been written yet.
     mark: Mark | None
+    # The checksum of its request's tools and template variables.
     options: int
     # Why no prompt can go on from it, if none can.
     obstacle: Obstacle | None
+    # Whether the template had rewritten all the replies before it.
+    began_anew: bool
 
 
 class Rendition(Struct, frozen=True):
@@ -78,6 +83,8 @@ class Rendition(Struct, frozen=True):
     # The reply that the prompt goes on from, by its place among those that came back.
     base: int | None = None
     bridge: EncodedBridge | None = None
+    # The mark of the last reply, for it to keep if it had none.
+    last_mark: Mark | None = None
 
 
 class Markers(Struct, frozen=True):
@@ -110,6 +117,8 @@ def resume(
     if resumption.replies:
         if chat.size > MAX_RUN_CHARS:
             check_runs_in_messages(chat.messages)
+        if rendered := _without_last_reasoning(renderer, chat, limits, resumption):
+            return Rendition(rendered, None, "template"), markers
         return _resumed(renderer, chat, limits, resumption), markers
     rendered = render_chat(renderer, chat, limits)
     text = rendered.prompt.text
@@ -142,14 +151,43 @@ class _Outline:
         self.text = self.guard.untag(self.tagged)[0]
 
 
+def _without_last_reasoning(
+    renderer: Renderer, chat: Chat, limits: PromptLimits, resumption: Resumption
+) -> Rendered | None:
+    """A shortcut for a chat that forks at each turn, which spares its outlines.
+
+    The last reply's reasoning is replaced by a word. If the template leaves that out, it has
+    rewritten the reply, and has written the plain prompt.
+    """
+    last = resumption.replies[-1]
+    is_likely = last.began_anew and last.shape.has_reasoning and not last.shape.call_count
+    if resumption.keep_history or not is_likely or last.options != resumption.options:
+        return None
+    if len(chat.messages) != len(resumption.messages):
+        return None  # A reply has come as several messages, so the places differ.
+    word = resumption.words.thought
+    messages = JsonMessages(chat.messages)
+    reply = decode(messages[last.index], "messages")
+    messages[last.index] = msgspec.json.encode(reply | {REASONING_FIELDS[0]: word})
+    try:
+        rendered = render_chat(renderer, replace(chat, messages=messages), limits)
+    except InvalidInput:
+        return None
+    return None if is_shortened(rendered) or word in rendered.prompt.text else rendered
+
+
 def _resumed(
     renderer: Renderer, chat: Chat, limits: PromptLimits, resumption: Resumption
 ) -> Rendition:
     """Where no reply can be gone on from, the prompt is that of the plain routes."""
-    replies = resumption.replies
+    *earlier, last = resumption.replies
     mark = None
     obstacle: Obstacle | None = None
     try:
+        if last.mark is None and last.options == resumption.options:
+            last = replace(last, mark=_mark_of_the_past(renderer, chat, resumption))
+            resumption = replace(resumption, replies=[*earlier, last])
+        replies = resumption.replies
         outline = _Outline(renderer, chat, resumption, replies)
         mark = Mark.of(outline.text)
         base, obstacle = _last_intact(renderer, chat, resumption, outline)
@@ -159,12 +197,12 @@ def _resumed(
             bridge = _bridge(outline, resumption.words, replies[base], limits)
             if isinstance(bridge, EncodedBridge):
                 rendered = _without_ids(outline, chat, resumption.messages[replies[base].index])
-                return Rendition(rendered, mark, obstacle, base, bridge)
+                return Rendition(rendered, mark, obstacle, base, bridge, last.mark)
             obstacle = bridge
     except InvalidInput:
         # If the fault is the client's, the plain render raises it in the usual words.
         obstacle = "template"
-    return Rendition(render_chat(renderer, chat, limits), mark, obstacle)
+    return Rendition(render_chat(renderer, chat, limits), mark, obstacle, last_mark=last.mark)
 
 
 def _last_intact(
@@ -197,13 +235,19 @@ def _last_intact(
 
 def _options_change_the_past(renderer: Renderer, chat: Chat, resumption: Resumption) -> bool:
     """Whether the last reply's own prompt would now be another, as it would with other tools."""
-    *earlier, last = resumption.replies
+    last = resumption.replies[-1]
     if last.options == resumption.options:
         return False
+    return _mark_of_the_past(renderer, chat, resumption) != last.mark
+
+
+def _mark_of_the_past(renderer: Renderer, chat: Chat, resumption: Resumption) -> Mark:
+    """Of the conversation before the last reply, under this request's options."""
+    *earlier, last = resumption.replies
     past = replace(resumption, messages=resumption.messages[: last.index])
     asking = replace(chat, add_generation_prompt=True, continue_final_message=False)
     earlier = [reply for reply in earlier if reply.index < last.index]
-    return Mark.of(_Outline(renderer, asking, past, earlier).text) != last.mark
+    return Mark.of(_Outline(renderer, asking, past, earlier).text)
 
 
 def _bridge(

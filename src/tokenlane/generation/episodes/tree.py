@@ -37,22 +37,31 @@ class Tree:
         # Each node that has ids of its own, by where it leaves its base and by its first id.
         self._branches: dict[bytes, Node] = {}
 
-    def add(self, json: bytes, after: Node | None = None, after_count: int = 0) -> Node:
-        """A node for these ids. If they follow all the ids of a node, `after` is that one."""
+    def add_after(self, json: bytes, after: Node, count: int) -> Node:
+        """A node for the `count` ids of another, followed by these."""
         # A node that has no ids of its own ends somewhere inside its base.
-        base = after.base if after and not after.own else after
-        start = after.size if after else 0
-        # So many bytes of the JSON are already in the tree.
-        known = 0
+        return self._add(json, after if after.own else after.base, after.size, count, 0)
+
+    def add(self, json: bytes, near: Node | None) -> Node:
+        """A node for these ids. If they begin as `near` does, that spares a walk from the root."""
+        if near and near.base:
+            shared = near.base.json()[: near.shared_bytes]
+            if json.startswith(shared + b","):
+                return self._add(json, near.base, 0, 0, len(shared))
+        return self._add(json, None, 0, 0, 0)
+
+    def _add(self, json: bytes, base: Node | None, start: int, count: int, known: int) -> Node:
+        """The JSON follows `start` bytes of `count` ids. The base has those, and `known` more."""
         if base:
-            known = _common_bytes(base.own[start - base.shared_bytes :], json)
+            rest = base.own[start + known - base.shared_bytes :]
+            known += _common_bytes(rest, json[known : known + len(rest) + 1])
         while known < len(json):
             child = self._branches.get(_branch(base, start + known, json, known))
             if child is None:
                 break
             base = child
             known += _common_bytes(child.own, json[known : known + len(child.own) + 1])
-        shared_count = after_count + json.count(b",", 0, known)
+        shared_count = count + json.count(b",", 0, known)
         node = Node(self._count, base, start + known, shared_count, json[known:])
         self._count += 1
         if node.own:

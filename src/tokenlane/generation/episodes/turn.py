@@ -61,6 +61,8 @@ async def next_turn(
         _checksum_of_options(chat),
     )
     rendition, markers = await run(pool, resume, chat, limits, resumption, chars=size)
+    if rendition.last_mark and returned[-1].reply.mark is None:
+        returned[-1].reply = replace(returned[-1].reply, mark=rendition.last_mark)
     return NextTurn(episode, chat, history, returned, resumption.options, rendition, markers)
 
 
@@ -170,6 +172,7 @@ class NextTurn:
             mark=self._mark,
             options=episode.shared(self._options),
             obstacle=obstacle,
+            began_anew=self._cause == "template" and self._after is None,
         )
         extras = None
         if tape.supplied or tape.weight_versions or tape.routed_experts:
@@ -177,7 +180,7 @@ class NextTurn:
             extras = Extras(tape.supplied, tape.weight_versions, tape.routed_experts, experts_start)
         json = b"".join([run.json for run in (*self._new_runs, Run.of(tape.ids))])
         turn = Turn(
-            node=episode.node_for(json, self._after),
+            node=episode.node_for(json, self._after, self._follows),
             reply=reply,
             start=start,
             logprobs=tape.logprobs.tobytes(),
