@@ -61,7 +61,7 @@ def runs():
         code = "".join(code for _, code in samples(page))
         yield pytest.param(page, "transformers", id=name)
         has_an_engine = ADDRESS in code and ("--engine" in code or "make chat" in code)
-        if has_an_engine or "python examples/" in code:
+        if has_an_engine or "python examples/" in code or "import torch" in code:
             yield pytest.param(page, "torch", id=f"{name}-torch", marks=pytest.mark.full)
         for package in ("mlx_lm", "trl"):
             if package in code:

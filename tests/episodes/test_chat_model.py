@@ -129,6 +129,25 @@ async def test_it_works_only_while_it_is_open_and_can_be_opened_again():
             assert (await llm.chat(QUESTION)).message["content"] == "a"
 
 
+@in_a_loop
+async def test_replies_under_way_count_towards_the_size_of_episodes():
+    async with scripted(TINY, episode_memory_mib=1, max_model_len=50_000) as llm:
+        says(*[[0.01, 64]] * 20)
+        messages = [{"role": "user", "content": "a " * 20_000}]
+        episodes = [llm.episode() for _ in range(20)]
+        chats = [episode.chat(messages) for episode in episodes]
+        outcomes = await asyncio.gather(*chats, return_exceptions=True)
+    # Each prompt takes about an eighth of the room.
+    assert sum("are full" in str(outcome) for outcome in outcomes) in (12, 13)
+
+
+@in_a_loop
+async def test_a_stream_keeps_its_episode_open():
+    async with scripted(TINY) as llm:
+        says("a</s>")
+        assert [delta async for delta in llm.episode().stream(QUESTION)] == [{"content": "a"}]
+
+
 def test_its_routes_work_inside_fastapi_and_share_its_episodes():
     llm = scripted(TINY)
 

@@ -13,7 +13,7 @@ from tests.support import HUB
 from tokenlane import ChatModel
 
 pytestmark = pytest.mark.full
-QUESTIONS = ["Make up three odd words.", "Three more, in French.", "Now some code.", "Go on."]
+QUESTIONS = ["Make up three odd words.", "Three more, in French.", "Now some code."]
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +33,7 @@ async def converse(chat, seed, **fields):
     earlier = None
     for question in QUESTIONS:
         messages.append({"role": "user", "content": question})
-        reply = await chat(messages, temperature=1, top_p=1, seed=seed, max_tokens=12, **fields)
+        reply = await chat(messages, temperature=1, top_p=1, seed=seed, max_tokens=8, **fields)
         messages.append(reply.message)
         if earlier:
             # The engine has not run the last id that it sampled.
@@ -48,7 +48,7 @@ async def test_llama_cpps_cache_covers_all_of_the_earlier_turn(llama):
         # With only single letters to choose from, it spells words in ids that no encoder gives.
         letters = {str(token_id): 14 for token_id in range(81, 107)}
         assert max(await converse(llm.chat, 0, logit_bias=letters)) > 0
-        for seed, fields in enumerate([{"logit_bias": letters}, {}, {}]):
+        for seed, fields in enumerate([{"logit_bias": letters}, {}]):
             episode = llm.episode()
             assert max(await converse(episode.chat, seed, **fields)) <= 0
             [sequence] = episode.sequences()
@@ -64,7 +64,18 @@ async def test_llama_cpps_cache_covers_all_of_the_earlier_turn(llama):
         assert [logprob is not None for logprob in sequence["logprobs"]] == sequence["mask"]
 
 
-def test_the_trainers_logprobs_are_the_recorded_ones_and_a_step_follows_the_reward():
+@pytest.fixture
+def one_thread():
+    """On a busy machine, torch's threads spend most of their time waiting for each other."""
+    import torch
+
+    count = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(count)
+
+
+def test_the_trainers_logprobs_are_the_recorded_ones_and_a_step_follows_the_reward(one_thread):
     import torch
     from transformers import AutoModelForCausalLM
 

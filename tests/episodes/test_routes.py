@@ -178,6 +178,7 @@ def test_vllms_routed_experts_and_weight_versions_are_passed_on(qwen3_front):
     assert [each["routed_experts_prompt_start"] for each in params] == starts
 
 
+@pytest.mark.extended
 def test_sglangs_routed_experts_and_weight_versions_are_passed_on():
     def part(ids, count, version, **more):
         meta = {"completion_tokens": count, "weight_version": version, **more}
@@ -251,6 +252,7 @@ def test_a_key_cannot_tell_that_another_has_an_episode(small):
     assert httpx.get(small.server.base_url.join("/episodes/ours")).status_code == 401
 
 
+@pytest.mark.extended
 def test_a_full_server_refuses_new_work_and_drops_nothing(small):
     def chat(path, number):
         messages = [{"role": "user", "content": f"{number} " + "antidote " * 3000}]

@@ -216,6 +216,26 @@ def test_a_chat_that_forks_at_each_turn_goes_on_once_it_can(qwen, following):
     assert set(qwen.causes()) == {"template"}
 
 
+def test_after_a_fork_renamed_calls_still_have_their_own_results(qwen):
+    qwen.episode()
+    messages = [ASK, qwen.turn([ASK], "One" + END, tools=[TOOL]).message, MORE]
+    calls = agent.call("look_up", word="a") + "\n" + agent.call("look_up", word="b")
+    message = qwen.turn(messages, agent.thinks("Hm.") + calls + END, tools=[TOOL]).message
+    for number, call in enumerate(message["tool_calls"]):
+        call["id"] = f"renamed{number}"
+    messages += [message, result(message, 1, "For b."), result(message, 0, "For a."), MORE]
+    plain = Renderer(load("qwen3")).render(messages, tools=[TOOL])
+    assert qwen.turn(messages, END, tools=[TOOL]).prompt.text == plain.text
+    assert qwen.causes() == ["template"]
+
+
+def test_an_id_beyond_the_vocabulary_is_kept_too(qwen):
+    qwen.episode()
+    first = qwen.turn([ASK], [load("qwen3").vocab_size + 1, *by_letters("a")]).message
+    assert "\na<|im_end|>" in qwen.turn([ASK, first, MORE], END).prompt.text
+    assert qwen.causes() == []
+
+
 def test_kept_history_keeps_reasoning_that_the_client_never_saw(qwen):
     qwen.episode(True)
     first = qwen.turn([ASK], agent.thinks("Secret.") + "One" + END, include_reasoning=False)
@@ -328,6 +348,7 @@ def test_a_bad_message_is_refused_as_on_the_plain_route(qwen, message):
     assert str(inside.value) == str(plain.value)
 
 
+@pytest.mark.extended
 def test_a_result_repeats_the_id_that_the_model_gave_its_call(nemo):
     nemo.episode()
     call = {"name": "look_up", "arguments": {"word": "owl"}, "id": "Ab3dEf6hI"}
@@ -364,6 +385,7 @@ def test_images_keep_their_places(smolvlm_model):
 
 
 @pytest.mark.parametrize("thought", ["", agent.thinks("Hm.")], ids=["growing", "forking"])
+@pytest.mark.extended
 def test_memory_follows_the_distinct_ids(qwen, thought):
     def play():
         messages = []

@@ -44,7 +44,7 @@ class _Finish(Struct):
 
 
 class _Version(Struct):
-    version: str
+    version: str | int | None
     start: int
     end: int
 
@@ -221,7 +221,7 @@ class SglangEngine(RemoteEngine):
 
 def _for_episode(step: Step, meta: _Meta, count: int) -> Step:
     """`count` ids have come before this step."""
-    versions = [(each.version, each.start, each.end) for each in meta.weight_versions or ()]
+    versions = [(str(span.version), span.start, span.end) for span in meta.weight_versions or ()]
     if not versions and step.ids and meta.weight_version is not None:
         versions = [(str(meta.weight_version), count, count + len(step.ids))]
     experts = meta.routed_experts if isinstance(meta.routed_experts, str) else None

@@ -83,7 +83,7 @@ _PromptLogprobs = list[dict[int, _Score] | None]
 
 
 class _Version(Struct):
-    version: str
+    version: str | int | None
     start: int
     end: int
 
@@ -302,7 +302,9 @@ class VllmEngine(RemoteEngine):
     def _last_step(self, choice: _Choice, sampling: Sampling) -> Step:
         ids = choice.token_ids or []
         scores = choice.scores(sampling.logprobs)
-        versions = [(each.version, each.start, each.end) for each in choice.weight_versions or ()]
+        versions = [
+            (str(span.version), span.start, span.end) for span in choice.weight_versions or ()
+        ]
         step = Step(ids, scores, weight_versions=versions, routed_experts=choice.routed_experts)
         if choice.finish_reason == "stop":
             return step._replace(finish_reason="stop")

@@ -3,13 +3,14 @@
 import os
 import uuid
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenlane.errors import InvalidInput, UnknownEpisode
+from tokenlane.generation.episodes.episode import Episode as RecordedEpisode
 from tokenlane.generation.episodes.episode import Options
 from tokenlane.generation.episodes.sequences import sequences_of
 from tokenlane.generation.model import ServedModel
@@ -96,11 +97,14 @@ class ChatModel:
         await send({"type": "lifespan.shutdown.complete"})
 
     def _request(
-        self, messages: Sequence[object], fields: dict[str, Any], episode_id: str | None = None
+        self,
+        messages: Sequence[object],
+        fields: dict[str, Any],
+        find_episode: Callable[[], RecordedEpisode] | None = None,
     ) -> DirectCall:
         if not self._is_open:
             raise InvalidInput("The ChatModel is not open. Use it inside `async with`.")
-        return DirectCall(self._served, messages, fields, episode_id)
+        return DirectCall(self._served, messages, fields, find_episode)
 
 
 class Episode:
@@ -122,19 +126,22 @@ class Episode:
 
     async def chat(self, messages: Sequence[object], **fields: Any) -> ChatReply:
         """As `ChatModel.chat`. Send the whole conversation each time."""
-        return await self._model._request(messages, fields, self.id).reply()
+        return await self._model._request(messages, fields, self._find).reply()
 
     def stream(self, messages: Sequence[object], **fields: Any) -> ChatStream:
         """As `ChatModel.stream`."""
-        return ChatStream(self._model._request(messages, fields, self.id))
+        return ChatStream(self._model._request(messages, fields, self._find))
 
     def sequences(self) -> list[dict[str, Any]]:
         """The sequences so far, as `GET /episodes/{id}` gives them."""
-        return list(sequences_of(self._store.get(self._name)))
+        return list(sequences_of(self._find()))
 
     def close(self) -> None:
         with suppress(UnknownEpisode):
             self._store.delete(self._name)
+
+    def _find(self) -> RecordedEpisode:
+        return self._store.get(self._name)
 
 
 def model_of(parts: ServerParts) -> ChatModel:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -11,6 +11,7 @@ from tokenlane.api.json_parts import encode
 from tokenlane.api.reading import Reader, Unread
 from tokenlane.api.route import Call, plan_generation
 from tokenlane.errors import InvalidInput
+from tokenlane.generation.episodes.episode import Episode
 from tokenlane.generation.model import ServedModel
 from tokenlane.generation.plan import Plan
 from tokenlane.generation.run import Deliver, Score, Scores, Update
@@ -50,11 +51,11 @@ class DirectCall:
         model: ServedModel,
         messages: Sequence[object],
         fields: Object,
-        episode_id: str | None,
+        find_episode: Callable[[], Episode] | None,
     ) -> None:
         """The values are copied and checked at once."""
         self._model = model
-        self._episode_id = episode_id
+        self._find_episode = find_episode
         self._call = Call(model, [])
         body, size = _body({"messages": messages, **fields})
         self._call.request_id = body.request_id or self._call.request_id
@@ -65,8 +66,8 @@ class DirectCall:
         """`on_update` is awaited with each update."""
         model = self._model
         call = self._call
-        if self._episode_id is not None:
-            call.episode = model.episodes.get(model.episode_name(self._episode_id))
+        if self._find_episode:
+            call.episode = self._find_episode()
         plan = await plan_generation(call, self.request)
 
         async def deliver(update: Update) -> None:

@@ -10,11 +10,7 @@ from msgspec import Struct
 
 from tokenlane.chat.bridge import Words
 from tokenlane.engines.engine import WeightVersion
-from tokenlane.generation.episodes.gist import (
-    CallIds,
-    Gist,
-    digest,
-)
+from tokenlane.generation.episodes.gist import CallIds, Gist, digests_from_the_end
 from tokenlane.generation.episodes.resume import (
     Obstacle,
     Returned,
@@ -27,8 +23,10 @@ T = TypeVar("T")
 Cause = Literal["choice", "retry", "edit", "new_conversation"] | Obstacle
 # What the objects of an episode, of a turn and of an image take, besides their contents.
 EPISODE_BYTES = 2000
-TURN_BYTES = 1000
+TURN_BYTES = 1200
 _MEDIA_BYTES = 400
+# Of replies that say the same, only so many of the latest can be found again.
+_MOST_TWINS = 256
 
 
 class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -54,8 +52,8 @@ class Extras(Struct, frozen=True, gc=False):
     experts_start: int
 
 
-class Turn(Struct, gc=False, kw_only=True):
-    """One sampled reply. It refers only to earlier turns, so there are no cycles."""
+class Turn(Struct, kw_only=True):
+    """One sampled reply."""
 
     node: Node
     reply: Returned
@@ -71,8 +69,7 @@ class Turn(Struct, gc=False, kw_only=True):
     follows: "Turn | None"
     # An earlier turn that said the same in the same conversation.
     twin: "Turn | None"
-    # The checksum of its conversation, the number of its request, and its place among the choices.
-    asked: int
+    # The number of its request, and its place among that one's choices.
     request: int
     choice: int
     # These two are as its gist has them.
@@ -86,6 +83,8 @@ class Usage:
     """The bytes that all the episodes of a server take."""
 
     bytes = 0
+    # What the prompts of the replies under way will add.
+    reserved = 0
 
 
 class Episode:
@@ -103,13 +102,16 @@ class Episode:
         self.running = 0
         self.core = core
         self.words = Words.new()
-        self._usage: Usage | None = usage
+        self.usage = usage
+        self._is_closed = False
         self._bytes = 0
         self._tree = Tree()
         # The latest turn for each digest of a conversation that ends in a reply.
         self._by_digest: dict[bytes, Turn] = {}
-        # No reply stands later than this among the messages.
-        self._last_index = -1
+        # The places among the messages at which replies stand.
+        self._indices: set[int] = set()
+        # The latest request that was answered, by the checksum of its conversation and options.
+        self._asked: dict[int, int] = {}
         self._requests = 0
         self._pictures: dict[str, bytes] = {}
         # Many turns have equal values, of which one copy is kept.
@@ -119,7 +121,7 @@ class Episode:
     def close(self) -> None:
         """Stop counting its bytes. A reply that is still running ends as usual."""
         self._charge(-self._bytes)
-        self._usage = None
+        self._is_closed = True
 
     def count_request(self) -> int:
         self._requests += 1
@@ -134,11 +136,14 @@ class Episode:
             return self._tree.add(json, follows.node if follows else None)
         return self._tree.add_after(json, after.node, after.reply.count)
 
-    def add(self, turn: Turn, key: bytes, after: Turn | None, cause: Cause) -> None:
+    def add(self, turn: Turn, key: bytes, asked: int, after: Turn | None, cause: Cause) -> None:
         """`key` is the digest of its conversation, and its prompt begins with all of `after`."""
         turn.twin = self._by_digest.get(key)
         self._by_digest[key] = turn
-        self._last_index = max(self._last_index, turn.reply.index)
+        self._indices.add(turn.reply.index)
+        if asked in self._asked:
+            cause = "choice" if self._asked[asked] == turn.request else "retry"
+        self._asked[asked] = turn.request
         turn.media = self._kept(turn.media, after)
         if after and self.tips[after.sequence] is after:
             turn.sequence = after.sequence
@@ -155,15 +160,12 @@ class Episode:
         self._charge(size)
 
     def _fork(self, turn: Turn, cause: Cause) -> Fork:
-        for other in reversed(self.turns):
-            if other.request == turn.request:
-                cause = "choice"
-                break
-            if other.asked == turn.asked and other.reply.options == turn.reply.options:
-                cause = "retry"
         base = turn.node.base
         sequence = self.turns[base.number].sequence if base else 0
         return Fork(sequence, turn.node.shared_count, cause)
+
+    def size_of_new(self, media: Sequence[Media]) -> int:
+        return sum(len(item.bytes) for item in media if item.hash not in self._pictures)
 
     def _kept(self, media: tuple[Media, ...], after: Turn | None) -> tuple[Media, ...]:
         """The same images, with one copy of each one's bytes."""
@@ -178,20 +180,18 @@ class Episode:
         return tuple(kept) if len(kept) > len(earlier) else earlier
 
     def _charge(self, size: int) -> None:
-        if self._usage:
+        if not self._is_closed:
             self._bytes += size
-            self._usage.bytes += size
+            self.usage.bytes += size
 
     def returned(self, gists: list[Gist], continues_last: bool) -> list[Turn]:
         """The last reply that comes back after its own conversation, and those that it follows."""
-        keys = [gist.key for gist in gists]
-        for index in reversed(range(min(len(gists), self._last_index + 1))):
+        indices = sorted([index for index in self._indices if index < len(gists)])
+        for index, key in digests_from_the_end(gists, indices):
             gist = gists[index]
-            if gist.role != "assistant":
-                continue
-            twins = []
-            turn = self._by_digest.get(digest(b"".join(keys[: index + 1])))
-            while turn:
+            twins: list[Turn] = []
+            turn = self._by_digest.get(key)
+            while turn and len(twins) < _MOST_TWINS:
                 twins.append(turn)
                 turn = turn.twin
             if continues_last and index == len(gists) - 1:

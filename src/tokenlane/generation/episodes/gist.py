@@ -4,8 +4,9 @@ Clients write arguments again with other spacing, rename call ids, drop reasonin
 their own. None of that changes a message's key.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from hashlib import blake2b
+from itertools import pairwise
 from typing import Any
 
 import msgspec
@@ -77,6 +78,21 @@ class Said(Struct):
 
 def digest(data: bytes) -> bytes:
     return blake2b(data, digest_size=_DIGEST_BYTES).digest()
+
+
+def digests_from_the_end(gists: list[Gist], indices: list[int]) -> Iterator[tuple[int, bytes]]:
+    """For each of some ascending indices, the digest of the keys up to and including that one."""
+    if not indices:
+        return
+    keys = [gist.key for gist in gists]
+    # Mostly the last is all that is needed.
+    yield indices[-1], digest(b"".join(keys[: indices[-1] + 1]))
+    hasher = blake2b(digest_size=_DIGEST_BYTES)
+    earlier = []
+    for before, index in pairwise([-1, *indices[:-1]]):
+        hasher.update(b"".join(keys[before + 1 : index + 1]))
+        earlier.append((index, hasher.digest()))
+    yield from reversed(earlier)
 
 
 def read_history(renderer: Renderer, chat: Chat) -> History:

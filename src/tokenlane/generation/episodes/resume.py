@@ -98,8 +98,10 @@ class Markers(Struct, frozen=True):
 
 
 class Resumption(Struct, frozen=True):
-    # The conversation, in which each reply is one message and has the ids of its recorded calls.
+    # The conversation, in which each reply is one message.
     messages: list[bytes]
+    # By a reply's index: the results that go with its placeholder, by their indices.
+    renamed_results: dict[int, dict[int, bytes]]
     replies: list[Returned]
     words: Words
     keep_history: bool
@@ -122,7 +124,8 @@ def resume(
         return _resumed(renderer, chat, limits, resumption), markers
     rendered = render_chat(renderer, chat, limits)
     text = rendered.prompt.text
-    if rendered.prompt.media or resumption.keep_history:
+    # An outline has one marker for each image, where a prompt has all of its tokens.
+    if rendered.prompt.media and not is_shortened(rendered):
         text = _Outline(renderer, chat, resumption, []).text
     return Rendition(rendered, Mark.of(text), None), markers
 
@@ -141,6 +144,9 @@ class _Outline:
         messages = JsonMessages(resumption.messages)
         for reply in replies:
             messages[reply.index] = reply.placeholder
+            if reply.index in resumption.renamed_results:
+                for index, result in resumption.renamed_results[reply.index].items():
+                    messages[index] = result
         self.draft = draft_of(renderer, replace(chat, messages=messages))
         chat_format = self.draft.chat_format
         self.conversation = self.draft.conversation

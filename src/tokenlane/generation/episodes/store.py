@@ -70,7 +70,7 @@ class Episodes:
 
     def check_room(self, size: int) -> None:
         self._sweep()
-        if self._usage.bytes + size > self.max_bytes:
+        if self._usage.bytes + self._usage.reserved + size > self.max_bytes:
             raise Unavailable(
                 f"The {self.max_bytes / 2**20:g} MiB for episodes are full. Delete those that you "
                 "have read, or raise the server's --episode-memory-mib."

@@ -7,7 +7,7 @@ its parts without touching one id.
 from msgspec import Struct
 
 
-class Node(Struct, gc=False):
+class Node(Struct):
     """The ids of one prompt and its reply: the first bytes of another node's, and then its own."""
 
     # Its place among the tree's nodes.

@@ -54,7 +54,8 @@ async def next_turn(
     history = await run(pool, read_history, chat, chars=reading_size)
     returned = episode.returned(history.gists, chat.continue_final_message)
     resumption = Resumption(
-        _with_recorded_ids(history, returned),
+        history.messages,
+        _renamed_results(history, returned),
         [turn.reply for turn in returned],
         episode.words,
         episode.options.keep_history,
@@ -86,7 +87,7 @@ class NextTurn:
         self._follows = returned[-1] if returned else None
         self._number = episode.count_request()
         keys = [gist.key for gist in history.gists]
-        self._asked = zlib.crc32(b"".join(keys))
+        self._asked = zlib.crc32(b"".join(keys), options)
         self._cause = rendition.obstacle or _cause(history.gists, returned)
         # A reply that continues the last message comes back as the rest of that message.
         self._begun = Said()
@@ -107,11 +108,10 @@ class NextTurn:
         if self._after and (bridge := rendition.bridge):
             self._new_runs = [Run.of(bridge.ids)]
             self.rendered = self._joined(self._after, bridge.media)
-
-    @property
-    def new_bytes(self) -> int:
-        """The most that the prompt adds to the episode."""
-        return TURN_BYTES + sum(len(run.json) for run in self._new_runs)
+        # The most that the prompt adds to the episode.
+        self.new_bytes = TURN_BYTES + sum([len(run.json) for run in self._new_runs])
+        if media := self.rendered.prompt.media:
+            self.new_bytes += episode.size_of_new(media)
 
     @property
     def experts_start(self) -> int | None:
@@ -126,9 +126,11 @@ class NextTurn:
 
     def begin(self) -> None:
         self._episode.running += 1
+        self._episode.usage.reserved += self.new_bytes
 
     def end(self) -> None:
         self._episode.running -= 1
+        self._episode.usage.reserved -= self.new_bytes
         self._episode.answered_at = monotonic()
 
     def tape(self, request: GenerationRequest, request_id: str, choice: int) -> Tape:
@@ -190,14 +192,13 @@ class NextTurn:
             extras=extras,
             follows=self._follows,
             twin=None,
-            asked=self._asked,
             request=self._number,
             choice=choice,
             reasoning=gist.reasoning,
             call_ids=gist.call_ids,
             written_ids=written_ids,
         )
-        episode.add(turn, digest(self._keys + gist.key), self._after, self._cause)
+        episode.add(turn, digest(self._keys + gist.key), self._asked, self._after, self._cause)
 
     def _shape(self, ids: list[int], said: Said, reasoning: str, is_shown: bool) -> ReplyShape:
         """`reasoning` is the reply's own, which is empty unless the client `is_shown` it."""
@@ -208,7 +209,7 @@ class NextTurn:
         if closer in core.added_ids:
             has_closer = core.added_ids[closer] in ids
         else:
-            has_closer = closer in core.vocabulary().decode(ids, False)
+            has_closer = closer in _text_of(core, ids)
         return ReplyShape(
             end=end if end in markers.end_tokens else "",
             call_count=len(said.calls),
@@ -220,7 +221,7 @@ class NextTurn:
         """An id that follows its arguments comes too late for a stream, so the client gets ours."""
         if not (given and self._markers.has_short_call_ids):
             return given
-        found = _TRAILING_ID.findall(self._episode.core.vocabulary().decode(ids, False))
+        found = _TRAILING_ID.findall(_text_of(self._episode.core, ids))
         return tuple(found) if len(found) == len(given) else given
 
     def _placeholder(self, said: Said, shape: ReplyShape, call_ids: CallIds) -> bytes:
@@ -243,14 +244,15 @@ class NextTurn:
         return _encode(message)
 
 
-def _with_recorded_ids(history: History, returned: list[Turn]) -> list[bytes]:
-    """The messages, whose results name each call as the model did and not as the client does."""
-    messages = list(history.messages)
+def _renamed_results(history: History, returned: list[Turn]) -> dict[int, dict[int, bytes]]:
+    """For each reply whose calls the client has renamed, its results with the model's own ids."""
     gists = history.gists
+    renamed: dict[int, dict[int, bytes]] = {}
     for turn in returned:
         given = gists[turn.reply.index].call_ids
         if given == turn.written_ids or not turn.written_ids:
             continue
+        results = renamed[turn.reply.index] = {}
         # A client may give several calls the same id, or none.
         waiting = list(zip(given, turn.written_ids, strict=True))
         for index in range(turn.reply.index + 1, len(gists)):
@@ -260,15 +262,17 @@ def _with_recorded_ids(history: History, returned: list[Turn]) -> list[bytes]:
             pair = next((pair for pair in waiting if pair[:1] == gist.call_ids), None)
             if pair:
                 waiting.remove(pair)
-                result = decode(messages[index], "messages")
-                messages[index] = _encode(result | {"tool_call_id": pair[1]})
-    return messages
+                result = decode(history.messages[index], "messages")
+                results[index] = _encode(result | {"tool_call_id": pair[1]})
+    return renamed
 
 
 def _checksum_of_options(chat: Chat) -> int:
     """Of all that shapes a prompt besides its messages."""
     options = [chat.tool_choice, chat.reasoning_effort, chat.template_kwargs, chat.chat_template]
-    return zlib.crc32(chat.tools or b"", zlib.crc32(repr(options).encode()))
+    return zlib.crc32(
+        chat.tools if chat.tools and chat.has_tools else b"", zlib.crc32(repr(options).encode())
+    )
 
 
 def _cause(gists: list[Gist], returned: list[Turn]) -> Cause:
@@ -276,6 +280,12 @@ def _cause(gists: list[Gist], returned: list[Turn]) -> Cause:
     if returned or any(gist.role == "assistant" for gist in gists):
         return "edit"
     return "new_conversation"
+
+
+def _text_of(core: Core, ids: list[int]) -> str:
+    """A model can sample an id from the padding beyond its vocabulary, which has no text."""
+    known = [token_id for token_id in ids if token_id < core.vocab_size]
+    return core.vocabulary().decode(known, False)
 
 
 class _Decoded(Sequence[str]):
@@ -293,4 +303,4 @@ class _Decoded(Sequence[str]):
     @overload
     def __getitem__(self, index: slice) -> Sequence[str]: ...
     def __getitem__(self, index: int | slice) -> str | Sequence[str]:
-        return [self._core.vocabulary().decode(join_ids(self._runs), False)][index]
+        return [_text_of(self._core, join_ids(self._runs))][index]
