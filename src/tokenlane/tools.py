@@ -1,7 +1,10 @@
 """A request's tools and `tool_choice`, in OpenAI's shape, and the types of their arguments."""
 
+import json
 from collections.abc import Iterable, Iterator
 from typing import Any
+
+import msgspec
 
 from tokenlane.errors import InvalidInput
 from tokenlane.schemas import Schema, reached
@@ -75,6 +78,27 @@ def callable_tools(tools: list[Tool] | None, tool_choice: ToolChoice | None) -> 
     return chosen
 
 
+def free_text_schema(text: Schema) -> Schema:
+    """Models know only functions, so a custom tool, which takes free text, has these parameters."""
+    return {"type": "object", "properties": {"input": text}, "required": ["input"]}
+
+
+def free_text_arguments(text: object) -> str:
+    return json.dumps({"input": text}, ensure_ascii=False)
+
+
+def free_text_of(arguments: str) -> str:
+    """A custom tool's input. A model may give its one string another name."""
+    try:
+        fields = msgspec.json.decode(arguments, type=dict[str, Any])
+    except (ValueError, RecursionError):
+        return arguments
+    texts = [value for value in fields.values() if isinstance(value, str)]
+    if isinstance(text := fields.get("input"), str):
+        return text
+    return texts[0] if len(texts) == 1 else arguments
+
+
 def type_name(value: object) -> str:
     return _TYPE_NAMES.get(type(value), "")
 
@@ -115,12 +139,22 @@ class DeclaredTools:
 
     def types_at(self, name: str, path: Iterable[str | int]) -> list[str]:
         """The same for a value inside the arguments, found by its keys and its indices."""
+        schemas = self._schemas_at(name, path)
+        return sorted({found for schema in schemas for found in _types(schema)} - {""})
+
+    def wants_integer(self, name: str, path: Iterable[str | int]) -> bool:
+        """Whether the value there may be an integer, and no other number."""
+        declared = [schema.get("type") for schema in self._schemas_at(name, path)]
+        types = [each for kind in declared for each in (kind if type(kind) is list else [kind])]
+        return "integer" in types and "number" not in types
+
+    def _schemas_at(self, name: str, path: Iterable[str | int]) -> list[dict[str, Any]]:
         root = self._schemas.get(name)
         schemas = reached([root], root)
         for step in path:
             inner = _members(schemas, step) if isinstance(step, str) else _items(schemas, step)
             schemas = reached(inner, root)
-        return sorted({found for schema in schemas for found in _types(schema)} - {""})
+        return schemas
 
     def _listed_keys(self, name: str) -> frozenset[str] | None:
         if name in self._keys:

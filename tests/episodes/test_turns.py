@@ -367,6 +367,29 @@ def showing(colour):
     return {"role": "user", "content": parts}
 
 
+@pytest.mark.parametrize("keep_history", [False, True])
+def test_results_that_the_model_cannot_read_are_mended_and_make_no_fork(qwen, keep_history):
+    qwen.episode(keep_history)
+    messages = [ASK]
+    for _ in range(3):
+        reply = qwen.turn(messages, COMPACT + END, tools=[TOOL])
+        renamed = with_call(reply.message)
+        messages += [renamed, result(renamed, content=showing("red")["content"])]
+    assert reply.prompt.text.count("[Left out: image.") == 2
+    assert qwen.causes() == []
+
+
+def test_the_call_of_a_custom_tool_comes_back_in_its_own_form(qwen):
+    qwen.episode()
+    tools = [{"type": "custom", "custom": {"name": "shell"}}]
+    said = '<tool_call>\n{"name":"shell","arguments":{"input":"ls"}}\n</tool_call>'
+    qwen.turn([ASK], said + END, tools=tools)
+    call = {"id": "a", "type": "custom", "custom": {"name": "shell", "input": "ls"}}
+    back = {"role": "assistant", "tool_calls": [call]}
+    assert said in qwen.turn([ASK, back, result(back)], END, tools=tools).prompt.text
+    assert qwen.causes() == []
+
+
 def test_images_keep_their_places(smolvlm_model):
     episode = smolvlm_model.episode()
     messages = []

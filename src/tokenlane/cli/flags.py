@@ -21,7 +21,7 @@ File = Annotated[Path | None, Option("--file", "-f", help="Read this file, not s
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 # The headings of the help, in their order.
-_PANELS = (None, "Model", "HTTP", "Trust", "Engine", "Pool")
+_PANELS = (None, "Model", "HTTP", "Trust", "Engine", "Training", "Pool")
 
 
 def with_dataclass_flags(command: Callable[..., None]) -> Callable[..., None]:

@@ -5,7 +5,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from tokenlane.api.ignored import FIELDS_HEADER, TOOLS_HEADER
+from tokenlane.api.ignored import CONTENT_HEADER, FIELDS_HEADER, TOOLS_HEADER
 from tokenlane.server.settings import HttpSettings
 
 
@@ -25,5 +25,5 @@ def with_cors(app: ASGIApp, http: HttpSettings) -> ASGIApp:
         allow_origins=http.allowed_origins,
         allow_methods=("GET", "POST", "PUT", "DELETE"),
         allow_headers=("*",),
-        expose_headers=("x-request-id", "retry-after", FIELDS_HEADER, TOOLS_HEADER),
+        expose_headers=("x-request-id", "retry-after", FIELDS_HEADER, TOOLS_HEADER, CONTENT_HEADER),
     )

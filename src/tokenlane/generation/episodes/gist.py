@@ -14,10 +14,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from tokenlane.chat.messages.conversation import decode
-from tokenlane.chat.messages.normalise import usual_role
+from tokenlane.chat.messages.normalise import IMAGE_PARTS, TEXT_PARTS, image_url_of, usual_role
 from tokenlane.chat.renderer import Renderer, cache_of, chat_format_of
 from tokenlane.chat.templates.probe import REASONING_FIELDS, Message
 from tokenlane.generation.request import Chat
+from tokenlane.tools import free_text_arguments
 
 CallIds = tuple[str | None, ...]
 _DIGEST_BYTES = 12
@@ -166,9 +167,12 @@ def _add(said: Said, message: Message) -> None:
         else:
             said.content += part["text"]
     for call in message.get("tool_calls") or ():
-        function = call["function"]
         call_id = _optional_text(call.get("id"))
-        said.calls.append((call_id, function["name"], function.get("arguments")))
+        if custom := call.get("custom"):
+            said.calls.append((call_id, custom["name"], free_text_arguments(custom["input"])))
+        else:
+            function = call["function"]
+            said.calls.append((call_id, function["name"], function.get("arguments")))
 
 
 def _parts(message: Message) -> Sequence[Message]:
@@ -178,10 +182,11 @@ def _parts(message: Message) -> Sequence[Message]:
 
 
 def _value_of_part(part: Message) -> object:
-    if "text" in part:
+    if part.get("type") in TEXT_PARTS and "text" in part:
         return part["text"]
-    source = part.get("image_url") or part.get("image") or part["url"]
-    return {"image": source["url"] if type(source) is dict else source}
+    if part.get("type") in IMAGE_PARTS:
+        return {"image": image_url_of(part)}
+    return {key: value for key, value in part.items() if key != "cache_control"}
 
 
 def _optional_text(value: object) -> str | None:

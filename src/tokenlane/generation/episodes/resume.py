@@ -28,11 +28,13 @@ from tokenlane.chat.messages.conversation import JsonMessages, conversation_of, 
 from tokenlane.chat.renderer import Renderer, chat_format_of, draft_of
 from tokenlane.chat.templates.probe import REASONING_FIELDS
 from tokenlane.errors import InvalidInput
+from tokenlane.generation.mending import mended_chats
 from tokenlane.generation.prompts import (
     MAX_RUN_CHARS,
     PromptLimits,
     Rendered,
     check_runs_in_messages,
+    is_about_content,
     render_chat,
 )
 from tokenlane.generation.request import Chat
@@ -100,8 +102,8 @@ class Markers(Struct, frozen=True):
 class Resumption(Struct, frozen=True):
     # The conversation, in which each reply is one message.
     messages: list[bytes]
-    # By a reply's index: the results that go with its placeholder, by their indices.
-    renamed_results: dict[int, dict[int, bytes]]
+    # By a reply's index: the call ids that go with its placeholder, by the indices of its results.
+    renamed_results: dict[int, dict[int, str | None]]
     replies: list[Returned]
     words: Words
     keep_history: bool
@@ -125,8 +127,13 @@ def resume(
     rendered = render_chat(renderer, chat, limits)
     text = rendered.prompt.text
     # An outline has one marker for each image, where a prompt has all of its tokens.
-    if rendered.prompt.media and not is_shortened(rendered):
-        text = _Outline(renderer, chat, resumption, []).text
+    if rendered.prompt.media:
+        if rendered.ignored_content or is_shortened(rendered):
+            return Rendition(rendered, None, None), markers
+        try:
+            text = _Outline(renderer, chat, resumption, []).text
+        except InvalidInput:  # It has a file, which was read into text.
+            return Rendition(rendered, None, None), markers
     return Rendition(rendered, Mark.of(text), None), markers
 
 
@@ -145,8 +152,9 @@ class _Outline:
         for reply in replies:
             messages[reply.index] = reply.placeholder
             if reply.index in resumption.renamed_results:
-                for index, result in resumption.renamed_results[reply.index].items():
-                    messages[index] = result
+                for index, call_id in resumption.renamed_results[reply.index].items():
+                    result = decode(messages[index], "messages") | {"tool_call_id": call_id}
+                    messages[index] = msgspec.json.encode(result)
         self.draft = draft_of(renderer, replace(chat, messages=messages))
         chat_format = self.draft.chat_format
         self.conversation = self.draft.conversation
@@ -185,29 +193,47 @@ def _without_last_reasoning(
 def _resumed(
     renderer: Renderer, chat: Chat, limits: PromptLimits, resumption: Resumption
 ) -> Rendition:
+    """Content that the model cannot take is mended just as on the plain routes."""
+    whole = replace(chat, messages=JsonMessages(resumption.messages))
+    fallback = None
+    for form, ignored in chain([(whole, ())], mended_chats(renderer, whole)):
+        try:
+            rendition = _rendition(
+                renderer, chat, limits, replace(resumption, messages=form.messages)
+            )
+        except InvalidInput as error:
+            if is_about_content(error):
+                continue
+            break
+        if rendition.bridge:
+            return replace(rendition, rendered=replace(rendition.rendered, ignored_content=ignored))
+        fallback = rendition
+        if set(rendition.rendered.ignored_content) <= set(ignored):
+            break
+    # If the fault is the client's, the plain render raises it in the usual words.
+    return fallback or Rendition(render_chat(renderer, chat, limits), None, "template")
+
+
+def _rendition(
+    renderer: Renderer, chat: Chat, limits: PromptLimits, resumption: Resumption
+) -> Rendition:
     """Where no reply can be gone on from, the prompt is that of the plain routes."""
     *earlier, last = resumption.replies
-    mark = None
-    obstacle: Obstacle | None = None
-    try:
-        if last.mark is None and last.options == resumption.options:
-            last = replace(last, mark=_mark_of_the_past(renderer, chat, resumption))
-            resumption = replace(resumption, replies=[*earlier, last])
-        replies = resumption.replies
-        outline = _Outline(renderer, chat, resumption, replies)
-        mark = Mark.of(outline.text)
-        base, obstacle = _last_intact(renderer, chat, resumption, outline)
-        if base is not None:
-            if obstacle:
-                outline = _Outline(renderer, chat, resumption, replies[: base + 1])
-            bridge = _bridge(outline, resumption.words, replies[base], limits)
-            if isinstance(bridge, EncodedBridge):
-                rendered = _without_ids(outline, chat, resumption.messages[replies[base].index])
-                return Rendition(rendered, mark, obstacle, base, bridge, last.mark)
-            obstacle = bridge
-    except InvalidInput:
-        # If the fault is the client's, the plain render raises it in the usual words.
-        obstacle = "template"
+    if last.mark is None and last.options == resumption.options:
+        last = replace(last, mark=_mark_of_the_past(renderer, chat, resumption))
+        resumption = replace(resumption, replies=[*earlier, last])
+    replies = resumption.replies
+    outline = _Outline(renderer, chat, resumption, replies)
+    mark = Mark.of(outline.text)
+    base, obstacle = _last_intact(renderer, chat, resumption, outline)
+    if base is not None:
+        if obstacle:
+            outline = _Outline(renderer, chat, resumption, replies[: base + 1])
+        bridge = _bridge(outline, resumption.words, replies[base], limits)
+        if isinstance(bridge, EncodedBridge):
+            rendered = _without_ids(outline, chat, resumption.messages[replies[base].index])
+            return Rendition(rendered, mark, obstacle, base, bridge, last.mark)
+        obstacle = bridge
     return Rendition(render_chat(renderer, chat, limits), mark, obstacle, last_mark=last.mark)
 
 

@@ -12,7 +12,6 @@ from msgspec.structs import replace
 
 from tokenlane.chat.bridge import ReplyShape
 from tokenlane.chat.media.slots import check_image_count
-from tokenlane.chat.messages.conversation import decode
 from tokenlane.generation.episodes.episode import TURN_BYTES, Cause, Episode, Extras, Turn
 from tokenlane.generation.episodes.gist import (
     CallIds,
@@ -244,10 +243,10 @@ class NextTurn:
         return _encode(message)
 
 
-def _renamed_results(history: History, returned: list[Turn]) -> dict[int, dict[int, bytes]]:
-    """For each reply whose calls the client has renamed, its results with the model's own ids."""
+def _renamed_results(history: History, returned: list[Turn]) -> dict[int, dict[int, str | None]]:
+    """For each reply whose calls the client has renamed, the model's own id for each result."""
     gists = history.gists
-    renamed: dict[int, dict[int, bytes]] = {}
+    renamed: dict[int, dict[int, str | None]] = {}
     for turn in returned:
         given = gists[turn.reply.index].call_ids
         if given == turn.written_ids or not turn.written_ids:
@@ -262,8 +261,7 @@ def _renamed_results(history: History, returned: list[Turn]) -> dict[int, dict[i
             pair = next((pair for pair in waiting if pair[:1] == gist.call_ids), None)
             if pair:
                 waiting.remove(pair)
-                result = decode(history.messages[index], "messages")
-                results[index] = _encode(result | {"tool_call_id": pair[1]})
+                results[index] = pair[1]
     return renamed
 
 
