@@ -336,7 +336,7 @@ def test_what_a_user_spells_never_becomes_a_control_token(qwen, keep_history):
 
 
 @pytest.mark.parametrize(
-    "message", [{"role": 1}, {"role": "assistant", "content": 1}, {"role": "tool", "content": [1]}]
+    "message", [{"role": 1}, {"role": "user", "content": 1}, {"role": "user", "content": [1]}]
 )
 def test_a_bad_message_is_refused_as_on_the_plain_route(qwen, message):
     qwen.episode()
