@@ -46,6 +46,8 @@ class App:
         self.metrics = Metrics(model)
         routes = all_routes(self.metrics, http)
         self._routes = {route.path: route for route in routes}
+        if http.hides_openapi:
+            del self._routes["/openapi.json"]
         # An episode's own path is the only one that takes several methods.
         self._episode_methods = {r.method: r for r in routes if r.path == episodes.PATH}
         self._readers = {r.path: Reader[object](r.request) for r in routes if r.request}
@@ -77,7 +79,7 @@ class App:
         try:
             result = await self._result(route, call, scope, receive)
             if isinstance(result, Answer):
-                relay = Relay(call, result)
+                relay = Relay(call, result, self._http.sse_keep_alive_interval)
                 result = await relay.run(receive, send)
                 if relay.has_begun:
                     return status
@@ -123,7 +125,7 @@ class App:
             call.model = self._by_key[key]
         if route is None:
             raise HttpError(404, "There is no such route. /openapi.json lists them.")
-        if scope["method"] != route.method and (scope["method"], route.method) != ("HEAD", "GET"):
+        if scope["method"] != route.method and not route.answers_as_get(scope["method"]):
             methods = (
                 ", ".join(self._episode_methods) if route.path == episodes.PATH else route.method
             )

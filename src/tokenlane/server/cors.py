@@ -23,7 +23,8 @@ def with_cors(app: ASGIApp, http: HttpSettings) -> ASGIApp:
     return _Cors(
         app,
         allow_origins=http.allowed_origins,
-        allow_methods=("GET", "POST", "PUT", "DELETE"),
-        allow_headers=("*",),
+        allow_methods=http.allowed_methods,
+        allow_headers=http.allowed_headers,
+        allow_credentials=http.allow_credentials,
         expose_headers=("x-request-id", "retry-after", FIELDS_HEADER, TOOLS_HEADER, CONTENT_HEADER),
     )

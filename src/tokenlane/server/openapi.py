@@ -1,6 +1,7 @@
 """The OpenAPI document, made from the table of routes."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from importlib.metadata import version
 from types import UnionType
@@ -39,6 +40,7 @@ def _document(routes: Sequence[Route]) -> Object:
     paths: Object = {}
     for route in routes:
         paths.setdefault(route.path, {})[route.method.lower()] = _operation(route, schemas)
+    _number_repeated_ids(paths)
     return {
         "openapi": "3.1.0",
         "info": {"title": "tokenlane", "version": version("tokenlane")},
@@ -48,6 +50,17 @@ def _document(routes: Sequence[Route]) -> Object:
             "securitySchemes": {"apiKey": {"type": "http", "scheme": "bearer"}},
         },
     }
+
+
+def _number_repeated_ids(paths: Object) -> None:
+    """Several paths may share a handler, and each operation needs an id of its own."""
+    seen: Counter[str] = Counter()
+    for methods in paths.values():
+        for operation in methods.values():
+            name = operation["operationId"]
+            seen[name] += 1
+            if seen[name] > 1:
+                operation["operationId"] = f"{name}_{seen[name]}"
 
 
 def _add_refused_fields(kind: type[Fields], components: Object) -> None:

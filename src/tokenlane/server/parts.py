@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Mapping
+from functools import partial
 from typing import Annotated, Any, NamedTuple, get_args, get_origin
 
 import msgspec
@@ -10,6 +11,7 @@ import msgspec
 from tokenlane.chat.renderer import Renderer, chat_format_of
 from tokenlane.engines.table import NAMES
 from tokenlane.errors import InvalidInput
+from tokenlane.generation.parser_names import format_for_parsers
 from tokenlane.generation.pool_flags import ServePoolFlags
 from tokenlane.generation.settings import Settings, flag_names, flags_of, template_source
 from tokenlane.pool.pool import TokenizerPool
@@ -58,12 +60,15 @@ def read_keywords(keywords: Mapping[str, Any]) -> tuple[HttpSettings, Settings, 
 
 
 def _renderer(model: str, settings: Settings) -> Renderer:
-    renderer = Renderer(
+    make = partial(
+        Renderer,
         Tokenizer.load(model, revision=settings.revision),
         chat_template=template_source(settings.chat_template),
-        reply_format=settings.reply_format,
         cache_bytes=settings.segment_cache_mib << 20,
     )
+    renderer = make(reply_format=settings.reply_format)
+    if named := format_for_parsers(renderer, settings):
+        renderer = make(reply_format=named)
     if settings.chat_template is not None:
         chat_format_of(renderer, None, has_tools=False)  # A bad template ends start-up.
     return renderer

@@ -56,7 +56,19 @@ class Server(uvicorn.Server):
             server_header=False,
             timeout_keep_alive=http.keep_alive_timeout,
             timeout_graceful_shutdown=int(http.shutdown_timeout) + _READ_ERRORS_SECONDS,
+            ssl_certfile=http.ssl_certfile,
+            ssl_keyfile=http.ssl_keyfile,
+            ssl_cert_reqs=http.ssl_cert_reqs,
+            ssl_ca_certs=http.ssl_ca_certs,
+            ssl_ciphers=http.ssl_ciphers,
         )
+        try:
+            config.load()
+        except OSError as error:
+            raise TokenlaneError(
+                f"Cannot set up TLS ({error}). Check --ssl-certfile and the other --ssl flags. "
+                "Their files must be PEM, and the key must be the certificate's."
+            ) from None
         super().__init__(config)
 
     async def run_on(self, listener: socket.socket, on_ready: Callable[[], None]) -> None:
@@ -126,7 +138,8 @@ def loop_factory() -> Callable[[], asyncio.AbstractEventLoop] | None:
 
 def url_of(http: HttpSettings, listener: socket.socket) -> str:
     host = f"[{http.host}]" if ":" in http.host else http.host
-    return f"http://{host}:{listener.getsockname()[1]}"
+    scheme = "https" if http.ssl_certfile else "http"
+    return f"{scheme}://{host}:{listener.getsockname()[1]}"
 
 
 def bind(http: HttpSettings) -> socket.socket:
