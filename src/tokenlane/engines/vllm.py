@@ -107,9 +107,12 @@ class _Choice(Struct):
                 [entry.pair(), *_best([score.pair() for score in entry.top_logprobs], count)]
                 for entry in given.content
             ]
-        if count == 0:
-            return [[pair] for pair in zip(self.token_ids or (), given.token_logprobs, strict=True)]
-        rows = zip(self.token_ids or (), given.token_logprobs, given.top_logprobs, strict=True)
+        if count == 0 and self.token_ids and len(self.token_ids) == len(given.token_logprobs) == 1:
+            # An episode has such an event for nearly every id.
+            return [[(self.token_ids[0], given.token_logprobs[0])]]
+        # With no alternatives asked for, an engine may leave their list empty.
+        tops = given.top_logprobs if count else [None] * len(given.token_logprobs)
+        rows = zip(self.token_ids or (), given.token_logprobs, tops, strict=True)
         return [
             [(token_id, own), *_best([(_id_in(key), p) for key, p in (top or {}).items()], count)]
             for token_id, own, top in rows

@@ -7,6 +7,7 @@ their own. None of that changes a message's key.
 from collections.abc import Iterable, Iterator, Sequence
 from hashlib import blake2b
 from itertools import pairwise
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -25,6 +26,7 @@ _DIGEST_BYTES = 12
 _GIST_BYTES = 200
 # A template may read these fields of a message too, but they do not count as more that it says.
 _NO_EXTRAS = {"role", "content", "id", "tool_call_id", "cache_control"}
+_call_ids_of = attrgetter("call_ids")
 _encode = msgspec.json.Encoder(order="sorted").encode
 
 
@@ -105,11 +107,13 @@ def read_history(renderer: Renderer, chat: Chat) -> History:
         return _gist(messages[index], template_keys)
 
     cache = cache_of(renderer, chat.cache_salt)
+    gists = cache.each(f"gist {hash(template_keys)}", messages, read)
+    if not any(map(_call_ids_of, gists)):
+        return History(messages, gists)
     history = History([], [])
     # The ids of the latest calls, if there are several.
     open_calls: CallIds = ()
     last_role = ""
-    gists = cache.each(f"gist {hash(template_keys)}", messages, read)
     for json, gist in zip(messages, gists, strict=True):
         if gist.role == "assistant":
             if gist.is_only_calls and last_role == "assistant":

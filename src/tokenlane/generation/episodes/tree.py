@@ -40,21 +40,20 @@ class Tree:
     def add_after(self, json: bytes, after: Node, count: int) -> Node:
         """A node for the `count` ids of another, followed by these."""
         # A node that has no ids of its own ends somewhere inside its base.
-        return self._add(json, after if after.own else after.base, after.size, count, 0)
+        return self._add(json, after if after.own else after.base, after.size, count)
 
     def add(self, json: bytes, near: Node | None) -> Node:
         """A node for these ids. If they begin as `near` does, that spares a walk from the root."""
         if near and near.base:
-            shared = near.base.json()[: near.shared_bytes]
-            if json.startswith(shared + b","):
-                return self._add(json, near.base, 0, 0, len(shared))
-        return self._add(json, None, 0, 0, 0)
+            start = near.shared_bytes
+            if json.startswith(near.base.json()[:start]) and json.startswith(b",", start):
+                return self._add(json[start:], near.base, start, near.shared_count)
+        return self._add(json, None, 0, 0)
 
-    def _add(self, json: bytes, base: Node | None, start: int, count: int, known: int) -> Node:
-        """The JSON follows `start` bytes of `count` ids. The base has those, and `known` more."""
-        if base:
-            rest = base.own[start + known - base.shared_bytes :]
-            known += _common_bytes(rest, json[known : known + len(rest) + 1])
+    def _add(self, json: bytes, base: Node | None, start: int, count: int) -> Node:
+        """The JSON follows the first `count` ids of the base, which take `start` bytes."""
+        # So many bytes of the JSON are in the tree already.
+        known = _common_bytes(base.own[start - base.shared_bytes :], json) if base else 0
         while known < len(json):
             child = self._branches.get(_branch(base, start + known, json, known))
             if child is None:

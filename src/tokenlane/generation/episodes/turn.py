@@ -102,13 +102,17 @@ class NextTurn:
         self.rendered = rendition.rendered
         self._after = None if rendition.base is None else returned[rendition.base]
         self._is_shortened = self._after is None and is_shortened(self.rendered)
-        # The prompt's ids, less those of the turn that it goes on from.
-        self._new_runs = runs_of(self.rendered.prompt)
+        # `_new` has the prompt's ids, less those of the turn that it goes on from.
         if self._after and (bridge := rendition.bridge):
-            self._new_runs = [Run.of(bridge.ids)]
+            self._new = Run.of(bridge.ids)
             self.rendered = self._joined(self._after, bridge.media)
+        else:
+            # The runs are joined once, both for the engine and for the tree.
+            prompt = self.rendered.prompt
+            self._new = Run(b"".join([run.json for run in runs_of(prompt)]), count_ids(prompt))
+            self.rendered = replace(self.rendered, prompt=new_prompt([self._new], like=prompt))
         # The most that the prompt adds to the episode.
-        self.new_bytes = TURN_BYTES + sum([len(run.json) for run in self._new_runs])
+        self.new_bytes = TURN_BYTES + len(self._new.json)
         if media := self.rendered.prompt.media:
             self.new_bytes += episode.size_of_new(media)
 
@@ -138,7 +142,7 @@ class NextTurn:
     def _joined(self, after: Turn, new_media: list[Media]) -> Rendered:
         media = (*after.media, *new_media)
         check_image_count(len(media))
-        runs = [Run(after.node.json(), after.reply.count), *self._new_runs]
+        runs = [Run(after.node.json(), after.reply.count), self._new]
         texts = _Decoded(self._episode.core, runs)
         prompt = new_prompt(runs, like=self.rendered.prompt, _texts=texts, media=media)
         return replace(self.rendered, prompt=prompt)
@@ -179,7 +183,7 @@ class NextTurn:
         if tape.supplied or tape.weight_versions or tape.routed_experts:
             experts_start = self.experts_start or 0
             extras = Extras(tape.supplied, tape.weight_versions, tape.routed_experts, experts_start)
-        json = b"".join([run.json for run in (*self._new_runs, Run.of(tape.ids))])
+        json = self._new.json + Run.of(tape.ids).json
         turn = Turn(
             node=episode.node_for(json, self._after, self._follows),
             reply=reply,
