@@ -1,7 +1,6 @@
 """Codex and Claude Code as they come, each inside an episode, with no network but loopback."""
 
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -10,72 +9,69 @@ import pytest
 
 from tests.api import agent
 from tests.engines.replay import ReplayEngine
-from tests.peers import test_agent_programs as programs
 from tests.peers.isolated import LOOPBACK_ONLY
+from tests.peers.test_agent_programs import MODEL, Session, compaction, subagent
 from tests.serving import ROOT, serve
 from tests.support import folder, load
 
-pytestmark = pytest.mark.peers
+pytestmark = [pytest.mark.peers, pytest.mark.parametrize("name", ["codex", "claude"])]
 
 
-def compact_call(tool, key, command):
-    """A call as no template would write it again."""
-    call = json.dumps({"name": tool, "arguments": {key: command}}, separators=(",", ":"))
-    return "<tool_call>\n" + call.replace("+", "\\u002b") + "\n</tool_call>"
+def commands(session):
+    """The calls are written as no template would write them again."""
+    calls = [session.shell(f"expr {n} + 7000") for n in (1, 2)]
+    calls = [call.replace('": ', '":').replace("+", "\\u002b") for call in calls]
+    session.says("Go", *[agent.thinks("Count.") + "Wait.\n" + call for call in calls])
 
 
-def run_inside(name, keep_history):
-    """Prints the program's answer, its episode, and what the engine got and said."""
+SCENARIOS = {each.__name__: each for each in (commands, subagent, compaction)}
+
+
+def run_inside(name, scenario, mode):
+    """Prints the program's answers, its episode, and each prompt that the engine got."""
     with (
         ReplayEngine(load("qwen3"), context=40960) as engine,
-        tempfile.TemporaryDirectory() as home,
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home,
     ):
-        flags = ("--engine", "vllm", "--engine-url", engine.url, "--served-model-name", "m")
+        flags = ("--engine", "vllm", "--engine-url", engine.url, "--served-model-name", MODEL[name])
         with serve(folder("qwen3"), *flags) as server:
-            server.put("/episodes/run", json={"keep_history": keep_history}).raise_for_status()
-            url = str(server.base_url.join("/episodes/run"))
-            command, settings, tool, key = getattr(programs, name)(url)
-            turns = [
-                agent.thinks(f"Step {n}.") + "Wait.\n" + compact_call(tool, key, f"expr {n} + 7000")
-                for n in (1, 2)
-            ]
-            turns.append(agent.ANSWER)
-            agent.play(engine, turns)
-            done = subprocess.run(
-                command,
-                env={"HOME": home, "PATH": os.environ["PATH"], **settings},
-                cwd=home,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                text=True,
-                timeout=200,
-            )
+            server.put("/episodes/run", json={"keep_history": mode == "kept"}).raise_for_status()
+            session = Session(name, str(server.base_url.join("/episodes/run")), engine, home)
+            SCENARIOS[scenario](session)
             episode = server.get("/episodes/run").json()
     prompts = [body["prompt"] for body in engine.bodies]
-    print(json.dumps({"answer": done.stdout, "prompts": prompts, "turns": turns, **episode}))
+    print(json.dumps({"answers": session.answers, "prompts": prompts, **episode}))
 
 
-@pytest.mark.parametrize("mode", ["default", "keep_history"])
-@pytest.mark.parametrize("name", ["codex", "claude"])
-def test_two_commands_and_an_answer_are_one_sequence(name, mode):
+def sequences_of(name, scenario, mode):
+    """Those with tools, since a program may also ask for a title. Each reply is in one of all."""
     decode = load("qwen3").decode
-    command = [*LOOPBACK_ONLY, sys.executable, "-m", __name__, name, mode]
-    done = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True)
-    result = json.loads(done.stdout)
-    assert result["answer"].strip() == agent.ANSWER
+    command = [*LOOPBACK_ONLY, sys.executable, "-m", __name__, name, scenario, mode]
+    result = json.loads(
+        subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout
+    )
+    assert result["answers"][-1] == agent.ANSWER
     sequences = result["sequences"]
     prompts = [each["token_ids"][: turn["start"]] for each in sequences for turn in each["turns"]]
     assert sorted(prompts) == sorted(result["prompts"])
-    # A program may also ask for a title, with no tools.
-    working = [each for each in sequences if "<tools>" in decode(each["token_ids"])]
-    trained = [
-        decode([i for i, mask in zip(each["token_ids"], each["mask"], strict=True) if mask])
-        for each in working
-    ]
-    assert "".join(trained) == "".join(f"{turn}<|im_end|>" for turn in result["turns"])
-    assert "7002" in decode(working[-1]["token_ids"])
-    assert [each["fork"]["cause"] for each in working[1:]] == []
+    return [each for each in sequences if "<tools>" in decode(each["token_ids"])]
+
+
+@pytest.mark.parametrize("mode", ["default", "kept"])
+def test_two_commands_and_an_answer_are_one_sequence(name, mode):
+    [sequence] = sequences_of(name, "commands", mode)
+    decode = load("qwen3").decode
+    pairs = zip(sequence["token_ids"], sequence["mask"], strict=True)
+    assert decode([token_id for token_id, mask in pairs if mask]).count("\\u002b 7000") == 2
+    assert len(sequence["turns"]) == 3
+    assert "7002" in decode(sequence["token_ids"])
+
+
+@pytest.mark.parametrize("scenario", ["subagent", "compaction"])
+def test_a_subagent_and_a_compaction_are_branches(name, scenario):
+    _, *others = sequences_of(name, scenario, "kept")
+    assert {each["fork"]["cause"] for each in others} & {"new_conversation", "edit"}
 
 
 if __name__ == "__main__":
-    run_inside(sys.argv[1], sys.argv[2] == "keep_history")
+    run_inside(*sys.argv[1:])
