@@ -106,8 +106,9 @@ def test_every_route_refuses_a_page_of_another_site(smollm2, keyed, rebinds):
         site = f"other.test:{server.base_url.port}"
         headers = {"origin": f"http://{site}", "authorization": "Bearer none"}
         headers |= {"host": site, "sec_fetch_site": "same-origin"} if rebinds else {}
-        for path, [method] in paths.items():
-            assert status(server, path, method.upper(), **headers) == 403, path
+        for path, methods in paths.items():
+            for method in methods:
+                assert status(server, path, method.upper(), **headers) == 403, path
 
 
 @pytest.mark.parametrize(

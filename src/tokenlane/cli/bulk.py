@@ -18,8 +18,7 @@ from rich.text import Text
 from typer import Option
 
 from tokenlane.chat.renderer import Renderer
-from tokenlane.cli.flags import PoolFlags
-from tokenlane.cli.terminal import print_json, printable, template_source, warn
+from tokenlane.cli.terminal import print_json, printable, warn
 from tokenlane.datasets import formats
 from tokenlane.datasets.inputs import find_files
 from tokenlane.datasets.job import BulkJob, Files, Totals
@@ -27,7 +26,8 @@ from tokenlane.datasets.records import Columns
 from tokenlane.datasets.rows import BulkOptions, Training
 from tokenlane.datasets.training import IGNORED, Labelling
 from tokenlane.errors import InvalidInput
-from tokenlane.generation.settings import flag
+from tokenlane.generation.pool_flags import PoolFlags
+from tokenlane.generation.settings import flag, template_source
 from tokenlane.pool.pool import TokenizerPool
 from tokenlane.reply.detokenizer import TextDecoder
 from tokenlane.tokenizer.tokenizer import Tokenizer, core_of

@@ -102,20 +102,20 @@ def render_chat(renderer: Renderer, chat: Chat, limits: PromptLimits) -> Rendere
     try:
         return _render_chat(renderer, chat, limits)
     except InvalidInput as error:
-        if not _is_about_content(error):
+        if not is_about_content(error):
             raise
         refusal = error
     for mended, ignored in mended_chats(renderer, chat):
         try:
             return structs.replace(_render_chat(renderer, mended, limits), ignored_content=ignored)
         except InvalidInput as error:
-            if not _is_about_content(error):
+            if not is_about_content(error):
                 raise
             refusal = error
     raise refusal
 
 
-def _is_about_content(error: InvalidInput) -> bool:
+def is_about_content(error: InvalidInput) -> bool:
     """A client can shorten a history that is too long, so that is not mended."""
     is_in_messages = (error.param or "").partition(".")[0] == "messages"
     return is_in_messages and not isinstance(error, Avoidable)
