@@ -19,7 +19,7 @@ from tokenlane.reply.events import PieceKind
 from tokenlane.reply.machine import Machine
 from tokenlane.reply.parser_state import (
     ArgumentsReader,
-    Draft,
+    DraftedCalls,
     ParserState,
     Unnamed,
     holds,
@@ -215,7 +215,7 @@ class Parser:
         if marker.action not in ("answer", "drop"):
             self._release_draft()
         if marker.action == "draft":
-            state.mode, state.draft = "draft", Draft(ParserState(mode="content"))
+            state.mode, state.draft = "draft", DraftedCalls(ParserState(mode="content"))
             return
         if marker.action == "call":
             if state.value:

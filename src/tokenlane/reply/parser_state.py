@@ -27,7 +27,7 @@ class Unnamed(msgspec.Struct):
     arguments: list[str] = []
 
 
-class Draft(msgspec.Struct):
+class DraftedCalls(msgspec.Struct):
     """What may be calls inside reasoning. They count only if the reply ends with them."""
 
     # The state of a second parser, which reads the text as calls.
@@ -45,7 +45,7 @@ class ParserState(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True
     has_reasoned: bool = False
     # Whether the answer has the opener of reasoning as text, and not yet the closer.
     mentions_opener: bool = False
-    draft: Draft | None = None
+    draft: DraftedCalls | None = None
     held: Short = ""
     # Whitespace to drop, if it comes next.
     padding: Short = ""
