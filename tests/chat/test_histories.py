@@ -208,6 +208,9 @@ def test_any_reply_that_we_give_can_be_sent_back(path):
     history = render(chosen, HI, sound, OWL, CAT).text
     shared = os.path.commonprefix([prompt.text, history])  # noqa: RUF071
     said = history.removeprefix(shared.removesuffix("<")).partition("Qpet")[0]
+    # Calls inside reasoning would not count, since the template's own words follow them here.
+    if prompt.text.rstrip().endswith("<think>") and "</think>" not in said:
+        said = f"</think>{said}"
     places = st.integers(0, len(said))
 
     call_counts = set()
