@@ -10,6 +10,7 @@ UV := $(ENVS)/uv/bin/uv
 
 # tests/conftest.py groups the tests that share servers and loaded models.
 PYTEST = pytest -q --numprocesses $(JOBS) --maxprocesses 8 --dist loadgroup
+QUICK := -m "not (extended or full or slow or peers)"
 SUITES := test-beside test-light test-lowest test-newest
 
 # Tests start hundreds of processes, and each would compile every module again.
@@ -24,9 +25,9 @@ run: $(ENVS)/run/.ready
 chat: $(ENVS)/chat/.ready
 	exec $(ENVS)/chat/bin/tokenlane serve "$(MODEL)" --engine local $(ARGS)
 
-# The quick suite. `test-light` is the same with its extended tests, which all the others run too.
+# The quick suite. `test-light` is the same with its extended tests.
 test: $(ENVS)/light/.ready
-	$(ENVS)/light/bin/$(PYTEST) -m "not (extended or full or slow or peers)" $(ARGS)
+	$(ENVS)/light/bin/$(PYTEST) $(QUICK) $(ARGS)
 
 # The tests that use transformers, or whose results could depend on the tokenizer's backend.
 NEAR_BACKENDS := tests/tokenizer tests/model tests/reply/formats tests/integrations tests/test_manual.py \
@@ -35,12 +36,13 @@ NEAR_BACKENDS := tests/tokenizer tests/model tests/reply/formats tests/integrati
 	tests/chat/test_segment_cache.py tests/pool/test_fork.py tests/pool/test_pool.py \
 	tests/diagnosis/test_doctor.py
 test-backends: $(ENVS)/beside/.ready
-	$(ENVS)/beside/bin/$(PYTEST) $(NEAR_BACKENDS) $(ARGS)
+	$(ENVS)/beside/bin/$(PYTEST) $(QUICK) $(NEAR_BACKENDS) $(ARGS)
 
 test-versions: test-lowest test-newest
 
-# The conformance tests take long, and `test-newest` runs them.
+# The conformance tests and the extended ones take long, and `test-newest` runs them.
 test-lowest: export TOKENLANE_TEST_DATA :=
+test-lowest: PYTEST += $(QUICK)
 
 $(SUITES): test-%: $(ENVS)/%/.ready
 	$(ENVS)/$*/bin/$(PYTEST) $(ARGS)

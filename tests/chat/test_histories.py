@@ -209,8 +209,9 @@ def test_any_reply_that_we_give_can_be_sent_back(path):
     shared = os.path.commonprefix([prompt.text, history])  # noqa: RUF071
     said = history.removeprefix(shared.removesuffix("<")).partition("Qpet")[0]
     # Calls inside reasoning would not count, since the template's own words follow them here.
-    if prompt.text.rstrip().endswith("<think>") and "</think>" not in said:
-        said = f"</think>{said}"
+    if ReplyStream(chosen.tokenizer, prompt).in_reasoning:
+        closer = prompt.reply_format.reasoning_markers[1]
+        said = said if closer in said else closer + said
     places = st.integers(0, len(said))
 
     call_counts = set()

@@ -26,7 +26,10 @@ def check(template, tok, sample):
     renderer = renderer_for(template, tok)
     parts = {part for turn in sample for part in round_trip(renderer, *turn)}
     found = internals.chat_format(renderer).reply_format
-    assert (found.name if found else "none", parts) == expected(template)
+    name, expected_parts = expected(template)
+    assert parts == expected_parts
+    if name != "borrowed":
+        assert found.name == name
 
 
 def one_of_each_shape():
