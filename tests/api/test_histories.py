@@ -198,6 +198,7 @@ _values = st.recursive(
 )
 
 
+@pytest.mark.extended
 @each_protocol
 def test_any_object_in_a_history_renders(front, path):
     @seed(7)

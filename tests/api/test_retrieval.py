@@ -235,6 +235,7 @@ def roberta():
         yield front
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("name", ["bert", "roberta"])
 def test_a_cut_pair_fits_when_an_engine_encodes_it_again(name, request):
     front = request.getfixturevalue(name)

@@ -45,6 +45,7 @@ def check_peers_type(front, seeing, name, path):
 CASES = [pytest.param(*case, marks=pytest.mark.extended if case[2] else ()) for case in TYPES]
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(("name", "path", "counting_path"), CASES)
 def test_each_field_is_accounted_for(accounted, smolvlm, name, path, counting_path):
     Accountant(accounted, smolvlm, path, counting_path).check(resolve_name(name))

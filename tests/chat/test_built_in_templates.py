@@ -106,6 +106,7 @@ def mistral_ids(name, messages, tools, **options):
         return None
 
 
+@pytest.mark.extended
 @sample_and_all
 @pytest.mark.parametrize("name", sweep(MISTRALS))
 def test_mistral_gives_the_ids_of_mistral_common(name, whole):
@@ -175,6 +176,7 @@ def deepseek_ids(name, messages, **options):
     return deepseek_encoder(name).encode(request.conversation)
 
 
+@pytest.mark.extended
 @sample_and_all
 @pytest.mark.parametrize("name", sweep(DEEPSEEKS))
 def test_deepseek_gives_the_ids_of_deepseek_recipe(name, whole):
@@ -284,6 +286,7 @@ def test_kimi_k3_writes_an_exchange():
     )
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("version", [3, pytest.param(4, marks=pytest.mark.peers)])
 def test_llama_gives_the_ids_of_llama_models(version):
     ours = Renderer(Tokenizer.load(makers.llama_file(version)))

@@ -54,6 +54,7 @@ def share_of(tok, example, index):
     return text_of(tok, [token_id for token_id, owner in pairs if owner == index])
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("model", "first", "second"),
     [
@@ -168,6 +169,7 @@ def test_an_image_belongs_to_its_message_and_is_never_masked(parts):
 FRAMES = ("<|im_end|>\n", "<|im_start|>assistant\n", "<|end|>", "<|assistant|>", "</think>")
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("model", "end"), [("smollm2", "<|im_end|>"), ("phi-3", "<|end|>"), ("gpt2", "\n\n")]
 )

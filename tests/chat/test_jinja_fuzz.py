@@ -104,6 +104,7 @@ def test_formats_and_blocks(source):
     assert agrees(source)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("count", [120, pytest.param(600, marks=pytest.mark.extended)])
 def test_random_templates(count):
     rng = random.Random(0)

@@ -33,6 +33,7 @@ def functions(parameters):
     return text.removeprefix("# Tools\n\n## functions\nnamespace functions {\n")[: -len("\n}\n")]
 
 
+@pytest.mark.extended
 def test_tools_get_the_makers_text_and_its_ids():
     lines = data("makers", "kimi-k2.6", "tools.jsonl").read_text().split("\n")[:-1]
     assert len(lines) > 100

@@ -32,6 +32,7 @@ def _both_ways(request, monkeypatch):
     internals.cache_messages_from(monkeypatch, request.param)
 
 
+@pytest.mark.extended
 @pytest.mark.usefixtures("_both_ways")
 @pytest.mark.parametrize("model", ["qwen3", "gpt-oss", "mistral-nemo", "smollm2"])
 def test_remembered_json_gives_what_a_cold_render_of_the_objects_gives(model):

@@ -31,6 +31,7 @@ def source(name):
     return data("templates", f"{name}.jinja").read_text()
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("items", ["range(5)", "[0, 3, 0, 2][:]"])
 @pytest.mark.parametrize("after", ["", "{{ i }}", "{% else %}never"])
 @settings(max_examples=40)

@@ -68,6 +68,7 @@ def add(content, **flags):
     )
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("name", "edit"),
     [

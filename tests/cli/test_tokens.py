@@ -19,6 +19,7 @@ def test_encode_reads_an_argument_a_file_or_standard_input(tmp_path):
     assert run("count", "gpt2", stdin=b"Hello world").stdout == b"2\n"
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("flags", [[], ["--json"]])
 def test_decode_undoes_encode(flags):
     text = "owl 🦉\r\n".encode()

@@ -25,6 +25,7 @@ def refusal(*flags):
     return done.stderr.decode()
 
 
+@pytest.mark.extended
 def test_a_moved_line_takes_effect(tmp_path):
     for name in ("tokenizer.json", "tokenizer_config.json"):
         (tmp_path / name).symlink_to(folder("smollm2") / name)

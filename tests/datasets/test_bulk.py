@@ -132,6 +132,7 @@ def test_a_file_behind_dev_stdout_is_appended_to(tmp_path):
     assert (tmp_path / "log").read_text() == 'old\n{"count":1,"tokens":[64]}\n'
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("flags", [[], ["--input", "-"]])
 def test_closed_standard_input_is_named(flags):
     done = run("encode", "gpt2", *flags, stdin=None, preexec_fn=lambda: os.close(0))

@@ -91,6 +91,7 @@ def test_a_typed_table_loses_its_spaces_and_an_empty_cell_is_pointed_out(tmp_pat
     assert warnings[1:] == ["Line 3: Its text is empty."]
 
 
+@pytest.mark.extended
 @settings(max_examples=40)
 @given(st.lists(tricky_text("\r", "\u2028", "\\"), min_size=1, max_size=4))
 def test_any_text_comes_through_every_format(tmp_path_factory, texts):

@@ -198,6 +198,7 @@ def test_percentiles_and_the_histogram():
     assert (Totals().percentile(50), Totals().histogram()) == (None, [])
 
 
+@pytest.mark.extended
 def test_the_count_command_gives_json_and_on_a_terminal_a_histogram(tmp_path):
     (tmp_path / "a.txt").write_text("".join("a" + " a" * more + "\n" for more in range(100)))
     flags = ["--input", tmp_path / "a.txt", "--max-model-len", "97"]

@@ -73,6 +73,7 @@ def test_a_normalizer_that_no_gguf_has_is_only_noted(tmp_path, original):
     assert list(faults(original, "--against", model)) == ["ids"]
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("changes", "topic", "evidence"),
     [

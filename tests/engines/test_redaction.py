@@ -32,6 +32,7 @@ def all_that_is_said(server):
     return "".join(answer.text for answer in answers) + server.log.read_text().partition("\n")[2]
 
 
+@pytest.mark.extended
 def test_an_engine_that_repeats_its_address_and_key_is_not_quoted():
     with ReplayEngine(load("smollm2")) as engine:
         flags = ("--engine", "vllm", "--engine-url", engine.url, "--engine-api-key", TOKEN)
@@ -57,6 +58,7 @@ def test_an_engine_that_repeats_its_address_and_key_is_not_quoted():
         assert secret not in said
 
 
+@pytest.mark.extended
 def test_nor_is_a_users_class():
     url = "grpc://wren:hunter2@gpu-7.test:99"
     with serve(folder("smollm2"), *INDISCREET, "--engine-url", url) as server:

@@ -52,6 +52,7 @@ def keeping_connections(port, model, context=100):
                     connection.shutdown(SHUT_RDWR)
 
 
+@pytest.mark.extended
 def test_each_new_process_is_checked_once_before_its_first_prompt():
     port = free_port()
     flags = ("--engine", "vllm", "--engine-url", f"http://127.0.0.1:{port}")
@@ -93,6 +94,7 @@ class WithoutTokenizer(ReplayEngine):
         return [404, b"Not Found"] if path == "/detokenize" else super()._parts(path, body)
 
 
+@pytest.mark.extended
 def test_an_engine_that_cannot_decode_needs_the_operators_word():
     with WithoutTokenizer(load("smollm2")) as engine:
         engine.says("Yes")

@@ -185,6 +185,7 @@ async def check_no_id_is_lost_or_counted_twice(llm, player, keep_history, steps)
     assert len(Scripted.log) >= steps
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("template", TEMPLATES)
 @in_a_loop
 async def test_each_sampled_id_is_kept(template, tmp_path):

@@ -115,12 +115,14 @@ def forced_text(front):
     return load("smollm2").decode(reply.choices[0].token_ids[:-1])
 
 
+@pytest.mark.extended
 def test_a_users_engine_gets_grammars_in_the_models_own_format():
     with serve_custom("Obedient") as server:
         assert forced_text(Front(server)) == NATIVE_CALL
         assert city_of(Front(server).chat(tools=[STRICT])) == "Oslo"
 
 
+@pytest.mark.extended
 def test_an_engine_that_takes_only_schemas_gets_the_json_list():
     with serve_custom("TakesSchemas") as server:
         assert forced_text(Front(server)) == f"[{CALL}]"

@@ -121,6 +121,7 @@ def test_an_embedder_does_not_rerank(prompted):
     assert "/v1/embeddings" in refusal(prompted, "rerank")
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("kind", "fields"), [("vllm", {"use_activation": False}), ("llama.cpp", {"embd_normalize": -1})]
 )

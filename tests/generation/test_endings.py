@@ -118,6 +118,7 @@ def test_a_dead_engine_fails_only_its_requests_and_serving_resumes(front):
     assert front.server.metric(failures) >= 2
 
 
+@pytest.mark.extended
 def test_a_timeout_ends_the_request_and_cancels_the_engine():
     with replayed("smollm2", "--request-timeout", 1.5) as front:
         front.engine.script = lambda body: [*events([THE], None), FOR_EVER]
@@ -138,6 +139,7 @@ def endless():
         yield server
 
 
+@pytest.mark.extended
 def test_a_reader_that_stalls_holds_the_engine_back_and_loses_nothing(endless):
     assert endless.get("/v1/models").json()["data"][0]["max_model_len"] == 10**8
     # Long steps soon fill the buffers of the connection.

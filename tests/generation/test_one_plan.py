@@ -136,6 +136,7 @@ def test_render_then_derender_gives_what_generation_gives(front, path):
     check()
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("tool_choice", ["required", FIND])
 @pytest.mark.parametrize("is_list", [False, True])
 def test_every_route_takes_a_forced_call_in_the_one_form(request, front, tool_choice, is_list):

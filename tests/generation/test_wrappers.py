@@ -84,6 +84,7 @@ def test_a_grammar_is_passed_on_once_reasoning_has_ended(
         assert last_request["logit_bias"] is None
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("closer", "free", "expected"),
     [

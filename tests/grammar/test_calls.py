@@ -44,6 +44,7 @@ def walk(matcher, form, seed, opening=()):
     )
 
 
+@pytest.mark.extended
 @each_format
 def test_whatever_a_forced_grammar_allows_is_valid_calls_alone(name):
     form = FORMATS[name]
@@ -79,6 +80,7 @@ def test_a_lazy_grammar_allows_a_familys_whole_reply_and_any_prose(name):
         assert allows(matcher, tiny(), prose), prose
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("template", WRITING_CALLS)
 def test_what_a_template_writes_is_allowed_if_it_is_valid(template):
     tok = with_marker_tokens()
@@ -158,6 +160,7 @@ def allows_argument(matcher, value):
     return allows(matcher, tiny(), f"(f:{json.dumps({'x': value})})")
 
 
+@pytest.mark.extended
 @given(*[st.integers(-1200, 1200) | st.integers(-(10**12), 10**12)] * 3)
 def test_a_range_of_integers_has_exactly_its_numbers(first, second, other):
     low, high = sorted((first, second))
@@ -166,6 +169,7 @@ def test_a_range_of_integers_has_exactly_its_numbers(first, second, other):
         assert allows_argument(matcher, number) == (low <= number <= high)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "pattern", [r"^[a-c\d-]{2,3}$", r"^(?:ab|c)+?\.\x41$", r"a[^\s\]]b", r"^a$|^\W*$", r"^.?[.]$"]
 )

@@ -91,6 +91,7 @@ def test_each_matcher_has_its_own_place_and_a_refusal_does_not_move_it():
     assert first.accept(2)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("model", "reply_format", "in_reasoning", "text", "fits"),
     [
@@ -140,6 +141,7 @@ def nested(keyword, depth):
     return functools.reduce(lambda s, i: {keyword: [s, {"required": [f"a{i}"]}]}, range(depth), {})
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("grammar", "message"),
     [

@@ -18,6 +18,7 @@ def allows(schema, text):
     return all(map(matcher.accept, load("smollm2").encode(text))) and matcher.is_complete
 
 
+@pytest.mark.extended
 @settings(max_examples=25)
 @given(NUMBERS, NUMBERS, NUMBERS, st.booleans())
 def test_a_number_is_allowed_just_inside_its_bounds(low, high, other, is_exclusive):

@@ -144,6 +144,7 @@ def cycle(path, pipe):
     pipe.send((before, held()))
 
 
+@pytest.mark.extended
 @pytest.mark.skipif(not psutil.LINUX, reason="reads the process's memory map")
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize("method", ["fork", "spawn"])

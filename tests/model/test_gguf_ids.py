@@ -66,6 +66,7 @@ def assert_recorded_ids(path, inputs):
         assert ids == [list(map(int, line.split())) for line in lines]
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("path", data_files("gguf/*.gguf"))
 def test_llama_cpps_own_files(path):
     if (inputs := path.with_suffix(".gguf.inp")).exists():

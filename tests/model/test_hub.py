@@ -65,6 +65,7 @@ def test_older_files_are_fetched_when_there_is_no_tokenizer_json(hub):
     assert Tokenizer.load(NAME).encode("Tea cup") == [1, 3, 4, 2]
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("family", ["mistral_v13", "kimi_k3"])
 def test_a_makers_own_files_chat_by_name_and_then_offline(hub, monkeypatch, tmp_path, family):
     if family == "kimi_k3":
@@ -109,6 +110,7 @@ def test_failing_hub_gives_an_error_or_else_the_cache(hub, monkeypatch, faults):
     assert Tokenizer.load(NAME).end_ids == {258}
 
 
+@pytest.mark.extended
 @pytest.mark.timeout(20)
 @pytest.mark.parametrize(
     "faults", [[None, "hang"], [*UNTIL_A_BODY, "hang"], [*UNTIL_A_BODY, "drip"]]

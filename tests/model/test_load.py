@@ -218,6 +218,7 @@ SOUND_FILES = {
 }
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("file", SOUND_FILES)
 def test_any_damaged_field_loads_or_gives_a_load_error(tmp_path, file):
     write_folder(tmp_path, SOUND_FILES)

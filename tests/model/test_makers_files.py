@@ -84,6 +84,7 @@ def theirs(name):
     return tiktoken.Encoding(name, pat_str=pattern, mergeable_ranks=ids, special_tokens={}).encode
 
 
+@pytest.mark.extended
 @sample_and_all
 @pytest.mark.parametrize("name", NAMES)
 def test_ids_are_the_makers_on_real_text(name, whole):
@@ -124,6 +125,7 @@ def test_llama_has_its_special_tokens_and_ends(name):
     assert tokenizer.pad_token_id == llama(name).pad_id
 
 
+@pytest.mark.extended
 def test_tekken_has_its_special_tokens_and_is_cut_to_size():
     reference = makers.mistral_reference("tekken").instruct_tokenizer.tokenizer
     tokenizer = ours("tekken")

@@ -63,6 +63,7 @@ def test_t5_keeps_its_sentinels_beside_added_tokens(tmp_path):
     assert Tokenizer.load(tmp_path).encode(f"<new>{text}") == [32100, *older.encode(text)]
 
 
+@pytest.mark.extended
 def test_qwen_vocabulary_gets_qwens_split(tmp_path):
     source = data("tokenizers", "qwen3")
     model = json.loads((source / "tokenizer.json").read_bytes())["model"]

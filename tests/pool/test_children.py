@@ -62,6 +62,7 @@ def uvicorn_with_two_workers(home):
                 child.kill()
 
 
+@pytest.mark.extended
 def test_a_killed_server_leaves_no_process_and_no_semaphore():
     with serve(folder("gpt2"), *TWO_SERVERS, *PROCESSES, "--tokenizer-pool-size", "1") as server:
         parent = psutil.Process(server.process.pid)
@@ -72,6 +73,7 @@ def test_a_killed_server_leaves_no_process_and_no_semaphore():
         wait_for(lambda: all(map(is_gone, descendants)))
 
 
+@pytest.mark.extended
 def test_uvicorns_workers_outlive_a_killed_parent(tmp_path):
     with uvicorn_with_two_workers(tmp_path) as (parent, workers):
         parent.kill()
@@ -79,6 +81,7 @@ def test_uvicorns_workers_outlive_a_killed_parent(tmp_path):
         assert [is_gone(worker) for worker in workers] == [False, False]
 
 
+@pytest.mark.extended
 def test_a_server_process_goes_on_while_another_cannot_be_replaced(monkeypatch, tmp_path):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     with serve(folder("gpt2"), *TWO_SERVERS) as server:

@@ -57,6 +57,7 @@ async def test_a_start_that_hangs_ends_at_the_deadline_or_when_cancelled(monkeyp
     assert descendants() == before
 
 
+@pytest.mark.extended
 @in_loop
 async def test_a_crashing_input_fails_alone_and_the_pool_goes_on(tmp_path, caplog):
     async with TokenizerPool(load("gpt2"), kind="process", size=1) as pool:
@@ -73,6 +74,7 @@ async def test_a_crashing_input_fails_alone_and_the_pool_goes_on(tmp_path, caplo
     assert caplog.text.count("is being replaced: it exited with code 7") == 3
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("kind", ["thread", "process"])
 @in_loop
 async def test_a_worker_that_hangs_is_replaced_and_its_call_retried(kind, tmp_path):
@@ -82,6 +84,7 @@ async def test_a_worker_that_hangs_is_replaced_and_its_call_retried(kind, tmp_pa
     (tmp_path / "go").touch()
 
 
+@pytest.mark.extended
 @in_loop
 async def test_a_pool_with_no_worker_says_why_and_recovers(monkeypatch, tmp_path):
     chat = [{"role": "user", "content": "Hi"}]

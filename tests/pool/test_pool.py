@@ -120,6 +120,7 @@ def test_a_bad_option_is_named(options):
     assert caught.value.param == next(iter(options))
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("kind", "cycles"),
     [("thread", 100), ("process", 4), pytest.param("process", 100, marks=pytest.mark.slow)],

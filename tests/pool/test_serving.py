@@ -42,6 +42,7 @@ def chat_with_image(side):
     return [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
 
 
+@pytest.mark.extended
 def test_worker_processes_render_images_and_keep_errors_whole():
     chats = [chat_with_image(100 * i) for i in range(1, 9)]
     with (
@@ -57,6 +58,7 @@ def test_worker_processes_render_images_and_keep_errors_whole():
         assert server.metric("tokenlane_segment_cache_max_bytes") == 2 * 256 * 2**20
 
 
+@pytest.mark.extended
 def test_health_and_metrics_follow_a_workers_death_and_recovery(monkeypatch, tmp_path):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     with serve(folder("smollm2"), *PROCESSES, "--tokenizer-pool-size", "1") as server:
@@ -79,6 +81,7 @@ def test_health_and_metrics_follow_a_workers_death_and_recovery(monkeypatch, tmp
         assert server.metric("tokenlane_segment_cache_misses_total") == 2 * misses > 0
 
 
+@pytest.mark.extended
 def test_several_servers_share_a_port_sum_their_metrics_and_are_replaced():
     with serve(folder("gpt2"), "--api-server-count", "2") as server:
         server.headers["Connection"] = "close"
@@ -106,6 +109,7 @@ def test_several_servers_share_a_port_sum_their_metrics_and_are_replaced():
             server.get("/health")
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [

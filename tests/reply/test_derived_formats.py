@@ -123,6 +123,7 @@ def test_a_bare_list_after_text_is_text():
     assert run(stream, encode(tok, text)) == (text, "", [])
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("name", UNKNOWN)
 def test_a_derived_format_has_a_strict_grammar(name):
     renderer = Renderer(load("smollm2"), chat_template=UNKNOWN[name])
@@ -147,6 +148,7 @@ MESSAGES = (
 )
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("are_tokens", [False, True])
 def test_a_turn_may_be_several_messages_of_which_a_call_begins_with_its_name(are_tokens):
     markers = re.findall(r"<\|[a-z]+\|>", MESSAGES) if are_tokens else []
@@ -211,6 +213,7 @@ def test_tools_are_refused_where_no_format_reads_the_calls_back(source):
     assert run(plain, encode(tok, "<think>Hm</think>Hi")) == ("Hi", "Hm", [])
 
 
+@pytest.mark.extended
 def test_a_server_reads_calls_in_the_format_of_the_template_that_a_request_brings():
     source = UNKNOWN["other keys"]
     with replayed("smollm2", "--trust-request-chat-template") as front:

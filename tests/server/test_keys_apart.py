@@ -101,6 +101,7 @@ def test_each_key_has_the_engines_context(front):
     assert post(front, "sesame", "/tokenize", prompt="a")["max_model_len"] == 8192
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(("keys", "shown"), [(KEYS, None), (KEYS[:2], {"cached_tokens": 1})])
 def test_an_engine_that_takes_no_salt_serves_keys_and_keeps_its_hits_to_itself(keys, shown):
     last = {"tokens": [504], "tokens_predicted": 1, "stop": True, "stop_type": "limit"}

@@ -76,6 +76,7 @@ def body_fields(server, path):
     return sorted({field for name in names for field in schemas[name]["properties"]})
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "path", ["/tokenize", "/v1/chat/completions/render", "/v1/completions/render"]
 )
@@ -129,6 +130,7 @@ def test_many_unfinished_bodies_hold_up_only_large_requests(limited):
     eventually(lambda: status_of(large) == 200)
 
 
+@pytest.mark.extended
 def test_short_requests_pass_a_huge_one_and_a_full_queue_says_so():
     # WordPiece is slow on every backend, so the huge prompt is still running when we look.
     flags = ("--max-queue", "1", "--chat-template", "{{ messages[0].content }}")

@@ -27,6 +27,7 @@ def limited(engine, option):
     return serve(folder("smollm2"), *flags, under=shell)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("requests", [9, pytest.param(32, marks=pytest.mark.extended)])
 def test_a_low_soft_limit_does_not_limit_the_replies(engine, requests):
     def once_all_are_open(body):

@@ -162,6 +162,7 @@ def test_an_id_outside_the_vocabulary_is_named(smollm2):
     assert "ids[1]" in answer["error"]["message"]
 
 
+@pytest.mark.extended
 def test_an_added_token_of_spaces_is_no_control_token():
     """Pythia's vocabulary has such tokens. This server's pool is in other processes, too."""
     neox = data("gguf", "ggml-vocab-gpt-neox.gguf")

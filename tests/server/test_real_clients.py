@@ -123,6 +123,7 @@ def test_behind_nginx_a_stream_is_prompt_and_its_failure_raises(front):
             list(stream)
 
 
+@pytest.mark.extended
 def test_replies_that_outlast_the_shutdown_timeout_end_in_an_error():
     with replayed("smollm2", "--shutdown-timeout", 0.3) as front:
         front.engine.script = lambda body: [event([THE]), 300.0]
@@ -137,6 +138,7 @@ def test_replies_that_outlast_the_shutdown_timeout_end_in_an_error():
         assert front.server.process.wait(30) == 0
 
 
+@pytest.mark.extended
 def test_a_huge_answer_is_whole(front):
     top = {f"token_id:{i}": -2.0 for i in range(1000, 1020)}
     scores = {"token_logprobs": [-1.0] * 2000, "top_logprobs": [top] * 2000}
@@ -209,6 +211,7 @@ def test_the_histograms_count_tokens(front):
     ]
 
 
+@pytest.mark.extended
 def test_an_engine_may_start_later_and_start_again():
     with ReplayEngine(load("smollm2"), context=100) as engine:
         engine.says("Hi")

@@ -22,6 +22,7 @@ def files(tmp_path_factory):
     return certificate, key
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("count", [1, pytest.param(2, marks=pytest.mark.extended)])
 def test_only_a_client_with_a_certificate_is_served(files, count):
     certificate, key = files
