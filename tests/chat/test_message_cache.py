@@ -79,3 +79,12 @@ def test_a_next_turn_decodes_only_what_is_new_and_salts_share_nothing(monkeypatc
     assert decoded == chat[2:]
     chosen.render(internals.json_messages(chat), cache_salt="other")
     assert decoded == chat[2:] + chat
+
+
+def test_cached_tools_are_written_as_each_call_of_tojson_asks():
+    source = "{{ tools[0] | tojson }}{{ tools[0] | tojson(indent=1) }}{{ messages[0].content }}"
+    chosen = Renderer(load("tiny"), chat_template=source)
+    for name in ("é", "b", "é"):
+        tools = internals.json_tools([{"name": name}])
+        prompt = chosen.render([{"role": "user", "content": "Hi"}], tools=tools)
+        assert prompt.text == f'{{"name": "{name}"}}{{\n "name": "{name}"\n}}Hi'

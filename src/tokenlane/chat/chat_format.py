@@ -4,6 +4,7 @@ import re
 import secrets
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -20,10 +21,10 @@ from tokenlane.chat.messages.named_ids import NamedIds
 from tokenlane.chat.messages.normalise import as_content
 from tokenlane.chat.messages.repairs import arrange, can_write_calls, take_turns, with_call_ids
 from tokenlane.chat.messages.tool_forms import simpler_forms
-from tokenlane.chat.templates.budget import Overrun
+from tokenlane.chat.templates.budget import Overrun, WrittenTools
 from tokenlane.chat.templates.efforts import Efforts
 from tokenlane.chat.templates.probe import REASONING_FIELDS, SIMPLE_TOOL, Message, Traits, probe
-from tokenlane.chat.templates.template import Template
+from tokenlane.chat.templates.template import WRITTEN_TOOLS, Template
 from tokenlane.chat.turn_end import ending_at, find_turn_end
 from tokenlane.errors import Avoidable, InvalidInput, TooMuchHistory
 from tokenlane.prompt import Run, join_ids
@@ -118,10 +119,12 @@ class ChatFormat:
         if self.traits.images:
             messages = list(map(without_urls, messages))
         cache = SaltedCache(self._cache, conversation.salt)
-        declared = {}
+        declared: dict[str, Any] = {}
         if tools and self.reads(TYPESCRIPT_VARIABLE):
             declared = declared_tools(tools, guard, conversation.trusted, cache, self._kind)
             tools = declared["tools"]
+        elif tools and guard.is_cached(tools):
+            declared[WRITTEN_TOOLS] = cache.one("tojson", id(tools), partial(WrittenTools, tools))
         elif tools and not conversation.trusted:
             tools = guard.value(tools)
         if not conversation.trusted:

@@ -66,7 +66,7 @@ def needs_constraint(request: GenerationRequest, prompt: Prompt) -> bool:
         return False
     if chat.must_call or chat.bars_tools or any(chat.input_patterns.values()):
         return True
-    return any(is_strict(tool) for tool in tools)
+    return any(map(is_strict, tools))
 
 
 def without_barred_tools(

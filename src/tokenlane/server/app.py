@@ -4,6 +4,7 @@ import asyncio
 import logging
 import sys
 from codecs import BOM_UTF8
+from contextlib import nullcontext
 from datetime import UTC, datetime
 from time import perf_counter
 from typing import Any
@@ -26,6 +27,8 @@ from tokenlane.server.routes import all_routes
 from tokenlane.server.settings import HttpSettings
 
 BODY_DEADLINE_SECONDS = 60.0
+# Our own connections put this key into a scope once all of its request has arrived.
+HAS_ARRIVED = "tokenlane.has_arrived"
 # The bodies of all requests together may take this many times the limit for one.
 HELD_BODIES = 16
 # A body up to this size is admitted however many others are held.
@@ -138,7 +141,7 @@ class App:
             return await route.handler(call, None)
         chunks: list[bytes] = []
         try:
-            await self._read(call, receive, chunks)
+            await self._read(call, scope, receive, chunks)
             return await route.handler(call, await self._decode(route, call, b"".join(chunks)))
         finally:
             self._held_bytes -= sum(map(len, chunks))
@@ -168,11 +171,13 @@ class App:
                 raise HttpError(415, message) from None
             raise schema_error(error) from None
 
-    async def _read(self, call: Call, receive: Receive, chunks: list[bytes]) -> None:
+    async def _read(self, call: Call, scope: Scope, receive: Receive, chunks: list[bytes]) -> None:
         self._check_size(int(call.headers.get(b"content-length", 0)))
         size = 0
+        # Most bodies have come with their head, and need no timer.
+        deadline = nullcontext() if HAS_ARRIVED in scope else asyncio.timeout(BODY_DEADLINE_SECONDS)
         try:
-            async with asyncio.timeout(BODY_DEADLINE_SECONDS):
+            async with deadline:
                 while (message := await receive())["type"] == "http.request":
                     chunk = message.get("body", b"")
                     chunks.append(chunk)

@@ -17,6 +17,7 @@ from uvicorn.protocols.http.httptools_impl import (
 
 from tokenlane.api.errors import HttpError, error_body
 from tokenlane.api.json_parts import encode
+from tokenlane.server.app import HAS_ARRIVED
 
 MAX_HEAD_BYTES = 64 * 1024
 # How long a request's head may take, unless an idle connection is closed sooner.
@@ -73,6 +74,7 @@ class Connection(HttpToolsProtocol):
         if self._plain_head is not None:
             return
         super().on_message_complete()
+        self.scope[HAS_ARRIVED] = True  # type: ignore[literal-required]
         if not self._is_answering:  # It was answered before its body had come, and is idle now.
             self._cancel_timer()
             self.timeout_keep_alive_task = self.loop.call_later(

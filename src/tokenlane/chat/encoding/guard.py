@@ -151,6 +151,10 @@ class Guard:
             return messages
         return [m if id(m) in clean or self.needs_no_tag(m) else self._message(m) for m in messages]
 
+    def is_cached(self, value: object) -> bool:
+        """Whether it came from the cache and needs no tag, so that every turn has this object."""
+        return id(value) in self._clean
+
     def value(self, value: Any) -> Any:
         return value if id(value) in self._clean or self.needs_no_tag(value) else self._walk(value)
 

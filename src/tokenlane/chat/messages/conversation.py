@@ -15,6 +15,7 @@ from tokenlane.chat.cache import SaltedCache
 from tokenlane.chat.messages.normalise import is_plain_text, normalise, tools_for_template
 from tokenlane.chat.templates.efforts import Efforts
 from tokenlane.chat.templates.probe import Message, Traits
+from tokenlane.chat.templates.template import WRITTEN_TOOLS
 from tokenlane.errors import InvalidInput
 from tokenlane.plain import MAX_NESTING, check_strings, is_too_deep, levels, plain_copy, too_deep
 from tokenlane.prompt import Prompt
@@ -22,7 +23,7 @@ from tokenlane.tools import Tool, ToolChoice, callable_tools, check_tools
 
 _RESERVED = frozenset(
     {"messages", "tools", "add_generation_prompt", "continue_final_message"}
-    | {"dict", "namespace", "range", "raise_exception", "strftime_now"}
+    | {WRITTEN_TOOLS, "dict", "namespace", "range", "raise_exception", "strftime_now"}
 )
 # Fewer bytes of messages than this are decoded sooner than they are looked up.
 _WORTH_REMEMBERING = 2048

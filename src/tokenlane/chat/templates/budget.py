@@ -48,6 +48,9 @@ _FREE = {"length", "count", "default", "d", "first", "last", "items", "int", "fl
 # These are lazy, and call a test or filter on each item.
 _LOOPS = {"map", "select", "reject", "selectattr", "rejectattr", "unique"}
 _INDENTS = (None, "\t", *range(17), *(" " * width for width in range(17)))
+_USUAL_OPTIONS = (False, None, None, False)
+# A tool takes about so many bytes as objects and as text, for each character of its JSON.
+_BYTES_A_TOOL_CHAR = 12
 _pack = msgspec.msgpack.Encoder().encode
 
 
@@ -288,6 +291,20 @@ def _bounded(name: str, function: _Filter) -> _Filter:
     return bounded
 
 
+class WrittenTools(dict[int, str]):
+    """What `tojson` writes for each of some tools that never change, by the tool's identity."""
+
+    def __init__(self, tools: list[Any]) -> None:
+        texts = {id(tool): json.dumps(tool, ensure_ascii=False) for tool in tools}
+        super().__init__({key: text for key, text in texts.items() if len(text) < FREE_CHARS})
+        # While the tools live, no other value can have their identities.
+        self._tools = tools
+        self._size = _BYTES_A_TOOL_CHAR * sum(map(len, texts.values()))
+
+    def __sizeof__(self) -> int:
+        return self._size
+
+
 @pass_context
 def _tojson(
     context: Any,
@@ -302,6 +319,8 @@ def _tojson(
     if type(value) is not dict and isinstance(value, Iterator):
         value = [context.budget.made(item) for item in value]
     options = (ensure_ascii, indent, separators, sort_keys)
+    if options == _USUAL_OPTIONS and id(value) in context.written:
+        return context.written[id(value)]
     if (indent or separators) and (len(repr(options)) > 80 or indent not in _INDENTS):
         raise Overrun.because("it gives tojson a huge indent or separator")
 

@@ -1,6 +1,7 @@
 """One compiled chat template."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from copy import copy
 from functools import cache
 from itertools import repeat
@@ -22,10 +23,14 @@ _TESTERS = ("startswith", "endswith")
 _sandbox = cache(Sandbox)
 _MISSING = repeat(missing).__next__
 
+# The variable that holds a `WrittenTools`. No template can spell this name.
+WRITTEN_TOOLS = "written tools"
+
 
 class _Run(Context):
     budget: Budget
     cache: SaltedCache
+    written: Mapping[int, str]
 
     def derived(self, locals: dict[str, Any] | None = None) -> Context:
         """The context of a scoped block, which also sees the variables of the loops around it."""
@@ -73,6 +78,7 @@ class Template:
             run.resolve_or_missing = names.__getitem__  # type: ignore[method-assign, assignment]
         run.budget = Budget(variables)
         run.cache = cache
+        run.written = variables.get(WRITTEN_TOOLS, {})
         try:
             return run.budget.collect(self._write(run))
         except Refusal as error:
