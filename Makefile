@@ -43,6 +43,8 @@ test-versions: test-lowest test-newest
 # The conformance tests and the extended ones take long, and `test-newest` runs them.
 test-lowest: export TOKENLANE_TEST_DATA :=
 test-lowest: PYTEST += $(QUICK)
+NEWEST_MARKS ?= not (full or slow or peers)
+test-newest: PYTEST += -m "$(NEWEST_MARKS)"
 
 $(SUITES): test-%: $(ENVS)/%/.ready
 	$(ENVS)/$*/bin/$(PYTEST) $(ARGS)
