@@ -1,12 +1,9 @@
 """`Renderer.extend`: the prompt that follows another one, its sampled ids and some new messages."""
 
-from collections.abc import Callable
-from functools import cache
 from itertools import takewhile
 
 from msgspec.structs import replace
 
-from tokenlane import forks
 from tokenlane.chat.bridge import (
     CHANGES_EARLIER_TURNS,
     ReplyShape,
@@ -34,7 +31,7 @@ from tokenlane.prompt import (
     sampled_ranges,
     with_format,
 )
-from tokenlane.tokenizer.core import Core
+from tokenlane.reply import reader
 
 
 def next_prompt(
@@ -165,16 +162,7 @@ def called_names(chat_format: ChatFormat, prompt: Prompt, sampled: list[int]) ->
     if not (reply_format and reply_format.calls):
         return set()
     prompt = with_format(prompt, reply_format)
-    return _call_reader()(chat_format.core, prompt, sampled)
-
-
-@cache
-@forks.held_off()
-def _call_reader() -> Callable[[Core, Prompt, list[int]], set[str]]:
-    """The reply parser takes long to import, and a program that only renders never needs it."""
-    from tokenlane.reply.reader import called_names
-
-    return called_names
+    return reader.called_names(chat_format.core, prompt, sampled)
 
 
 def _is_result(message: object) -> bool:
