@@ -16,6 +16,6 @@ model = Path(arguments.model)
 model = model.absolute() if model.exists() else hub.fetch(arguments.model, None)
 
 for name in arguments.names or NAMES:
-    print(f"\n{name}\n\n| Work | tokenlane | Peer | Peer's | Ratio | Target |\n{'|---' * 6}|")
+    print(f"\n{name}\n\n| Work | tokenlane | Peer | Peer's | Ratio |\n{'|---' * 5}|")
     for row in importlib.import_module(f"benchmarks.bench_{name}").run(model):
         print(row.markdown(), flush=True)

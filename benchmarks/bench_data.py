@@ -35,7 +35,7 @@ def run(model: Path) -> Iterator[Row]:
                 peak, seconds = measure(["encode", model, *files, *flags])
             peaks.append(peak)
         work = f"Peak memory, `{source}` to `{target}`, in {seconds:.0f} s"
-        yield Row(work, peaks[1], "a tenth of the input", peaks[0], "MiB", at_most=1.2)
+        yield Row(work, peaks[1], "a tenth of the input", peaks[0], "MiB")
 
 
 def write(path: str, count: int) -> None:

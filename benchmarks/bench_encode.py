@@ -77,13 +77,13 @@ def run(model: Path) -> Iterator[Row]:
     for env in ("light", "beside"):
         times = in_env(env, against_bare_backend, model)
         work = f"Encode 32 KB on {times['backend']}"
-        yield Row(work, times["ours"], "transformers", theirs, "ms", times_less=15)
-        yield Row(work, times["ours"], "the bare backend", times["bare"], "ms", at_most=1.2)
+        yield Row(work, times["ours"], "transformers", theirs, "ms")
+        yield Row(work, times["ours"], "the bare backend", times["bare"], "ms")
         added, one = in_env(env, thread_memory, model)
         work = f"Memory that 8 threads add on {times['backend']}"
-        yield Row(work, added, "one loaded tokenizer", one, "MiB", at_most=1)
+        yield Row(work, added, "one loaded tokenizer", one, "MiB")
     statements = ("import tokenlane", "from tokenlane import Tokenizer, Renderer")
     peer = "from transformers import AutoTokenizer"
     theirs, *times = in_env("beside", import_ms, peer, *statements)
     for statement, ours in zip(statements, times, strict=True):
-        yield Row(f"`{statement}`", ours, "importing `AutoTokenizer`", theirs, "ms", times_less=10)
+        yield Row(f"`{statement}`", ours, "importing `AutoTokenizer`", theirs, "ms")

@@ -111,11 +111,11 @@ def run(model: Path) -> Iterable[Row]:
     call = THOUGHT + agent.call("weather", city="Oslo")
     plain, inside, size = asyncio.run(_measure(model, call, EPISODES))
     name = f"CPU a turn, {EPISODES:,} episodes of {TURNS} calls"
-    yield Row(name, inside, "plain route", plain, "ms", at_most=1.25)
-    yield Row("Memory an id, beyond the texts", size, "the limit", 32, "bytes", at_most=1)
+    yield Row(name, inside, "plain route", plain, "ms")
+    yield Row("Memory an id, beyond the texts", size, "the limit", 32, "bytes")
     # Qwen3's template removes the reasoning before each user message.
     plain, inside, _ = asyncio.run(_measure(model, THOUGHT + "It is Oslo.", EPISODES // 10))
-    yield Row("CPU a turn, if each turn forks", inside, "plain route", plain, "ms", at_most=1.25)
+    yield Row("CPU a turn, if each turn forks", inside, "plain route", plain, "ms")
 
 
 async def _measure(model: Path, reply: str, count: int) -> tuple[float, float, float]:

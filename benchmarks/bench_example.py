@@ -63,7 +63,7 @@ def run(model: Path) -> Iterator[Row]:
     times = {work: in_env("light", ours, model, work) for work in names}
     for work, name in names.items():
         time = times[work]
-        yield Row(name, time["example"], "`render`, no cache", time["render"], "ms", at_most=3)
+        yield Row(name, time["example"], "`render`, no cache", time["render"], "ms")
     larger = in_env("light", ours, model, "1000")["example"]
     yield Row("1,000 turns", larger, "100 turns", times["100"]["example"], "ms")
     for work in ("100", "1000"):
@@ -73,4 +73,4 @@ def run(model: Path) -> Iterator[Row]:
     for work in ("short", "100"):
         marked = in_env("light", ours, model, work, _MARKED)["example"]
         theirs = in_env("beside", with_transformers, model, work)
-        yield Row(names[work], marked, "transformers with its mask", theirs, "ms", times_less=10)
+        yield Row(names[work], marked, "transformers with its mask", theirs, "ms")

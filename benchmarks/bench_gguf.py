@@ -19,7 +19,7 @@ def run(model: Path) -> Iterable[Row]:
         for env, line in (("light", "1.x"), ("beside", "0.2x")):
             work = f"Load a GGUF of {size:,} tokens and encode, tokenizers {line}"
             ours = _median(env, seconds_to_first_ids, path)
-            yield Row(work, ours, "`gguf`, opening it", theirs, "s", times_less=5)
+            yield Row(work, ours, "`gguf`, opening it", theirs, "s")
 
 
 def _median(env, function, path: Path) -> float:

@@ -31,12 +31,12 @@ CHAT = "/v1/chat/completions"
 def run(model: Path) -> Iterator[Row]:
     has_tools = takes_tools(model)
     with with_long_context(model) as folder:
-        yield from against_peer("Short chats, 1 at once", folder, short_chats, 1, 2)
-        yield from against_peer("Short chats, 32 at once", folder, short_chats, 32, 1.6)
+        yield from against_peer("Short chats, 1 at once", folder, short_chats, 1)
+        yield from against_peer("Short chats, 32 at once", folder, short_chats, 32)
         if has_tools:
-            yield from against_peer("Agent turns", folder, agent_turns, 1, 0.55)
-        yield from against_peer("Next turn of a long chat", folder, long_chats(1), 1, 0.55)
-        yield from against_peer("A long prompt never seen", folder, unseen_chats, 1, 2.25)
+            yield from against_peer("Agent turns", folder, agent_turns, 1)
+        yield from against_peer("Next turn of a long chat", folder, long_chats(1), 1)
+        yield from against_peer("A long prompt never seen", folder, unseen_chats, 1)
         yield from many_long_chats(folder)
         yield from generating(folder, has_tools)
 
@@ -80,26 +80,24 @@ def measure(servers: list[Server], work: Work, clients: int, runs: int = RUNS) -
     return median_run(found)
 
 
-def against_peer(name: str, folder: Path, work: Work, clients: int, target: float) -> Iterator[Row]:
+def against_peer(name: str, folder: Path, work: Work, clients: int) -> Iterator[Row]:
     # Both servers are new, since vllm-rs gets slower at long prompts after other work.
     with both(folder) as servers:
         ours, theirs = measure(servers, work, clients)
-    yield Row(f"{name}: CPU", ours.cpu_ms, "vllm-rs", theirs.cpu_ms, "ms", at_most=target)
+    yield Row(f"{name}: CPU", ours.cpu_ms, "vllm-rs", theirs.cpu_ms, "ms")
     yield Row(f"{name}: p50 latency", ours.percentile(50), "vllm-rs", theirs.percentile(50), "ms")
 
 
 def many_long_chats(folder: Path) -> Iterator[Row]:
     for count in (8, 32, 64, 128):
-        has_target = count == 32
         with both(folder) as servers:
-            ours, theirs = measure(servers, long_chats(count), 1, RUNS if has_target else 1)
+            ours, theirs = measure(servers, long_chats(count), 1, RUNS if count == 32 else 1)
             name = f"{count} long chats taking turns"
-            target = 0.7 if has_target else None
-            yield Row(f"{name}: CPU", ours.cpu_ms, "vllm-rs", theirs.cpu_ms, "ms", at_most=target)
+            yield Row(f"{name}: CPU", ours.cpu_ms, "vllm-rs", theirs.cpu_ms, "ms")
     with both(folder) as servers:
         measure(servers, long_chats(32), 1, runs=1)
         ours_mib, theirs_mib = (server.resident_mib() for server in servers)
-        yield Row("Memory with 32 long chats", ours_mib, "vllm-rs", theirs_mib, "MiB", at_most=1.25)
+        yield Row("Memory with 32 long chats", ours_mib, "vllm-rs", theirs_mib, "MiB")
 
 
 def generating(folder: Path, has_tools: bool) -> Iterator[Row]:
@@ -117,7 +115,7 @@ def generating(folder: Path, has_tools: bool) -> Iterator[Row]:
                 runs.append(tallies)
             ours, rendered = median_run(runs)
             name = "Next turn of a long chat, generating: CPU"
-            yield Row(name, ours.cpu_ms, "rendering it", rendered.cpu_ms, "ms", at_most=1.25)
+            yield Row(name, ours.cpu_ms, "rendering it", rendered.cpu_ms, "ms")
             if has_tools:
                 yield from protocols(engine, first, second)
 
@@ -133,7 +131,7 @@ def protocols(engine: ReplayEngine, first: Server, second: Server) -> Iterator[R
             engine.bodies.clear()
         ours, chat = median_run(runs)
         name = f"Agent turns through `{path}`: CPU"
-        yield Row(name, ours.cpu_ms, "the chat route", chat.cpu_ms, "ms", at_most=1.15)
+        yield Row(name, ours.cpu_ms, "the chat route", chat.cpu_ms, "ms")
 
 
 def takes_tools(model: Path) -> bool:

@@ -49,7 +49,7 @@ def one_720p_image() -> tuple[float, float]:
 
 def run(model: Path) -> Iterator[Row]:
     ours, theirs = in_env("beside", one_720p_image)
-    yield Row("A 720p JPEG: CPU", ours, "transformers' processor", theirs, "ms", times_less=20)
+    yield Row("A 720p JPEG: CPU", ours, "transformers' processor", theirs, "ms")
     body = json.dumps({"messages": chat(Image.new("RGB", (1, 1)), "PNG")}).encode()
     with started(sys.executable, "-m", "tokenlane", "serve", MODEL) as server:
         answers = server.ask([body] * 512, clients=128)

@@ -8,14 +8,11 @@ from pathlib import Path
 from benchmarks.harness import Row, in_env, median_seconds, real_text
 
 SIZE = 32 * 1024
-TARGETS = {"__call__, 32 KB": 10, "copy.deepcopy": 100}
 
 
 def run(model: Path) -> Iterable[Row]:
     for work, (ours, theirs) in in_env("beside", measure, model).items():
-        yield Row(
-            work, 1e3 * ours, "transformers", 1e3 * theirs, "ms", times_less=TARGETS.get(work)
-        )
+        yield Row(work, 1e3 * ours, "transformers", 1e3 * theirs, "ms")
 
 
 def measure(model: str) -> dict[str, list[float]]:

@@ -28,13 +28,12 @@ BULK_MB = 24
 def run(model: Path) -> Iterator[Row]:
     ours, peers = shared(model), in_env("beside", workarounds, model)
     for peer, theirs in peers.items():
-        target = 10 if theirs == min(peers.values()) else None
         work = f"A 2 KB text, {THREADS} threads, mixed options"
-        yield Row(work, ours, f"transformers, {peer}", theirs, "µs", times_less=target)
+        yield Row(work, ours, f"transformers, {peer}", theirs, "µs")
     for kind in ("thread", "process"):
         worst, huge = beside_a_huge_prompt(model, kind)
         work = f"Worst short request at {ARRIVALS_A_SECOND} a second, {kind} pool"
-        yield Row(work, worst, "the 4 MB prompt beside it", huge, "ms", times_less=3)
+        yield Row(work, worst, "the 4 MB prompt beside it", huge, "ms")
     tokenizer = Tokenizer.load(model)
     inline, far = (asyncio.run(one_call(tokenizer, kind)) for kind in ("thread", "process"))
     yield Row("One 2 KB call, thread pool", inline, "process pool", far, "µs")

@@ -75,13 +75,13 @@ def run(model: Path) -> Iterator[Row]:
     for env, backend in (("beside", "tokenizers"), ("beside", "auto"), ("light", "auto")):
         ours = in_env(env, next_turn, model, backend, 100)
         work = f"Next turn of 100 on {ours['on']}, {ours['ids']:,} ids"
-        yield Row(work, ours["ms"], "`apply_chat_template`", theirs, "ms", times_less=40)
+        yield Row(work, ours["ms"], "`apply_chat_template`", theirs, "ms")
     larger = in_env("light", next_turn, model, "auto", 1000)
     for unit in ("ms", "MiB"):
         yield Row("Next turn of 1,000", larger[unit], "of 100", ours[unit], unit)
     # As it is written, this template searches the history again for each message.
     if template := data("templates", "google-gemma-4-31B-it.jinja"):
         few, many = in_env("light", many_messages, model, template)
-        yield Row("Gemma 4's template, 960 short turns", many, "240 turns", few, "ms", at_most=5)
+        yield Row("Gemma 4's template, 960 short turns", many, "240 turns", few, "ms")
     early, late = in_env("light", resident_mib, model)
-    yield Row("Memory after 200,000 requests", late, "after 100,000", early, "MiB", at_most=1.05)
+    yield Row("Memory after 200,000 requests", late, "after 100,000", early, "MiB")

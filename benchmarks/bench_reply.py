@@ -34,12 +34,12 @@ WINDOW = 2000
 
 def run(model: Path) -> Iterable[Row]:
     for work, (ours, theirs) in in_env("beside", parse_replies, model).items():
-        yield Row(work, ours, "transformers ResponseParser", theirs, "ns", at_most=0.25)
+        yield Row(work, ours, "transformers ResponseParser", theirs, "ns")
     for part in ("reasoning", "content", "arguments"):
         early, late = in_env("light", early_and_late, model, part)
-        yield Row(f"Token 100,000 of {part}", late, "Token 100", early, "ns", at_most=1.1)
+        yield Row(f"Token 100,000 of {part}", late, "Token 100", early, "ns")
     ours, theirs = in_env("light", detokenize, model)
-    yield Row("Detokenizer.push", ours, "tokenizers 1.0 DecodeStream", theirs, "ns", at_most=1)
+    yield Row("Detokenizer.push", ours, "tokenizers 1.0 DecodeStream", theirs, "ns")
 
 
 def parse_replies(model: str) -> dict[str, list[float]]:

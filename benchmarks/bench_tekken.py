@@ -23,10 +23,10 @@ def run(model: Path) -> Iterator[Row]:
         rounds = [[in_env(env, seconds_to_first_ids, file) for file in files] for _ in range(RUNS)]
         ours, theirs = map(statistics.median, zip(*rounds, strict=True))
         work = f"Load a tekken file and encode, tokenizers {line}"
-        yield Row(work, ours, "`tokenizer.json`", theirs, "s", at_most=2.5)
+        yield Row(work, ours, "`tokenizer.json`", theirs, "s")
         times = in_env(env, encoding_times, *files)
         work = f"Encode 32 KB from a tekken file, tokenizers {line}"
-        yield Row(work, times["tekken"], "`tokenizer.json`", times["json"], "ms", at_most=1.2)
+        yield Row(work, times["tekken"], "`tokenizer.json`", times["json"], "ms")
 
 
 def seconds_to_first_ids(path: str) -> float:

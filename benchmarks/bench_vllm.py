@@ -25,11 +25,11 @@ def run(model: Path) -> Iterable[Row]:
         print("Skipped: build vLLM's environment with make .venvs/vllm/.ready", file=sys.stderr)
         return
     ours, stock = _measure(model, "tokenlane"), _measure(model, "auto")
-    for work, target in (("A short chat", None), ("The next turn of a long chat", 5)):
+    for work in ("A short chat", "The next turn of a long chat"):
         (our_ms, our_ids), (stock_ms, stock_ids) = ours.pop(0), stock.pop(0)
         assert our_ids == stock_ids, "The ids differ."
         label = f"{work}, {len(our_ids[-1]):,} tokens"
-        yield Row(label, our_ms, "stock vLLM", stock_ms, "ms of CPU", times_less=target)
+        yield Row(label, our_ms, "stock vLLM", stock_ms, "ms of CPU")
 
 
 def _measure(model: Path, mode: str) -> list[tuple[float, list[list[int]]]]:

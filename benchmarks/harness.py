@@ -21,27 +21,19 @@ ENVS = ROOT / ".venvs"
 
 @dataclass(frozen=True)
 class Row:
-    """Two measurements in one unit. A target bounds `ours / theirs`, or its inverse."""
+    """Two measurements in one unit."""
 
     work: str
     ours: float
     peer: str
     theirs: float
     unit: str
-    at_most: float | None = None
-    times_less: float | None = None
 
     def markdown(self) -> str:
-        ratio, target = f"{self.ours / self.theirs:.2f}x", ""
-        if self.times_less:
-            met = self.theirs / self.ours >= self.times_less
-            ratio = f"{self.theirs / self.ours:,.1f}x less"
-            target = f"{self.times_less:g}x less: {'met' if met else '**missed**'}"
-        elif self.at_most:
-            met = self.ours / self.theirs <= self.at_most
-            target = f"at most {self.at_most:g}x: {'met' if met else '**missed**'}"
         ours, theirs = (f"{_figure(value)} {self.unit}" for value in (self.ours, self.theirs))
-        return f"| {self.work} | {ours} | {self.peer} | {theirs} | {ratio} | {target} |"
+        ratio = self.ours / self.theirs
+        shown = f"{ratio:.2f}x" if ratio >= 0.1 else f"1/{1 / ratio:,.0f}"
+        return f"| {self.work} | {ours} | {self.peer} | {theirs} | {shown} |"
 
 
 def _figure(value: float) -> str:

@@ -71,7 +71,7 @@ class Server:
                 start = time.perf_counter()
                 writer.write(HEAD % (path.encode(), len(body)) + body)
                 head = (await reader.readuntil(b"\r\n\r\n")).lower()
-                answer = await reader.readexactly(int(head.split(b"content-length:")[1].split()[0]))
+                answer = await _body(reader, head)
                 if not head.startswith(b"http/1.1 200"):
                     raise RuntimeError(answer[:500])
                 answers[index] = (time.perf_counter() - start, answer)
@@ -82,6 +82,13 @@ class Server:
 
         self.runner.run(run_all())
         return answers
+
+
+async def _body(reader: asyncio.StreamReader, head: bytes) -> bytes:
+    """A stream keeps the lines that frame its chunks."""
+    if b"content-length:" not in head:
+        return await reader.readuntil(b"\r\n0\r\n\r\n")
+    return await reader.readexactly(int(head.split(b"content-length:")[1].split()[0]))
 
 
 @dataclass
