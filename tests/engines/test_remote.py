@@ -31,7 +31,9 @@ def generate(kind, replay, prompt=PROMPT, tokenizer=True, **sampling):
         await engine.start(replay.tokenizer if tokenizer else None)
         try:
             engine.check_request(prompt, Sampling(**sampling))
-            return [step async for step in engine.generate(prompt, Sampling(**sampling))]
+            steps = []
+            await engine.push_steps(prompt, Sampling(**sampling), steps.append)
+            return steps
         finally:
             await engine.close()
 
@@ -182,7 +184,7 @@ def test_an_engine_that_returns_busy_has_its_vocabulary_checked_later(replay, mo
 
         async def fails(cause):
             with pytest.raises(TokenlaneError, match=cause):
-                await anext(engine.generate(PROMPT, Sampling()))
+                await engine.push_steps(PROMPT, Sampling(), print)
 
         await engine.start(replay.tokenizer)
         replay.script = lambda body: [None]

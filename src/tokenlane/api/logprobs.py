@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tokenlane.api.fields import Object
 from tokenlane.api.json_parts import LongList
-from tokenlane.generation.run import Score, Scores
+from tokenlane.generation.updates import Score, Scores
 
 # OpenAI's number for a token that is impossible.
 _LOWEST = -9999.0

@@ -16,7 +16,7 @@ from tokenlane.generation.episodes.episode import Episode
 from tokenlane.generation.model import ServedModel
 from tokenlane.generation.plan import Plan
 from tokenlane.generation.request import GenerationRequest
-from tokenlane.generation.run import Update
+from tokenlane.generation.updates import Update
 from tokenlane.prompt import count_ids
 
 JSON_OR_EVENTS = ("application/json", "text/event-stream")

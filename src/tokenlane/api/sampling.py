@@ -19,7 +19,7 @@ from tokenlane.generation.request import (
     SamplingOptions,
     Texts,
 )
-from tokenlane.generation.run import Update
+from tokenlane.generation.updates import Update
 from tokenlane.prompt import ids_json
 from tokenlane.reply.detokenizer import Stops
 

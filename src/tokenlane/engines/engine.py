@@ -1,7 +1,8 @@
 """`Engine`, and the values that pass through it."""
 
 import sys
-from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
@@ -52,6 +53,8 @@ class Sampling:
     is_recorded: bool = False
     # The place of the first id whose `routed_experts` are wanted. None asks for none.
     routed_experts_start: int | None = None
+    # So many ids may be gathered into one step, since nobody waits for each of them.
+    stream_interval: int = 1
 
     __reduce__ = stored.reduce
 
@@ -108,6 +111,13 @@ class EncoderCall(NamedTuple):
 
 Vector = list[float]
 Steps = AsyncGenerator[Step, None]
+# What an engine must await before it gives another step.
+Pause = Callable[[], Awaitable[None]]
+# It takes a step with a plain call, which a socket's callback can make. It raises to end the work.
+Push = Callable[[Step], Pause | None]
+# Further down the chain, a step is always taken at once.
+Take = Callable[[Step], None]
+Generate = Callable[[Prompt, Sampling, Take], Awaitable[None]]
 Notation = Literal["lark", "gbnf", "structural_tag", "json_schema"]
 BANNED = float("-inf")
 # `embed` and `score` have no `Sampling`, so their salt is among the headers.
@@ -156,6 +166,10 @@ class BaseEngine(Engine):
     def check_request(self, prompt: Prompt, sampling: Sampling) -> None:
         """Refuse what it cannot honour, before a reply that may take several calls begins."""
 
+    async def push_steps(self, prompt: Prompt, sampling: Sampling, push: Push) -> None:
+        """How the server gets a reply. A remote engine has this in place of `generate`."""
+        await push_all(self.generate(prompt, sampling), push)
+
     async def probe(self) -> int | None:
         """Raise unless it can generate now. Give its context length, if that may have changed."""
         return None
@@ -180,6 +194,17 @@ class BaseEngine(Engine):
         if call.is_raw:
             raise refuse(type(self).__name__, "use_activation")
         return await self.score(pairs, call.adapter, _with_salt(call))
+
+
+async def push_one(step: Step, push: Push) -> None:
+    if pause := push(step):
+        await pause()
+
+
+async def push_all(steps: Steps, push: Push) -> None:
+    async with aclosing(steps):
+        async for step in steps:
+            await push_one(step, push)
 
 
 def first_ids(step: Step, count: int) -> Step:

@@ -4,11 +4,12 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
-from typing import Generic, Self, TypeVar
+from typing import Generic, TypeVar
 
 import httpx2
 import msgspec
 
+from tokenlane.engines.engine import Pause
 from tokenlane.engines.redaction import Redactor
 from tokenlane.engines.transport import Response, transport_to
 from tokenlane.errors import EngineError, InvalidInput, TokenlaneError, Unavailable
@@ -137,10 +138,13 @@ class Http:
 
     async def _read_all(self, response: Response) -> bytearray:
         data = bytearray()
-        while more := await response.read():
-            data += more
+
+        def add(more: bytes) -> None:
+            data.extend(more)
             if len(data) > MAX_ANSWER_BYTES:
                 raise EngineError(f"{self.name} sent an answer with no end. Check its log.")
+
+        await response.read_until(add)
         return data
 
     def _not_understood(self, data: bytes | bytearray) -> EngineError:
@@ -164,7 +168,7 @@ class Http:
 
 
 class Events(Generic[T]):
-    """The decoded data of a stream's events. It is no generator, which would cost more a token."""
+    """The decoded data of a stream's events."""
 
     def __init__(
         self,
@@ -178,27 +182,31 @@ class Events(Generic[T]):
         self._ready: deque[bytes] = deque()
         self._unfinished_line = b""
 
-    def __aiter__(self) -> Self:
-        return self
+    async def push_to(self, take: Callable[[T], Pause | None]) -> None:
+        """Give each event to `take` as it comes. The task wakes only for a pause and the end."""
+        ready = self._ready
 
-    async def __anext__(self) -> T:
-        while not self._ready:
-            data = await self._response.read()
-            if not data:
-                raise StopAsyncIteration
+        def hand_on(data: bytes) -> Pause | None:
             self._split(data)
-        data = self._ready.popleft()
-        try:
-            return self._decode(data)
-        except ValueError:
-            raise self._not_understood(data) from None
+            while ready:
+                json = ready.popleft()
+                try:
+                    event = self._decode(json)
+                except ValueError:
+                    raise self._not_understood(json) from None
+                if pause := take(event):
+                    return pause
+            return None
+
+        while pause := hand_on(b"") or await self._response.read_until(hand_on):
+            await pause()
 
     async def peek_soon(self) -> T | None:
         """The next event without taking it, or None if the stream ends, fails or is quiet."""
         with suppress(OSError, ValueError, EngineError):
             async with asyncio.timeout(_SOON_SECONDS):
-                while not self._ready and (data := await self._response.read()):
-                    self._split(data)
+                if not self._ready:
+                    await self._response.read_until(self._split)
             return self._decode(self._ready[0]) if self._ready else None
         return None
 
@@ -210,7 +218,8 @@ class Events(Generic[T]):
             await self.peek_soon()
         return last
 
-    def _split(self, data: bytes) -> None:
+    def _split(self, data: bytes) -> bool:
+        """Say whether an event is ready."""
         lines = (self._unfinished_line + data).split(b"\n")
         self._unfinished_line = lines.pop()
         if len(self._unfinished_line) > MAX_EVENT_BYTES:
@@ -218,6 +227,7 @@ class Events(Generic[T]):
         for line in lines:
             if line.startswith(b"data:") and (value := line[5:].strip()) and value != b"[DONE]":
                 self._ready.append(value)
+        return bool(self._ready)
 
 
 def _error_field(body: bytes | bytearray, name: str) -> object:

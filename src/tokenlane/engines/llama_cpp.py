@@ -4,13 +4,14 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from tokenlane.engines.engine import BANNED, Sampling, Step, Steps, refuse
+from tokenlane.engines.engine import BANNED, Pause, Push, Sampling, Step, push_one, refuse
 from tokenlane.engines.http import Events, Refused
 from tokenlane.engines.remote import RemoteEngine
 from tokenlane.errors import EngineError, Unavailable, UnknownModel
@@ -149,29 +150,15 @@ class LlamaCppEngine(RemoteEngine):
         if grammar and grammar.kind == "json_schema":
             schema_as_gbnf(grammar.source)
 
-    async def _request(self, prompt: Prompt, sampling: Sampling) -> Steps:
+    async def _request(self, prompt: Prompt, sampling: Sampling, push: Push) -> None:
         body = self._body(prompt, sampling)
         try:
             # Without a vocabulary, the ids that a stream omits cannot be worked out.
             if self._core is None:
                 whole = await self._http.call("/completion", body, _Event, sampling.headers)
-                yield _step(whole.tokens, whole, whole, sampling)
-                return
-            body["stream"] = True
-            count = 0
-            async with self._http.events("/completion", body, _EVENTS, sampling.headers) as events:
-                async for event in events:
-                    ids = event.tokens
-                    omitted = event.tokens_predicted - count - len(ids) if ids else 0
-                    count = event.tokens_predicted
-                    ending = await _ending(event, events, sampling)
-                    if omitted <= 0:
-                        yield _step(ids, event, ending, sampling)
-                        continue
-                    # These ids are worked out and have no logprobs, so nobody may train on them.
-                    guessed = self._omitted_ids(event, omitted)
-                    step = _step(guessed + ids, event, ending, sampling)
-                    yield step._replace(supplied=len(guessed))
+                await push_one(_ended(_step(whole, [], sampling), whole), push)
+            else:
+                await self._streamed(body | {"stream": True}, sampling, push)
         except Refused as error:
             if "Context size has been exceeded" in str(error):
                 raise Unavailable(
@@ -179,6 +166,22 @@ class LlamaCppEngine(RemoteEngine):
                     "start it with a larger -c or a smaller --parallel."
                 ) from None
             raise error.for_client() from None
+
+    async def _streamed(self, body: dict[str, Any], sampling: Sampling, push: Push) -> None:
+        count = 0
+
+        def take(event: _Event) -> Pause | None:
+            nonlocal count
+            omitted = event.tokens_predicted - count - len(event.tokens) if event.tokens else 0
+            count = event.tokens_predicted
+            step = _step(event, self._omitted_ids(event, omitted) if omitted > 0 else [], sampling)
+            is_at_limit = count == sampling.max_tokens
+            if event.stop or is_at_limit or not sampling.stop_ids.isdisjoint(event.tokens):
+                return partial(_push_with_ending, step, event, events, push)
+            return push(step)
+
+        async with self._http.events("/completion", body, _EVENTS, sampling.headers) as events:
+            await events.push_to(take)
 
     def _body(self, prompt: Prompt, sampling: Sampling) -> dict[str, Any]:
         body = {name: getattr(sampling, name) for name in _SAME_NAME} | _FIXED
@@ -243,26 +246,30 @@ def _split(data: bytes, count: int, ids_by_bytes: Mapping[bytes, int]) -> list[i
     return reached.get(len(data))
 
 
-async def _ending(event: _Event, events: Events[_Event], sampling: Sampling) -> _Event | None:
-    """The event that ends the reply, if it is this one or comes right after this one's id."""
+async def _push_with_ending(step: Step, event: _Event, events: Events[_Event], push: Push) -> None:
+    """The event that ends the reply may be the step's own, or come right after it."""
     if event.stop:
         await events.finish()
-        return event
-    is_last = event.tokens_predicted == sampling.max_tokens
-    if is_last or not sampling.stop_ids.isdisjoint(event.tokens):
-        following = await events.peek_soon()
-        if following and following.stop and not following.tokens:
-            return await events.finish()
-    return None
+        step = _ended(step, event)
+    elif (following := await events.peek_soon()) and following.stop and not following.tokens:
+        await events.finish()
+        step = _ended(step, following)
+    await push_one(step, push)
 
 
-def _step(ids: list[int], event: _Event, ending: _Event | None, sampling: Sampling) -> Step:
+def _step(event: _Event, guessed: list[int], sampling: Sampling) -> Step:
+    """The `guessed` ids were worked out and have no logprobs, so nobody may train on them."""
+    ids = guessed + event.tokens
     top = sampling.logprobs
     scores = () if top is None else _scores(ids, event.completion_probabilities, top)
-    if ending is None:
-        return Step(ids, scores)
-    cached_tokens = ending.timings.cache_n if ending.timings else None
-    return Step(ids, scores, "length" if ending.stop_type == "limit" else "stop", cached_tokens)
+    return Step(ids, scores, supplied=len(guessed))
+
+
+def _ended(step: Step, ending: _Event) -> Step:
+    return step._replace(
+        finish_reason="length" if ending.stop_type == "limit" else "stop",
+        cached_tokens=ending.timings.cache_n if ending.timings else None,
+    )
 
 
 def _scores(ids: list[int], given: list[_Scores], top: int) -> list[list[tuple[int, float]]]:

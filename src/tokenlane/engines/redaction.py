@@ -14,8 +14,9 @@ from functools import partial
 from typing import Any
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
-from tokenlane.engines.engine import Steps
+from tokenlane.engines.engine import Push, Sampling, Steps, push_all
 from tokenlane.errors import EngineError, TokenlaneError
+from tokenlane.prompt import Prompt
 
 # A shorter secret, or a host named "engine", is hidden only where it is a whole word.
 _LONG_CHARS = 8
@@ -49,6 +50,10 @@ class RedactedEngine:
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._engine, name)
         return partial(self._call, value) if callable(value) else value
+
+    async def push_steps(self, prompt: Prompt, sampling: Sampling, push: Push) -> None:
+        """What `push` raises is not the engine's, and stays as it is."""
+        await push_all(self.generate(prompt, sampling), push)
 
     def _call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self._errors():

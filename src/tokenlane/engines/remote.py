@@ -4,7 +4,6 @@ import asyncio
 import sys
 from abc import abstractmethod
 from collections.abc import Sequence
-from contextlib import aclosing
 from typing import Any, ClassVar
 
 from msgspec import Struct
@@ -12,8 +11,8 @@ from msgspec import Struct
 from tokenlane.engines.engine import (
     BaseEngine,
     EncoderCall,
+    Push,
     Sampling,
-    Steps,
     TextPair,
     Vector,
     banning,
@@ -79,12 +78,12 @@ class RemoteEngine(BaseEngine):
             if self._needs_watching(words) or count > self._room_for_biases(sampling):
                 raise refuse(self.name, "bad_words", "these bad_words beside structured output")
 
-    def generate(self, prompt: Prompt, sampling: Sampling) -> Steps:
+    async def push_steps(self, prompt: Prompt, sampling: Sampling, push: Push) -> None:
         if words := sampling.bad_words:
             sampling = banning(sampling, words.banned_after([]), self._room_for_biases(sampling))
         if self._http.was_lost:
-            return self._steps_after_probe(prompt, sampling)
-        return self._request(prompt, sampling)
+            await self._probe_for_client()
+        await self._request(prompt, sampling, push)
 
     async def run_embedder(self, prompts: Sequence[list[int]], call: EncoderCall) -> list[Vector]:
         return await (await self._encoder(call)).embed(prompts)
@@ -103,7 +102,7 @@ class RemoteEngine(BaseEngine):
     async def _detokenize(self, ids: list[int]) -> str: ...
 
     @abstractmethod
-    def _request(self, prompt: Prompt, sampling: Sampling) -> Steps:
+    async def _request(self, prompt: Prompt, sampling: Sampling, push: Push) -> None:
         """One request to the engine. A `Refused` leaves it as `error.for_client()`."""
 
     @abstractmethod
@@ -131,12 +130,6 @@ class RemoteEngine(BaseEngine):
             await self._check_vocabulary()
         except Refused as error:
             raise error.for_client() from None
-
-    async def _steps_after_probe(self, prompt: Prompt, sampling: Sampling) -> Steps:
-        await self._probe_for_client()
-        async with aclosing(self._request(prompt, sampling)) as steps:
-            async for step in steps:
-                yield step
 
     async def _wait_until_loaded(self) -> None:
         while True:

@@ -7,7 +7,6 @@ engine is known to compute, and a model that needs anything else is refused.
 import asyncio
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import aclosing
 from itertools import groupby
 from operator import attrgetter
 from typing import Any, ClassVar, TypeVar
@@ -240,8 +239,8 @@ class RemoteEncoder:
             adapter=self._call.adapter,
         )
         self._engine.check_request(prompt, sampling)
-        async with aclosing(self._engine.generate(prompt, sampling)) as steps:
-            places = [place async for step in steps for place in step.logprobs]
+        places: list[Sequence[tuple[int, float]]] = []
+        await self._engine.push_steps(prompt, sampling, lambda step: places.extend(step.logprobs))
         return {key: value for key, value in places[0] if math.isfinite(value)} if places else {}
 
     async def _post(self, path: str, body: dict[str, Any], kind: Any) -> Any:

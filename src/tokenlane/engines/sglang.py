@@ -6,12 +6,13 @@ import math
 import re
 import uuid
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from tokenlane.engines.engine import Sampling, Step, Steps, refuse
+from tokenlane.engines.engine import Pause, Push, Sampling, Step, push_one, refuse
 from tokenlane.engines.http import Refused
 from tokenlane.engines.image_markers import data_url, expanded_otherwise, with_markers
 from tokenlane.engines.remote import EnginesModels, RemoteEngine
@@ -120,24 +121,31 @@ class SglangEngine(RemoteEngine):
         if sampling.grammar and sampling.grammar.kind == "lark":
             raise refuse(self.name, "lark", "a Lark grammar")
 
-    async def _request(self, prompt: Prompt, sampling: Sampling) -> Steps:
+    async def _request(self, prompt: Prompt, sampling: Sampling, push: Push) -> None:
         body = self._body(prompt, sampling)
         count = 0
         is_running = True
+
+        def take(event: _Event) -> Pause | None:
+            nonlocal count, is_running
+            step = self._step(event, count, sampling)
+            if count == 0:
+                step = self._first_step(step, event.meta_info, prompt, sampling)
+            if sampling.is_recorded:
+                step = _for_episode(step, event.meta_info, count)
+            count += len(step.ids)
+            if step.finish_reason:
+                is_running = False
+                return partial(end, step)
+            return push(step) if step.ids else None
+
+        async def end(step: Step) -> None:
+            await events.finish()
+            await push_one(step, push)
+
         try:
             async with self._http.events("/generate", body, _EVENTS, sampling.headers) as events:
-                async for event in events:
-                    step = self._step(event, count, sampling)
-                    if count == 0:
-                        step = self._first_step(step, event.meta_info, prompt, sampling)
-                    if sampling.is_recorded:
-                        step = _for_episode(step, event.meta_info, count)
-                    count += len(step.ids)
-                    if step.finish_reason:
-                        is_running = False
-                        await events.finish()
-                    if step.ids or step.finish_reason:
-                        yield step
+                await events.push_to(take)
         except Refused as error:
             is_running = False
             raise error.for_client() from None
@@ -182,6 +190,9 @@ class SglangEngine(RemoteEngine):
         params["min_new_tokens"] = sampling.min_tokens
         params["top_k"] = sampling.top_k or -1
         params["stop_token_ids"] = sorted(sampling.stop_ids)
+        # An event names only the weights of its moment, so an episode needs one for each id.
+        if sampling.stream_interval > 1 and not sampling.is_recorded:
+            params["stream_interval"] = sampling.stream_interval
         if sampling.seed is not None:
             params["sampling_seed"] = sampling.seed
         if sampling.logit_bias:

@@ -1,20 +1,21 @@
 """Connections to an engine.
 
-Reading a stream through httpx2 doubles what a token costs the server, as the `streaming` benchmark
-shows. So a direct connection is our own, and httpx2 serves for proxies.
+httpx2 wakes a task for each read, which costs more than all else that a token needs, as the
+`generate` benchmark shows. So a direct connection is our own, and httpx2 serves for proxies.
 Either raises `OSError` for any failure.
 """
 
 import asyncio
 from collections.abc import Callable, Mapping
 from time import monotonic
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
 import httptools
 import httpx2
 
 from tokenlane.errors import InvalidInput
 
+T = TypeVar("T")
 CONNECT_SECONDS = 10.0
 # vLLM, SGLang and llama.cpp close a connection that has been idle for five seconds.
 IDLE_SECONDS = 4.0
@@ -27,8 +28,11 @@ class Response(Protocol):
     status: int
     retry_after: str | None
 
-    async def read(self) -> bytes:
-        """More of the body, or nothing at its end."""
+    async def read_until(self, take: Callable[[bytes], T | None]) -> T | None:
+        """Call `take` with each part of the body, until it gives a value. At the end, give None.
+
+        It may be called from the socket's callback, while this waits. What it raises comes here.
+        """
 
     async def aclose(self) -> None:
         """Before the body's end this closes the connection, which cancels an engine's work."""
@@ -136,7 +140,9 @@ class _Connection(asyncio.Protocol):
         self._loop = asyncio.get_running_loop()
         self._idle_since = 0.0
         self._parser = httptools.HttpResponseParser(self)
-        self._waiter: asyncio.Future[None] | None = None
+        self._waiter: asyncio.Future[Any] | None = None
+        # What takes the body for the task that waits, which then need not wake.
+        self._take: Callable[[bytes], object] | None = None
         self._failure: OSError | None = None
         self._is_paused = False
         self._reset()
@@ -162,16 +168,12 @@ class _Connection(asyncio.Protocol):
             raise
         return self
 
-    async def read(self) -> bytes:
+    async def read_until(self, take: Callable[[bytes], T | None]) -> T | None:
         # What came before a failure is still given.
-        while not (self._unread or self._is_done):
-            await self._more()
-        data = self._unread
-        self._unread = b""
-        if self._is_paused:
-            self._is_paused = False
-            self._transport.resume_reading()
-        return data
+        while self._unread or not self._is_done:
+            if found := take(self._read()) if self._unread else await self._more(take):
+                return found
+        return None
 
     async def aclose(self) -> None:
         is_clean = self._may_reuse and not (self._failure or self._is_paused)
@@ -199,6 +201,15 @@ class _Connection(asyncio.Protocol):
         except (OSError, httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self._failure = ConnectionError(str(error))
             self.abort()
+        if self._take and self._waiter and not self._waiter.done():
+            try:
+                found = self._take(self._read())
+            except Exception as error:
+                self._waiter.set_exception(error)
+                return
+            if found or self._is_done or self._failure:
+                self._waiter.set_result(found)
+            return
         if len(self._unread) > _MAX_UNREAD_BYTES and not (self._is_paused or self._failure):
             self._is_paused = True
             self._transport.pause_reading()
@@ -236,11 +247,25 @@ class _Connection(asyncio.Protocol):
             self._is_done = True
             self._may_reuse = self._parser.should_keep_alive()
 
-    def _more(self) -> asyncio.Future[None]:
+    def _read(self) -> bytes:
+        data = self._unread
+        self._unread = b""
+        if self._is_paused:
+            self._is_paused = False
+            self._transport.resume_reading()
+        return data
+
+    async def _more(self, take: Callable[[bytes], T | None] | None = None) -> T | None:
+        """Wait for news from the socket. With `take`, a part of the body is news if it says so."""
         if self._failure:
             raise self._failure
+        self._take = take
         self._waiter = self._loop.create_future()
-        return self._waiter
+        try:
+            found: T | None = await self._waiter
+            return found
+        finally:
+            self._take = self._waiter = None
 
     def _wake(self) -> None:
         if self._waiter and not self._waiter.done():
@@ -280,9 +305,12 @@ class _ProxiedResponse:
         self.status = response.status_code
         self.retry_after: str | None = response.headers.get("retry-after")
 
-    async def read(self) -> bytes:
+    async def read_until(self, take: Callable[[bytes], T | None]) -> T | None:
         try:
-            return await anext(self._chunks, b"")
+            async for chunk in self._chunks:
+                if found := take(chunk):
+                    return found
+            return None
         except httpx2.HTTPError as error:
             raise ConnectionError(f"through the proxy: {error!r}") from error
 

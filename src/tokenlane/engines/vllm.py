@@ -6,15 +6,15 @@ route streams routed experts, too.
 
 import re
 from collections.abc import Sequence
-from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from tokenlane.engines.engine import Sampling, Step, Steps
-from tokenlane.engines.http import Refused
+from tokenlane.engines.engine import Pause, Push, Sampling, Step, push_one
+from tokenlane.engines.http import Events, Refused
 from tokenlane.engines.image_markers import data_url, expanded_otherwise, with_markers
 from tokenlane.engines.remote import EnginesModels, RemoteEngine
 from tokenlane.errors import EngineError, InvalidInput
@@ -165,6 +165,12 @@ def _needs_generate_route(prompt: Prompt, sampling: Sampling) -> bool:
     return bool(prompt.media) or sampling.routed_experts_start is not None
 
 
+async def _end(step: Step, event: _Answer, events: Events[_Answer], push: Push) -> None:
+    """The counts follow the last ids, in an event of their own."""
+    counts = await events.finish() or event
+    await push_one(step._replace(cached_tokens=counts.cached_tokens), push)
+
+
 _ANSWERS = msgspec.json.Decoder(_Answer)
 
 
@@ -207,58 +213,54 @@ class VllmEngine(RemoteEngine):
             covered = more
         return taken, covered
 
-    def _request(self, prompt: Prompt, sampling: Sampling) -> Steps:
+    async def _request(self, prompt: Prompt, sampling: Sampling, push: Push) -> None:
         if sampling.max_tokens is None and self.context is None:
-            return self._learning_the_context(prompt, sampling)
-        if sampling.prompt_logprobs is not None:
-            return self._whole(prompt, sampling)
-        return self._streamed(prompt, sampling)
+            await self._learning_the_context(prompt, sampling, push)
+            return
+        try:
+            if sampling.prompt_logprobs is None:
+                await self._streamed(prompt, sampling, push)
+            else:
+                await push_one(await self._whole(prompt, sampling), push)
+        except Refused as error:
+            raise self._for_client(error, prompt, sampling) from None
 
-    async def _streamed(self, prompt: Prompt, sampling: Sampling) -> Steps:
+    async def _streamed(self, prompt: Prompt, sampling: Sampling, push: Push) -> None:
         path, body = self._path_and_body(prompt, sampling)
         body |= {"stream": True, "stream_options": {"include_usage": True}}
-        try:
-            async with self._http.events(path, body, _ANSWERS, sampling.headers) as events:
-                async for event in events:
-                    if prompt.media:
-                        self._check_images(event, prompt)
-                    for choice in event.choices:
-                        if choice.finish_reason is None:
-                            yield Step(choice.token_ids or [], choice.scores(sampling.logprobs))
-                            continue
-                        step = self._last_step(choice, sampling)
-                        counts = await events.finish() or event
-                        yield step._replace(cached_tokens=counts.cached_tokens)
-        except Refused as error:
-            raise self._for_client(error, prompt, sampling) from None
+        has_images = bool(prompt.media)
 
-    async def _whole(self, prompt: Prompt, sampling: Sampling) -> Steps:
+        def take(event: _Answer) -> Pause | None:
+            if has_images:
+                self._check_images(event, prompt)
+            if not event.choices:
+                return None
+            choice = event.choices[0]
+            if choice.finish_reason is not None:
+                return partial(_end, self._last_step(choice, sampling), event, events, push)
+            return push(Step(choice.token_ids or [], choice.scores(sampling.logprobs)))
+
+        async with self._http.events(path, body, _ANSWERS, sampling.headers) as events:
+            await events.push_to(take)
+
+    async def _whole(self, prompt: Prompt, sampling: Sampling) -> Step:
         """vLLM gives a prompt's logprobs only if it does not stream."""
         path, body = self._path_and_body(prompt, sampling)
-        try:
-            answer = await self._http.call(path, body, _Answer, sampling.headers)
-        except Refused as error:
-            raise self._for_client(error, prompt, sampling) from None
+        answer = await self._http.call(path, body, _Answer, sampling.headers)
         self._check_images(answer, prompt)
         scores = answer.prompt_scores(prompt.ids, sampling.prompt_logprobs or 0)
         step = self._last_step(answer.choices[0], sampling)
-        yield step._replace(cached_tokens=answer.cached_tokens, prompt_logprobs=scores)
+        return step._replace(cached_tokens=answer.cached_tokens, prompt_logprobs=scores)
 
-    async def _learning_the_context(self, prompt: Prompt, sampling: Sampling) -> Steps:
+    async def _learning_the_context(self, prompt: Prompt, sampling: Sampling, push: Push) -> None:
         """Ask for too much. vLLM's refusal names its context, which a proxy may have hidden."""
         try:
-            endless = replace(sampling, max_tokens=_ENDLESS)
-            async with aclosing(self._request(prompt, endless)) as steps:
-                async for step in steps:
-                    yield step
-            return
+            await self._request(prompt, replace(sampling, max_tokens=_ENDLESS), push)
         except InvalidInput as error:
             if not (found := _CONTEXT_IN_ERROR.search(str(error))):
                 raise
             self.context = int(found[1])
-        async with aclosing(self._request(prompt, sampling)) as steps:
-            async for step in steps:
-                yield step
+            await self._request(prompt, sampling, push)
 
     def _path_and_body(self, prompt: Prompt, sampling: Sampling) -> tuple[str, dict[str, Any]]:
         params = self._params(prompt, sampling)
@@ -294,6 +296,8 @@ class VllmEngine(RemoteEngine):
         params["logit_bias"] = biases or None
         if sampling.prompt_logprobs is not None:
             params["prompt_logprobs"] = sampling.prompt_logprobs
+        if sampling.stream_interval > 1:
+            params["stream_interval"] = sampling.stream_interval
         if sampling.bad_words:
             params["bad_words"], _ = self._own_words(sampling.bad_words)
         if grammar := sampling.grammar:

@@ -5,13 +5,12 @@ SGLang put a grammar off until they see reasoning end, which may be never. So a 
 JSON is validated, and the ids of any other grammar are followed by our own matcher.
 """
 
-from collections.abc import Callable, Mapping
-from contextlib import aclosing
+from collections.abc import Mapping
 from functools import lru_cache
 
 from msgspec import Struct
 
-from tokenlane.engines.engine import Sampling, Steps, first_ids
+from tokenlane.engines.engine import Generate, Sampling, Step, Take, first_ids
 from tokenlane.errors import EngineError
 from tokenlane.grammar.matcher import Matcher
 from tokenlane.grammar.validation import Validator
@@ -118,25 +117,28 @@ class JsonCheck:
 
 
 async def matched(
-    generate: Callable[[Prompt, Sampling], Steps], core: Core, prompt: Prompt, sampling: Sampling
-) -> Steps:
+    generate: Generate, core: Core, prompt: Prompt, sampling: Sampling, take: Take
+) -> None:
     """The steps up to the first id that their grammar forbids, which is an error."""
-    matcher = sampling.grammar and sampling.grammar.copy()
+    if sampling.grammar is None:
+        await generate(prompt, sampling, take)
+        return
+    matcher = sampling.grammar.copy()
     end_ids = reply_end_ids(core, prompt.reply_format)
-    async with aclosing(generate(prompt, sampling)) as steps:
-        async for step in steps:
-            for count, token_id in enumerate(step.ids if matcher else ()):
-                assert matcher
-                is_end = token_id in sampling.stop_ids and matcher.is_complete
-                if not (is_end or _accepts(matcher, core, end_ids, token_id)):
-                    if count:
-                        yield first_ids(step, count)
-                    spelling = core.spelling(token_id)
-                    raise EngineError(f"{_LEFT} it wrote {spelling!r}. {_PARSER_HINT}")
-            if matcher and step.finish_reason == "stop" and not matcher.is_complete:
-                yield step._replace(finish_reason=None)
-                raise EngineError(f"{_LEFT} it ended the reply too early.")
-            yield step
+
+    def follow(step: Step) -> None:
+        for count, token_id in enumerate(step.ids):
+            is_end = token_id in sampling.stop_ids and matcher.is_complete
+            if not (is_end or _accepts(matcher, core, end_ids, token_id)):
+                if count:
+                    take(first_ids(step, count))
+                raise EngineError(f"{_LEFT} it wrote {core.spelling(token_id)!r}. {_PARSER_HINT}")
+        if step.finish_reason == "stop" and not matcher.is_complete:
+            take(step._replace(finish_reason=None))
+            raise EngineError(f"{_LEFT} it ended the reply too early.")
+        take(step)
+
+    await generate(prompt, sampling, follow)
 
 
 def _accepts(matcher: Matcher, core: Core, end_ids: frozenset[int], token_id: int) -> bool:

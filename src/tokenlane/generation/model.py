@@ -17,6 +17,7 @@ from tokenlane.engines.table import NAMES, REMOTE_ENGINES, make_engine
 from tokenlane.errors import EngineError, InvalidInput, TokenlaneError, Unavailable, UnknownModel
 from tokenlane.generation import prompts
 from tokenlane.generation.constraint import Constraints, needs_constraint, without_barred_tools
+from tokenlane.generation.counts import Counts
 from tokenlane.generation.encoder_inputs import renderer_for
 from tokenlane.generation.engine_link import Deadlines, EngineLink
 from tokenlane.generation.episodes.episode import Episode, Options
@@ -34,8 +35,9 @@ from tokenlane.generation.request import (
     check_values,
     needs_tokenizer,
 )
-from tokenlane.generation.run import Counts, Generation
+from tokenlane.generation.run import Generation
 from tokenlane.generation.settings import Settings, info_without_tokenizer, sampling_defaults
+from tokenlane.generation.updates import Receiver
 from tokenlane.grammar.bad_words import BadWords
 from tokenlane.grammar.compiler import GrammarCompiler, warm_up, with_own_caches
 from tokenlane.model.encoder_config import read_encoder_config
@@ -296,13 +298,13 @@ class ServedModel:
             self.counts.engine_failures += isinstance(error, EngineError)
             raise
 
-    def generation(self, plan: Plan, headers: Mapping[str, str]) -> Generation:
+    def generation(self, plan: Plan, headers: Mapping[str, str], receiver: Receiver) -> Generation:
         """`headers` go to the engine with each of the plan's replies."""
         engine = self.check_engine()
         if self._key_salt and engine.takes_cache_salt:
             request = replace(plan.request, input=self._salted(plan.request.input))
             plan = replace(plan, request=request)
-        return Generation(engine, plan, self.counts, self.deadlines, headers)
+        return Generation(engine, plan, self.counts, self.deadlines, headers, receiver)
 
     @cached_property
     def _constraints(self) -> Constraints:

@@ -27,6 +27,8 @@ MAX_CHOICES = 256
 _MAX_BIAS = 100.0
 # vLLM's and llama.cpp's clients send this to ask for no seed.
 _NO_SEED = -1
+# An engine may gather so many ids that nobody waits for. A larger number would spare little more.
+_UNWATCHED_INTERVAL = 32
 
 
 class ModelFacts(Struct, frozen=True):
@@ -86,6 +88,13 @@ class Plan(Struct, frozen=True):
         has_budget = self.request.thinking_budget is not None and self.facts.tokenizer
         return bool(self.constraint.matcher or self.bad_words or has_budget)
 
+    @property
+    def _may_stop_engine(self) -> bool:
+        """Whether only tokenlane can see where to stop, so that a late step would waste work."""
+        request = self.request
+        has_budget = request.thinking_budget is not None
+        return bool(request.stops.stop or request.single_call or self.bad_words or has_budget)
+
     def max_tokens(self, prompt: Prompt) -> int | None:
         """The most ids that a reply may have, if the request or the context limits them."""
         asked = self.request.max_tokens
@@ -110,7 +119,9 @@ class Plan(Struct, frozen=True):
                 param="prompt",
             )
 
-    def sampling(self, prompt: Prompt, index: int, headers: Mapping[str, str]) -> Sampling:
+    def sampling(
+        self, prompt: Prompt, index: int, headers: Mapping[str, str], is_streaming: bool
+    ) -> Sampling:
         """How the engine samples one of a prompt's `n` replies."""
         request = self.request
         options = {**self.facts.sampling_defaults, **msgspec.to_builtins(request.sampling)}
@@ -138,6 +149,7 @@ class Plan(Struct, frozen=True):
             priority=request.priority,
             adapter=self.adapter,
             headers=headers,
+            stream_interval=1 if is_streaming or self._may_stop_engine else _UNWATCHED_INTERVAL,
         )
 
     def reader(self, prompt: Prompt, stops: Stops, *, as_list: bool | None = None) -> Reader:

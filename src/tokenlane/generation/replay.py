@@ -7,9 +7,10 @@ from itertools import islice
 import msgspec
 from msgspec import Struct
 
+from tokenlane.generation.pace import IDS_AT_A_TIME
 from tokenlane.generation.plan import Plan
 from tokenlane.generation.request import Chat
-from tokenlane.generation.run import IDS_AT_A_TIME, ChoiceReader, Update, finish_as
+from tokenlane.generation.updates import ChoiceReader, Update, finish_as
 from tokenlane.prompt import Prompt, tools_of
 from tokenlane.reply.detokenizer import REASONS
 from tokenlane.reply.reader import ReplyReader

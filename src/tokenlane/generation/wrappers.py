@@ -1,19 +1,22 @@
 """What tokenlane supplies around any engine's steps, by stopping a reply and resuming it.
 
-Each wrapper takes a `Generate`, and gives the steps of one reply. A resumed reply's prompt is the
-first one plus the ids so far, which the engine has in its cache.
+Each wrapper makes one `Generate` of another. It sees each step before it passes that on, and stops
+the engine by raising an exception of its own. A resumed reply's prompt is the first one plus the
+ids so far, which the engine has in its cache. Nothing runs after a reply's last step, since the
+reader raises at that.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import aclosing
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 from tokenlane.engines.engine import (
     BaseEngine,
+    Generate,
     Sampling,
     Step,
-    Steps,
+    Take,
     banning,
     first_ids,
     later_ids,
@@ -30,15 +33,24 @@ from tokenlane.reply.text_readers import Reader
 from tokenlane.tokenizer.core import Core
 from tokenlane.tokenizer.tokenizer import core_of
 
-Generate = Callable[[Prompt, Sampling], Steps]
+
+class _SampleAgain(Exception):
+    """The ids to ban at the next place have changed."""
 
 
-def wrapped(engine: BaseEngine, plan: Plan, reader: Reader) -> Generate:
+class _ReasoningOver(Exception):
+    """The model has closed its reasoning, or has begun none."""
+
+
+class _BudgetSpent(Exception):
+    """The reasoning has as many ids as it may."""
+
+
+def wrapped(generate: Generate, engine: BaseEngine, plan: Plan, reader: Reader) -> Generate:
     """The engine's `generate` inside all that the plan needs. `reader` will read its steps."""
     assert plan.facts.tokenizer
     core = core_of(plan.facts.tokenizer)
     constraint = plan.constraint
-    generate: Generate = engine.generate
     if matcher := constraint.matcher:
         generate = partial(_with_own_matcher, generate)
         # Our matcher reads some recursive GBNF more narrowly than an engine whose notation it is.
@@ -61,37 +73,42 @@ def wrapped(engine: BaseEngine, plan: Plan, reader: Reader) -> Generate:
     return _Budget(budget, core.encode(closer), reader, begin, generate).generate
 
 
-def _with_own_matcher(generate: Generate, prompt: Prompt, sampling: Sampling) -> Steps:
+async def _with_own_matcher(
+    generate: Generate, prompt: Prompt, sampling: Sampling, take: Take
+) -> None:
     """An engine may move its matcher along, and a reply may ask it more than once."""
-    return generate(prompt, replace(sampling, grammar=sampling.grammar and sampling.grammar.copy()))
+    own = replace(sampling, grammar=sampling.grammar and sampling.grammar.copy())
+    await generate(prompt, own, take)
 
 
 async def _resumed(
-    generate: Generate, prompt: Prompt, sampling: Sampling, sampled: Sequence[int]
-) -> Steps:
+    generate: Generate, prompt: Prompt, sampling: Sampling, sampled: Sequence[int], take: Take
+) -> None:
     """The rest of a reply that begins with `sampled`."""
     count = len(sampled)
-    if sampling.max_tokens and count >= sampling.max_tokens:
-        yield Step([], (), "length")
+    if not count:
+        await generate(prompt, sampling, take)
         return
-    if count:
-        sampling = replace(
-            sampling,
-            max_tokens=sampling.max_tokens and sampling.max_tokens - count,
-            min_tokens=max(sampling.min_tokens - count, 0),
-            # With the same seed, the engine would make the same draws again.
-            seed=None if sampling.seed is None else sampling.seed ^ count,
-            prompt_logprobs=None,
-        )
-    async with aclosing(generate(continued(prompt, sampled), sampling)) as steps:
-        async for step in steps:
-            yield _after_earlier_ids(step, count) if count else step
+    if sampling.max_tokens and count >= sampling.max_tokens:
+        take(Step([], (), "length"))
+        return
+    sampling = replace(
+        sampling,
+        max_tokens=sampling.max_tokens and sampling.max_tokens - count,
+        min_tokens=max(sampling.min_tokens - count, 0),
+        # With the same seed, the engine would make the same draws again.
+        seed=None if sampling.seed is None else sampling.seed ^ count,
+        prompt_logprobs=None,
+    )
 
+    def take_later(step: Step) -> None:
+        if step.weight_versions or step.cached_tokens is not None:
+            spans = [(name, count + at, count + end) for name, at, end in step.weight_versions]
+            # What the engine had cached is now no longer about the client's prompt.
+            step = step._replace(cached_tokens=None, weight_versions=spans)
+        take(step)
 
-def _after_earlier_ids(step: Step, count: int) -> Step:
-    versions = [(name, count + start, count + end) for name, start, end in step.weight_versions]
-    # What the engine had cached is now no longer about the client's prompt.
-    return step._replace(cached_tokens=None, weight_versions=versions)
+    await generate(continued(prompt, sampled), sampling, take_later)
 
 
 def _written(ids: list[int], sampling: Sampling) -> Step:
@@ -102,8 +119,8 @@ def _written(ids: list[int], sampling: Sampling) -> Step:
 
 
 async def _without_words(
-    generate: Generate, whole_steps: bool, prompt: Prompt, sampling: Sampling
-) -> Steps:
+    generate: Generate, whole_steps: bool, prompt: Prompt, sampling: Sampling, take: Take
+) -> None:
     """When an id completes a bad word, drop it and have that place sampled again without it.
 
     With `whole_steps`, all of its step goes, since the engine could not go on from inside one.
@@ -113,41 +130,44 @@ async def _without_words(
     sampled: list[int] = []
     # The ids that the engine has tried at this place.
     banned: list[int] = []
+
+    def watch(step: Step) -> None:
+        kept = 0
+        while kept < len(step.ids) and step.ids[kept] not in words.banned_after(sampled):
+            sampled.append(step.ids[kept])
+            kept += 1
+        if kept == len(step.ids):
+            take(step)
+            if banned and kept:
+                banned.clear()  # They were for that one place.
+                raise _SampleAgain
+            return
+        if sampling.grammar:  # Resuming would begin the grammar again.
+            raise EngineError("The engine wrote one of bad_words under a grammar.")
+        if whole_steps:
+            del sampled[len(sampled) - kept :]
+            kept = 0
+        if kept:
+            take(first_ids(step, kept))
+            banned.clear()
+        if step.ids[kept] in banned:
+            raise EngineError("The engine sampled a banned token. Check its logit_bias.")
+        banned.append(step.ids[kept])
+        raise _SampleAgain
+
     while True:
-        rest = _resumed(generate, prompt, banning(sampling, banned), sampled[:])
-        async with aclosing(rest) as steps:
-            async for step in steps:
-                kept = 0
-                while kept < len(step.ids) and step.ids[kept] not in words.banned_after(sampled):
-                    sampled.append(step.ids[kept])
-                    kept += 1
-                if kept == len(step.ids):
-                    yield step
-                    if step.finish_reason:
-                        return
-                    if banned and kept:
-                        banned = []  # They were for that one place.
-                        break
-                    continue
-                if sampling.grammar:  # Resuming would begin the grammar again.
-                    raise EngineError("The engine wrote one of bad_words under a grammar.")
-                if whole_steps:
-                    del sampled[len(sampled) - kept :]
-                    kept = 0
-                if kept:
-                    yield first_ids(step, kept)
-                    banned = []
-                if step.ids[kept] in banned:
-                    raise EngineError("The engine sampled a banned token. Check its logit_bias.")
-                banned.append(step.ids[kept])
-                break
-            else:
-                return
+        with suppress(_SampleAgain):
+            return await _resumed(generate, prompt, banning(sampling, banned), sampled, watch)
 
 
 async def _after_reasoning(
-    generate: Generate, core: Core, reasoning: Reasoning, prompt: Prompt, sampling: Sampling
-) -> Steps:
+    generate: Generate,
+    core: Core,
+    reasoning: Reasoning,
+    prompt: Prompt,
+    sampling: Sampling,
+    take: Take,
+) -> None:
     """Free reasoning, if the model begins any, and then the answer under the grammar."""
     first, *rest = core.encode(reasoning.closer)
     if first in core.added:
@@ -161,54 +181,55 @@ async def _after_reasoning(
     opener = "" if reasoning.is_open else reasoning.opener
     # A reply that ended inside its reasoning would have no answer.
     end_ids = reply_end_ids(core, prompt.reply_format)
-    unending = banning(replace(sampling, grammar=None), sorted(end_ids - {first}))
-    free = generate(prompt, unending)
-    table = core.vocabulary().bytes
-    sampled: list[int] = []
-    async with aclosing(_between(free, opener.encode(), stop_at.encode(), table)) as steps:
-        async for step in steps:
-            sampled += step.ids
-            yield step
-            if step.finish_reason:
-                return
-    if not sampled:
+    free = banning(replace(sampling, grammar=None, stream_interval=1), sorted(end_ids - {first}))
+    watch = _ReasoningWatch(opener.encode(), stop_at.encode(), core.vocabulary().bytes, take)
+    with suppress(_ReasoningOver):
+        await generate(prompt, free, watch.take)
+        raise EngineError("The engine broke off inside the reasoning. Check its log.")
+    if not watch.passed:
         forced_ids = core.encode(reasoning.bypass)
     if forced_ids:
-        sampled += forced_ids
-        yield _written(forced_ids, sampling)
-    async with aclosing(_resumed(generate, prompt, sampling, sampled)) as steps:
-        async for step in steps:
-            yield step
+        take(_written(forced_ids, sampling))
+    await _resumed(generate, prompt, sampling, watch.passed + forced_ids, take)
 
 
-async def _between(steps: Steps, opener: bytes, closer: bytes, table: Sequence[bytes]) -> Steps:
-    """The steps up to the closer's last id, or none if they do not begin with the opener."""
-    text = bytearray()
-    held: list[Step] = []
-    async with aclosing(steps):
-        async for step in steps:
-            is_closed = False
-            for count, token_id in enumerate(step.ids, 1):
-                size = len(text)
-                text += table[token_id] if token_id < len(table) else b""
-                is_closed = text.find(closer, max(size - len(closer), 0)) >= 0
-                if is_closed:
-                    step = first_ids(step, count)
-                    break
-            held.append(step)
-            if text.startswith(opener):
-                while held:
-                    yield held.pop(0)
-            if is_closed or step.finish_reason or not opener.startswith(text[: len(opener)]):
-                return
-    raise EngineError("The engine broke off inside the reasoning. Check its log.")
+class _ReasoningWatch:
+    """It passes steps on up to the closer's last id, or none unless they begin with the opener."""
+
+    def __init__(self, opener: bytes, closer: bytes, table: Sequence[bytes], take: Take) -> None:
+        self._opener = opener
+        self._closer = closer
+        self._table = table
+        self._take = take
+        self._text = bytearray()
+        self._held: list[Step] = []
+        self.passed: list[int] = []
+
+    def take(self, step: Step) -> None:
+        text = self._text
+        is_closed = False
+        for count, token_id in enumerate(step.ids, 1):
+            size = len(text)
+            text += self._table[token_id] if token_id < len(self._table) else b""
+            is_closed = text.find(self._closer, max(size - len(self._closer), 0)) >= 0
+            if is_closed:
+                step = first_ids(step, count)
+                break
+        self._held.append(step)
+        if text.startswith(self._opener):
+            for held in self._held:
+                self.passed += held.ids
+                self._take(held)
+            self._held.clear()
+        if is_closed or step.finish_reason or not (self.passed or self._opener.startswith(text)):
+            raise _ReasoningOver
 
 
 class _Budget:
     """Once the reasoning has so many ids, this writes its closer and asks for the rest.
 
-    The reply's own reader has read each step by the time that the next is asked for. So it tells
-    how far the reasoning has come.
+    The reply's own reader has read a step as soon as that is passed on. So it tells how far
+    the reasoning has come.
     """
 
     def __init__(
@@ -221,34 +242,33 @@ class _Budget:
         self._begin = begin
         self._go_on = go_on
 
-    async def generate(self, prompt: Prompt, sampling: Sampling) -> Steps:
+    async def generate(self, prompt: Prompt, sampling: Sampling, take: Take) -> None:
         generate = self._begin
         sampled: list[int] = []
+
+        def watch(step: Step) -> None:
+            for portion in self._portions(step):
+                sampled.extend(portion.ids)
+                take(portion)
+                if self._is_spent():
+                    raise _BudgetSpent
+
         # A model can open its reasoning again, and it is then closed at once.
         while True:
             if self._is_spent():
                 sampled += self._closer
-                yield _written(self._closer, sampling)
+                take(_written(self._closer, sampling))
                 generate = self._go_on
-            async with aclosing(_resumed(generate, prompt, sampling, sampled[:])) as steps:
-                async for step in steps:
-                    for portion in self._portions(step):
-                        sampled += portion.ids
-                        yield portion
-                    if self._is_spent():
-                        break
-                else:
-                    return
+            with suppress(_BudgetSpent):
+                return await _resumed(generate, prompt, sampling, sampled, watch)
 
     def _is_spent(self) -> bool:
         reader = self._reader
         return reader.in_reasoning and reader.reasoning_tokens >= self._budget and reader.can_be_cut
 
     def _portions(self, step: Step) -> Iterator[Step]:
-        """The step up to where the budget is spent, in portions that cannot pass that place."""
+        """The step in portions, none of which can pass the place where the budget is spent."""
         while len(step.ids) > (room := max(self._budget - self._reader.reasoning_tokens, 1)):
             yield first_ids(step, room)
-            if self._is_spent():
-                return
             step = later_ids(step, room)
         yield step

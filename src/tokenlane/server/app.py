@@ -83,7 +83,7 @@ class App:
             result = await self._result(route, call, scope, receive)
             if isinstance(result, Answer):
                 relay = Relay(call, result, self._http.sse_keep_alive_interval)
-                result = await relay.run(receive, send)
+                result = await relay.run(scope, receive, send)
                 if relay.has_begun:
                     return status
         except Disconnected:

@@ -1,7 +1,8 @@
 """One client's connection: uvicorn's protocol, with the limits that it lacks.
 
-A request's head has a size and a deadline, an upgrade is declined, and HTTP/1.0 can stream. This
-builds on uvicorn's private parts, which is why its version is capped.
+A request's head has a size and a deadline, an upgrade is declined, and HTTP/1.0 can stream. A
+stream can be written without a task. This builds on uvicorn's private parts, which is why its
+version is capped.
 """
 
 import asyncio
@@ -9,6 +10,7 @@ from functools import partial
 from typing import Any, cast
 
 import httptools
+from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import (
     STATUS_LINE,
     HttpToolsProtocol,
@@ -18,6 +20,7 @@ from uvicorn.protocols.http.httptools_impl import (
 from tokenlane.api.errors import HttpError, error_body
 from tokenlane.api.json_parts import encode
 from tokenlane.server.app import HAS_ARRIVED
+from tokenlane.server.relay import WRITE_AT_ONCE
 
 MAX_HEAD_BYTES = 64 * 1024
 # How long a request's head may take, unless an idle connection is closed sooner.
@@ -90,6 +93,8 @@ class Connection(HttpToolsProtocol):
             app = partial(_without_chunks, cycle, app)
         elif cycle.scope["method"] == "POST":
             cycle.transport = cast(asyncio.Transport, _HeadWithBody(self.transport))
+            write = partial(_write_chunk, self.transport, self.flow)
+            cycle.scope[WRITE_AT_ONCE] = write  # type: ignore[literal-required]
         super()._start_asgi_task(cycle, app)
 
     @property
@@ -138,6 +143,7 @@ class Connection(HttpToolsProtocol):
                 return
             self.cycle.disconnected = True
             self.cycle.message_event.set()
+            self.flow.pause_writing()
         body = encode(error_body(HttpError(status, message)))
         self.transport.write(_REFUSAL % (STATUS_LINE[status], len(body), body))
         if self.transport.can_write_eof():  # TLS cannot close only one direction.
@@ -179,6 +185,14 @@ class _HeadWithBody:
         else:
             self._head = data
         self._has_begun = True
+
+
+def _write_chunk(transport: asyncio.Transport, flow: FlowControl, data: bytes) -> bool:
+    """Write more of a stream that has begun, unless its client is behind or has left."""
+    if flow.write_paused or transport.is_closing():
+        return False
+    transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+    return True
 
 
 async def _without_chunks(

@@ -1,7 +1,7 @@
 """A chat request that comes from Python: read as the route reads it, and answered as objects."""
 
 import asyncio
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -14,7 +14,7 @@ from tokenlane.errors import InvalidInput
 from tokenlane.generation.episodes.episode import Episode
 from tokenlane.generation.model import ServedModel
 from tokenlane.generation.plan import Plan
-from tokenlane.generation.run import Deliver, Score, Scores, Update
+from tokenlane.generation.updates import Receiver, Score, Scores, Update
 from tokenlane.plain import check_strings, plain_copy
 from tokenlane.prompt import Prompt
 from tokenlane.reply.events import BlockStart, Delta, Transcript, call_delta, message_of, text_delta
@@ -60,25 +60,16 @@ class DirectCall:
         body, size = _body({"messages": messages, **fields})
         self._call.request_id = body.request_id or self._call.request_id
         self.request = read_chat(body, size)
-        self._folds = [_Fold() for _ in range(self.request.n)]
 
-    async def reply(self, on_update: Deliver | None = None) -> ChatReply:
-        """`on_update` is awaited with each update."""
+    async def reply(self, receiver: "_Folds | None" = None) -> ChatReply:
         model = self._model
         call = self._call
         if self._find_episode:
             call.episode = self._find_episode()
         plan = await plan_generation(call, self.request)
-
-        async def deliver(update: Update) -> None:
-            if update.error:
-                raise update.error
-            self._folds[update.choice].add(update)
-            if on_update:
-                await on_update(update)
-
-        await model.generation(plan, call.trace_headers()).run(deliver)
-        first, *others = [fold.reply(plan) for fold in self._folds]
+        receiver = receiver or _Folds()
+        await model.generation(plan, call.trace_headers(), receiver).run()
+        first, *others = [receiver.folds[index].reply(plan) for index in range(self.request.n)]
         return replace(first, alternatives=tuple(others))
 
 
@@ -108,33 +99,55 @@ class ChatStream:
         await self._deltas.aclose()
 
 
-async def _deltas(request: DirectCall, replies: list[ChatReply]) -> AsyncGenerator[Object, None]:
-    """The engine's stream waits while a delta is unread, as it does for a client."""
-    waiting: deque[Object] = deque()
-    has_news = asyncio.Event()
-    is_read = asyncio.Event()
+class _Folds(Receiver):
+    def __init__(self) -> None:
+        self.folds: defaultdict[int, _Fold] = defaultdict(_Fold)
 
-    async def hand_over(update: Update) -> None:
+    def take(self, update: Update) -> None:
+        if update.error:
+            raise update.error
+        self.folds[update.choice].add(update)
+
+
+class _Deltas(_Folds):
+    """The engine's stream waits while a delta is unread, as it does for a client."""
+
+    is_streaming = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.waiting: deque[Object] = deque()
+        self.has_news = asyncio.Event()
+        self.is_read = asyncio.Event()
+
+    def take(self, update: Update) -> None:
+        super().take(update)
         for event in update.events:
             if type(event) is Delta:
-                waiting.append(text_delta(event.block, event.text))
+                self.waiting.append(text_delta(event.block, event.text))
             elif type(event) is BlockStart and event.block.kind == "call":
-                waiting.append(call_delta(event.block))
-        if waiting and not update.finish:
-            is_read.clear()
-            has_news.set()
-            await is_read.wait()
+                self.waiting.append(call_delta(event.block))
+        self.is_behind = bool(self.waiting) and not update.finish
 
-    work = asyncio.create_task(request.reply(hand_over))
-    work.add_done_callback(lambda _: has_news.set())
+    async def catch_up(self) -> None:
+        self.is_read.clear()
+        self.has_news.set()
+        await self.is_read.wait()
+        self.is_behind = False
+
+
+async def _deltas(request: DirectCall, replies: list[ChatReply]) -> AsyncGenerator[Object, None]:
+    deltas = _Deltas()
+    work = asyncio.create_task(request.reply(deltas))
+    work.add_done_callback(lambda _: deltas.has_news.set())
     try:
-        while waiting or not work.done():
-            if waiting:
-                yield waiting.popleft()
+        while deltas.waiting or not work.done():
+            if deltas.waiting:
+                yield deltas.waiting.popleft()
                 continue
-            has_news.clear()
-            is_read.set()
-            await has_news.wait()
+            deltas.has_news.clear()
+            deltas.is_read.set()
+            await deltas.has_news.wait()
         replies.append(work.result())
     finally:
         work.cancel()

@@ -14,8 +14,8 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
+from tokenlane.generation.counts import Histogram
 from tokenlane.generation.model import ServedModel
-from tokenlane.generation.run import Histogram
 from tokenlane.pool.pool import status_of
 
 _BUCKETS = (0.00025, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 60.0)

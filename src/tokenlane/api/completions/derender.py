@@ -24,7 +24,7 @@ from tokenlane.errors import InvalidInput
 from tokenlane.generation.plan import Plan
 from tokenlane.generation.replay import Sampled, replay
 from tokenlane.generation.request import Chat, GenerationRequest, Texts
-from tokenlane.generation.run import Update
+from tokenlane.generation.updates import Update
 from tokenlane.prompt import Prompt
 
 MAX_CHOICES = 128

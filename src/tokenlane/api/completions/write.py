@@ -15,7 +15,7 @@ from tokenlane.api.logprobs import ChatLogprobs, TextLogprobs, prompt_logprobs
 from tokenlane.api.route import Call, Usage, Writer
 from tokenlane.generation.plan import Plan
 from tokenlane.generation.request import Chat
-from tokenlane.generation.run import Scores, Update
+from tokenlane.generation.updates import Scores, Update
 from tokenlane.reply.events import Delta, Transcript, joined_delta, message_of, text_delta
 
 PromptLogprobs = list[dict[int, Object] | None]

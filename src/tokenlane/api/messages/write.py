@@ -13,7 +13,7 @@ from tokenlane.api.sampling import ReturnedIds
 from tokenlane.api.toolbox import Toolbox
 from tokenlane.api.translation import sealed
 from tokenlane.generation.plan import Plan
-from tokenlane.generation.run import Update
+from tokenlane.generation.updates import Update
 from tokenlane.reply.events import Block, BlockEnd, BlockStart, BlockText, Delta, Finish, Transcript
 
 _OVERLOADED = 529

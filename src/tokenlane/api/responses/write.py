@@ -25,7 +25,7 @@ from tokenlane.api.sampling import AnswerFormat, ReturnedIds
 from tokenlane.api.toolbox import Toolbox, Tools
 from tokenlane.errors import ContextExceeded
 from tokenlane.generation.plan import Plan
-from tokenlane.generation.run import Update
+from tokenlane.generation.updates import Update
 from tokenlane.reply.events import Block, BlockEnd, BlockStart, Delta, Finish
 
 # What this protocol calls the parameters that errors name.
