@@ -2,6 +2,8 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 TORCH ?= torch
+# The build of torch for `make chat`, as uv names it. `auto` picks one for this machine's GPU.
+TORCH_BACKEND ?= cpu
 NEWEST_PYTHON ?= 3.15
 # How many processes run tests. Tests often wait for a server, so there is one more than cores.
 JOBS ?= $(shell expr $$(getconf _NPROCESSORS_ONLN) + 1)
@@ -92,11 +94,15 @@ $(ENVS)/docs/.ready: pyproject.toml | $(UV)
 	$(call install,--group docs)
 	touch $@
 
-# What the local engine needs. torch is the large part, so its progress is shown.
+# What the local engine needs. torch is the large part, so its progress is shown. It is the first of
+# these that works: a wheel in PIP_FIND_LINKS, uv's build for TORCH_BACKEND, or the default build.
 $(ENVS)/chat/.ready: pyproject.toml | $(UV)
 	$(call install,-e '.[transformers]' pip)
-	$(@D)/bin/python -m pip install --no-compile '$(TORCH)'
-	$(UV) pip install --python $(@D) -e '.[local]'
+	@$(@D)/bin/python -m pip install --no-compile --no-index --no-deps '$(TORCH)' 2> /dev/null \
+		|| $(UV) pip install --python $(@D) --torch-backend $(TORCH_BACKEND) '$(TORCH)' \
+		|| echo "No $(TORCH_BACKEND) build of torch is in reach. The default one follows," \
+			"which on Linux downloads about 3 GB. Press Ctrl+C to stop."
+	$(UV) pip install --python $(@D) -e '.[local]' '$(TORCH)'
 	touch $@
 
 # tokenizers 1.x, without transformers.
