@@ -45,6 +45,7 @@ HEAVY = {
     "import mlx_lm": "mlx_lm",
     "from trl": "trl",
     "import torch": "torch",
+    'engine="local"': "torch",
     "python examples/": "torch",
 }
 LOCAL_ENGINE = [HUB["smollm2"], "--engine", "local"]
@@ -223,7 +224,5 @@ def test_every_page_is_in_the_sites_menu():
 
 
 def test_every_public_name_is_in_the_api_reference():
-    listed = re.findall(
-        r"^::: tokenlane\.(\w+)$", (ROOT / "docs/reference/api.md").read_text(), re.M
-    )
+    listed = re.findall(r"^::: tokenlane\.(\w+)$", (ROOT / "docs/api.md").read_text(), re.M)
     assert sorted(listed) == sorted(tokenlane.__all__)

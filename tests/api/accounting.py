@@ -111,7 +111,7 @@ def accounted_front(files):
 
 
 def listed_as_having_no_effect(path):
-    page = (ROOT / "docs/reference/server.md").read_text()
+    page = (ROOT / "docs/clients.md").read_text()
     table = page.partition("### Fields with no effect")[2].partition("\n#")[0]
     cells = [line.split("|")[1] for line in table.splitlines() if line.startswith("|")]
     cells = [cell for cell in cells if "In embeddings" not in cell or "embeddings" in path]

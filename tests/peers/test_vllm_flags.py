@@ -1,8 +1,10 @@
 """Each flag and parser name of `vllm serve` is taken, or is refused with what to do."""
 
+import re
 from unittest import mock
 
 import pytest
+import typer
 
 from tests.cli.command import call
 from tests.cli.test_parser_names import SILENT, renderer_for
@@ -10,6 +12,7 @@ from tests.internals import chat_format, parts_of_serve
 from tests.peers.test_vllm_parsers import PARSERS
 from tests.serving import ROOT
 from tests.support import folder
+from tokenlane import cli
 
 pytestmark = pytest.mark.peers
 QUICK = ("--skip-tokenizer-init", "--engine", "vllm")
@@ -43,9 +46,10 @@ def error_of(*flags):
     return done.stderr.decode() if done.returncode else ""
 
 
-def test_each_flag_is_documented_as_ours_or_sent_to_the_engine(parser):
-    pages = ("server", "pools", "engines")
-    manual = "".join((ROOT / f"docs/reference/{page}.md").read_text() for page in pages)
+def test_each_flag_is_documented_refused_or_sent_to_the_engine(parser):
+    ours = typer.main.get_command(cli.app).commands["serve"].params
+    documented = {name for flag in ours for name in (*flag.opts, *flag.secondary_opts)}
+    documented |= set(re.findall(r"`(--[\w-]+)`", (ROOT / "docs/server.md").read_text()))
     groups = parser._action_groups
     flags = [(group.title, each) for group in groups for each in group._group_actions]
     assert len(flags) > 300
@@ -60,7 +64,7 @@ def test_each_flag_is_documented_as_ours_or_sent_to_the_engine(parser):
         assert all(("belongs to the engine" in error) == is_the_engines for error in errors), names
         if title == "Frontend":
             assert is_the_engines == (names[0] in FOR_THE_ENGINE), names
-        assert is_the_engines or f"`{names[0]}`" in manual, names
+        assert errors[0] or names[0] in documented, names
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 Every object of a protocol is a `Fields` class, and a field that a client sends is one of these:
 
 1. A member of the class, which the protocol honours.
-2. A member of the type `NoEffect`. The server's reference lists each, and says why that is safe.
+2. A member of the type `NoEffect`. docs/clients.md lists each, and says why that is safe.
 3. A key of the class's `refused`. It gets a 400, unless its value asks for nothing.
 4. Any other. It is ignored, and a header of the answer names it.
 

@@ -29,6 +29,9 @@ class ReplyStream:
 
     Calls are parsed if the prompt has tools, unless `parse_tools` says otherwise. Stop strings
     look only at content, unless `stop_anywhere` has them look at all that the model writes.
+
+    `finish_reason` is None until the end, and "tool_calls" if the reply stopped after a call.
+    `stop_reason` is the stop string or the stop id that ended it.
     """
 
     __slots__ = (
@@ -108,7 +111,10 @@ class ReplyStream:
         return self._deltas(self._reader.read(ids))
 
     def finish(self, reason: Reason = "length") -> list[dict[str, Any]]:
-        """End the stream, and give what was held back."""
+        """End the stream, and give what was held back. An earlier ending wins.
+
+        The reason is "length", "abort", "error", or "stop" if the engine keeps the end id back.
+        """
         check_reason(reason)
         return self._deltas(self._reader.end(reason))
 

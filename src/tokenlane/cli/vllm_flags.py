@@ -39,7 +39,7 @@ _ONE_SOURCE = _refused_value(
 )
 _PROCESSOR_AS_IN_FILES = "Images are laid out as the model's files say, in the engine too."
 
-# The server's reference says why nothing is lost with those that pass.
+# docs/server.md says why nothing is lost with those that pass.
 VLLM_FLAGS = {
     "--enable-auto-tool-choice": _ALWAYS_ON,
     "--enable-prompt-tokens-details": _ALWAYS_ON,

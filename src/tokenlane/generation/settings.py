@@ -147,7 +147,7 @@ class Settings:
         help="The context length, in place of the model's own. 32k is 32,000, and 32K is 32,768.",
     )
     reply_format: str | None = _model(
-        None, help="The format of reasoning and tool calls, if it is not detected."
+        None, help="The format of reasoning and tool calls, in place of the template's."
     )
     tool_call_parser: str | None = _model(
         None, help="vLLM's name for the format of calls. It counts if the template shows none."
@@ -163,7 +163,8 @@ class Settings:
         None,
         "--override-generation-config",
         read=_read_generation_config,
-        help="Sampling defaults in place of the model's own, as a JSON object.",
+        help="Defaults in place of the model's own, as a JSON object: temperature, top_p, top_k, "
+        "min_p, the three penalties and max_new_tokens.",
     )
     sampling_source: Literal["auto", "vllm"] = _model(
         "auto", "--generation-config", help="vllm leaves the model's own sampling defaults out."

@@ -49,7 +49,10 @@ _NESTED_OPTIONS: Final = ("tools", "tool_choice", "template_kwargs")
 
 
 class TokenizerPool:
-    """Use it as `async with TokenizerPool(...) as pool`, on one event loop."""
+    """Use it as `async with TokenizerPool(...) as pool`, on one event loop.
+
+    Calls that are unfinished when the block ends raise `PoolError`.
+    """
 
     def __init__(
         self,
@@ -66,7 +69,8 @@ class TokenizerPool:
         """`size=0` runs everything inline. Past `max_queue` unfinished calls, a call raises.
 
         A worker that is silent for `call_timeout` seconds is replaced; a large input gets ten
-        times as long.
+        times as long. The default size is one worker a core, up to 8. `actor_options` are Ray's.
+        To choose the chat template or the cache's size, give a `Renderer` as the source.
         """
         if not isinstance(source, Tokenizer | Renderer):
             raise InvalidInput(

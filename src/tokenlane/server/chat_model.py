@@ -27,6 +27,9 @@ class ChatModel:
     def __init__(self, model: str | os.PathLike[str], **flags: Any) -> None:
         """The keywords are the flags of `tokenlane serve`, such as `engine` and `engine_url`.
 
+        A flag that is JSON takes a dict, and one that can be repeated takes a list. A flag for a
+        socket, such as `port`, raises `InvalidInput`.
+
         This loads the tokenizer. Entering the block starts the pool and reaches the engine.
         """
         self._set_up(load_parts(os.fspath(model), *read_keywords(flags)))
@@ -58,7 +61,10 @@ class ChatModel:
         return ChatStream(self._request(messages, fields))
 
     def episode(self, keep_history: bool = False, *, routed_experts: bool = False) -> "Episode":
-        """A new episode. The options are those of `PUT /episodes/{id}`."""
+        """A new episode. The options are those of `PUT /episodes/{id}`.
+
+        If there is no API key, `asgi()` also serves it at `/episodes/{episode.id}`.
+        """
         options = Options(keep_history=bool(keep_history), routed_experts=bool(routed_experts))
         return Episode(self, options)
 

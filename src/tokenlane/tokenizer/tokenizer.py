@@ -30,7 +30,10 @@ Side = Literal["left", "right"]
 
 
 class Tokenizer:
-    """Text to ids and back. It never changes, so any number of threads can share one."""
+    """Text to ids and back. It never changes, so any number of threads can share one.
+
+    A copy is the same object. A pickle holds the whole tokenizer, so a worker needs no files.
+    """
 
     __slots__ = ("__weakref__", "_core", "_source")
     _core: Once[Core]

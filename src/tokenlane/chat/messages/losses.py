@@ -1,4 +1,4 @@
-"""Nothing that a template is given is lost: it is written, or the conversation is refused.
+"""A text that a template would leave out is written elsewhere, or the conversation is refused.
 
 The template first writes a sample of the conversation's shape. If a text is missing from that, the
 repairs that bring it back are made to the real messages. The outcome is kept for each shape, so
