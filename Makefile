@@ -98,7 +98,7 @@ $(ENVS)/docs/.ready: pyproject.toml | $(UV)
 # these that works: a wheel in PIP_FIND_LINKS, uv's build for TORCH_BACKEND, or the default build.
 $(ENVS)/chat/.ready: pyproject.toml | $(UV)
 	$(call install,-e '.[transformers]' pip)
-	@$(@D)/bin/python -m pip install --no-compile --no-index --no-deps '$(TORCH)' 2> /dev/null \
+	@$(@D)/bin/python -m pip install --no-compile --no-index --no-deps '$(TORCH)' > /dev/null 2>&1 \
 		|| $(UV) pip install --python $(@D) --torch-backend $(TORCH_BACKEND) '$(TORCH)' \
 		|| echo "No $(TORCH_BACKEND) build of torch is in reach. The default one follows," \
 			"which on Linux downloads about 3 GB. Press Ctrl+C to stop."
