@@ -64,7 +64,9 @@ def test_each_flag_is_documented_refused_or_sent_to_the_engine(parser):
         assert all(("belongs to the engine" in error) == is_the_engines for error in errors), names
         if title == "Frontend":
             assert is_the_engines == (names[0] in FOR_THE_ENGINE), names
-        assert errors[0] or names[0] in documented, names
+        # The first choice may be one that asks for nothing, and so passes.
+        is_refused = errors[0] or any(error_of(names[0], each) for each in flag.choices or ())
+        assert is_refused or names[0] in documented, names
 
 
 @pytest.mark.parametrize(
