@@ -104,7 +104,7 @@ def test_typed_markup_stays_text(visit, smollm2):
     shows(page, "#share-list", markup)
     page.check("#as-output")
     page.fill("#output", markup)
-    shows(page, "#reply", markup)
+    shows(page, "#parsed", markup)
     enter_chat(page, [says("user", [{"type": "<b>x</b>"}])])
     shows(page, "#error", "<b>x</b>")
     assert page.locator("img, b").count() == 0
@@ -168,9 +168,9 @@ def test_an_output_is_parsed_and_broken_arguments_are_flagged(visit, qwen3):
     page.check("#as-output")
     call = '<tool_call>{"name": "f", "arguments": {"a": '
     page.fill("#output", f"<think>Hm</think>Ok{call}1}}}}</tool_call>{call}")
-    expect(page, "#reply pre").to_have_text(["Hm", "Ok", '{"a": 1}', '{"a":'])
-    expect(page, "#reply h2").to_have_text(["Reasoning", "Content", "Call to f", "Call to f"])
-    expect(page, "#reply .bad").to_have_count(1)
+    expect(page, "#parsed pre").to_have_text(["Hm", "Ok", '{"a": 1}', '{"a":'])
+    expect(page, "#parsed h2").to_have_text(["Reasoning", "Content", "Call to f", "Call to f"])
+    expect(page, "#parsed .bad").to_have_count(1)
     shows(page, "#notes", "offers no tools")
 
 

@@ -261,7 +261,7 @@ class ServedModel:
         """The prompt of a chat, or one for each text."""
         if isinstance(source, Texts):
             return await self._encode(self._salted(source), limits)
-        chat = await self._as_served(source)
+        chat = await self.as_served(source)
         size = self._size_with_template(chat)
         return [await run(self.pool, prompts.render_chat, chat, limits, chars=size)]
 
@@ -310,7 +310,7 @@ class ServedModel:
         notation = self.link.engine.call_grammar if self.link else "structural_tag"
         return Constraints(self.renderer.tokenizer, notation, with_own_caches(self._compiler))
 
-    async def _as_served(self, chat: Chat) -> Chat:
+    async def as_served(self, chat: Chat) -> Chat:
         """The chat with its images fetched, and under the operator's settings."""
         settings = self.settings
         chat = self._salted(chat)
@@ -326,7 +326,7 @@ class ServedModel:
         self, episode: Episode, request: GenerationRequest, limits: PromptLimits
     ) -> NextTurn:
         assert isinstance(request.input, Chat)
-        chat = await self._as_served(request.input)
+        chat = await self.as_served(request.input)
         return await next_turn(episode, self.pool, chat, limits, self._size_with_template(chat))
 
     def _salted(self, source: _Source) -> _Source:

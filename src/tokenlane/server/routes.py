@@ -39,4 +39,5 @@ def all_routes(counters: Metrics, http: HttpSettings) -> list[Route]:
 
     scrape = Route("GET", "/metrics", metrics, public=True, media_types=("text/plain",))
     of_episodes = episodes.episode_routes(_ROUTES, http.api_server_count)
-    return with_openapi([*_ROUTES, *of_episodes, scrape], http.root_path)
+    to_view = page.episode_route(http.api_server_count)
+    return with_openapi([*_ROUTES, *of_episodes, to_view, scrape], http.root_path)

@@ -19,7 +19,7 @@ from tokenlane.errors import InvalidInput
 from tokenlane.prompt import Media, Prompt, count_ids
 
 # How trainers mark a turn, and the value of each mark that means "train on it".
-_MARKS = {
+MARKS = {
     **dict.fromkeys(("weight", "loss", "loss_scale", "loss_mask", "step_loss_mask"), True),
     **dict.fromkeys(("train", "training", "trainable", "train_detail", "training_details"), True),
     "masked": False,
@@ -131,7 +131,7 @@ def _is_trained(message: Message, index: int) -> bool:
         return False
     # A label may also be a class or a rating, so only a false one is a mark.
     is_trained = truth_of(message.get("label")) is not False
-    for mark in _MARKS.keys() & message.keys():
+    for mark in MARKS.keys() & message.keys():
         value = truth_of(message[mark])
         if value is None:
             raise InvalidInput(
@@ -139,15 +139,15 @@ def _is_trained(message: Message, index: int) -> bool:
                 "on whole or not at all, so give true or false.",
                 param="messages",
             )
-        is_trained &= value == _MARKS[mark]
+        is_trained &= value == MARKS[mark]
     return is_trained
 
 
 def check_parts_are_unmarked(content: object) -> None:
     """Some trainers let a mark leave out one part of a turn's content."""
     for part in content if isinstance(content, list) else ():
-        for mark in _MARKS.keys() & part.keys() if isinstance(part, dict) else ():
-            if part[mark] is not None and truth_of(part[mark]) != _MARKS[mark]:
+        for mark in MARKS.keys() & part.keys() if isinstance(part, dict) else ():
+            if part[mark] is not None and truth_of(part[mark]) != MARKS[mark]:
                 raise InvalidInput(
                     f"A part of a turn has {mark!r} set to {part[mark]!r:.40}. A turn is trained "
                     "on whole or not at all, so mark the message.",

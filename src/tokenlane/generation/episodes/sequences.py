@@ -16,13 +16,17 @@ Object = dict[str, Any]
 
 def sequences_of(episode: Episode) -> Iterator[Object]:
     """They are those of this moment, however late they are read."""
+    return map(sequence_of, turns_by_sequence(episode), list(episode.forks))
+
+
+def turns_by_sequence(episode: Episode) -> list[list[Turn]]:
     turns: list[list[Turn]] = [[] for _ in episode.tips]
     for turn in episode.turns:
         turns[turn.sequence].append(turn)
-    return map(_sequence, turns, list(episode.forks))
+    return turns
 
 
-def _sequence(turns: list[Turn], fork: Fork | None) -> Object:
+def sequence_of(turns: list[Turn], fork: Fork | None) -> Object:
     last = turns[-1]
     count = last.reply.count
     mask = [0] * count

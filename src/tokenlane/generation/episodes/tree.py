@@ -30,6 +30,13 @@ class Node(Struct):
             node = base
         return b"".join(reversed(parts))
 
+    def id_at(self, position: int) -> int:
+        node = self
+        while node.base and position < node.shared_count:
+            node = node.base
+        commas = position - node.shared_count + 1
+        return int(node.own.split(b",", commas + 1)[commas])
+
 
 class Tree:
     def __init__(self) -> None:

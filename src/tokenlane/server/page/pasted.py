@@ -2,7 +2,7 @@
 
 import json
 import re
-from typing import Any, Literal, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -16,18 +16,16 @@ from tokenlane.api.completions.read import (
 )
 from tokenlane.api.errors import schema_error
 from tokenlane.api.messages.read import CountTokensRequest, read_messages
-from tokenlane.api.reading import Reader
+from tokenlane.api.reading import Reader, off_the_loop
 from tokenlane.api.responses.read import ResponsesRequest, read_responses
 from tokenlane.api.route import Call
+from tokenlane.chat.messages.conversation import decode
 from tokenlane.errors import InvalidInput
-from tokenlane.generation.request import GenerationRequest
+from tokenlane.generation.request import Chat, GenerationRequest
+from tokenlane.server.page.protocols import Protocol, Verdict, protocol_of
+from tokenlane.tools import check_tools, tool_name
 
-Protocol = Literal["chat", "completions", "responses", "messages"]
 _Body = TypeVar("_Body")
-
-# Of the two protocols that have `messages`, only Anthropic's has these.
-_ANTHROPIC_FIELDS = {"system", "stop_sequences", "output_config", "output_format"}
-_ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking", "document")
 _EXCERPT_CHARS = 24
 
 
@@ -38,17 +36,18 @@ class Pasted(Struct):
     protocol: Protocol | None = None
 
 
-async def read_pasted(call: Call, pasted: Pasted) -> tuple[GenerationRequest, Protocol]:
+class Reading(NamedTuple):
+    request: GenerationRequest
+    verdict: Verdict
+    # Of all the tools that the body defines, whether or not the model is shown them.
+    tool_names: list[str]
+
+
+async def read_pasted(call: Call, pasted: Pasted) -> Reading:
     """A body may have been meant for another server, so a model that is not here is ignored."""
-    text = pasted.body.removeprefix("\ufeff")
-    fields = _parsed(text)
-    if isinstance(fields, list):
-        text = f'{{"messages": {text}}}'
-        fields = {"messages": fields}
-    if not isinstance(fields, dict):
-        raise InvalidInput("Give a request body in braces, or a list of messages.", param="body")
-    protocol = pasted.protocol or _protocol_of(fields)
-    match protocol:
+    text, verdict = await off_the_loop(len(pasted.body), _whole_body, pasted)
+    toolbox = None
+    match verdict.protocol:
         case "chat":
             request = read_chat(await _decoded(call, text, ChatRequest), call.body_bytes)
         case "completions":
@@ -56,12 +55,34 @@ async def read_pasted(call: Call, pasted: Pasted) -> tuple[GenerationRequest, Pr
                 await _decoded(call, text, CompletionRequest), call.body_bytes
             )
         case "responses":
-            request, _ = await read_responses(call, await _decoded(call, text, ResponsesRequest))
+            responses_body = await _decoded(call, text, ResponsesRequest)
+            request, toolbox = await read_responses(call, responses_body)
         case "messages":
-            request, _ = await read_messages(call, await _decoded(call, text, CountTokensRequest))
+            messages_body = await _decoded(call, text, CountTokensRequest)
+            request, toolbox = await read_messages(call, messages_body)
     if not call.model.serves(request.model):
         request = replace(request, model=None)
-    return request, protocol
+    return Reading(request, verdict, list(toolbox.offers) if toolbox else _tool_names(request))
+
+
+def _whole_body(pasted: Pasted) -> tuple[str, Verdict]:
+    """The JSON of a body, also where only its list of messages was pasted, and its protocol."""
+    text = pasted.body.removeprefix("\ufeff")
+    value = _parsed(text)
+    if not isinstance(value, dict | list):
+        raise InvalidInput("Give a request body in braces, or a list of messages.", param="body")
+    verdict = Verdict(pasted.protocol, []) if pasted.protocol else protocol_of(value)
+    if isinstance(value, list):
+        field = "input" if verdict.protocol == "responses" else "messages"
+        text = f'{{"{field}": {text}}}'
+    return text, verdict
+
+
+def _tool_names(request: GenerationRequest) -> list[str]:
+    source = request.input
+    if not (isinstance(source, Chat) and source.tools):
+        return []
+    return [tool_name(tool) for tool in check_tools(decode(source.tools, "tools")) or ()]
 
 
 async def _decoded(call: Call, text: str, kind: type[_Body]) -> _Body:
@@ -97,27 +118,3 @@ def _cause(error: json.JSONDecodeError) -> str:
     if (before.endswith(",") and rest.startswith(("]", "}"))) or re.match(r",\s*[]}]", rest):
         return "Remove the comma after the last item."
     return f"{error.msg.removesuffix(' at').removesuffix(' starting')}."
-
-
-def _protocol_of(fields: dict[str, Any]) -> Protocol:
-    if "messages" in fields:
-        return "messages" if _is_anthropics(fields) else "chat"
-    if "input" in fields or "instructions" in fields:
-        return "responses"
-    if "prompt" in fields:
-        return "completions"
-    raise InvalidInput('A request body needs "messages", "input" or "prompt".', param="body")
-
-
-def _is_anthropics(fields: dict[str, Any]) -> bool:
-    blocks = [block for m in _objects(fields["messages"]) for block in _objects(m.get("content"))]
-    return (
-        not _ANTHROPIC_FIELDS.isdisjoint(fields)
-        or isinstance(fields.get("thinking"), dict)
-        or any("input_schema" in tool for tool in _objects(fields.get("tools")))
-        or any(block.get("type") in _ANTHROPIC_BLOCKS or "source" in block for block in blocks)
-    )
-
-
-def _objects(value: object) -> list[dict[str, Any]]:
-    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []

@@ -1,12 +1,21 @@
 // The form on the left: what it holds, and keeping that across a reload.
 
 import { $ } from "./dom.js";
+import { LineEndings } from "./line_endings.js";
 
 const STORAGE_KEY = `tokenlane ${location.pathname}`;
 const form = $("input");
 const fields = form.elements;
+const lineEndings = {
+  text: new LineEndings(fields.text, fields["text-crlf"]),
+  output: new LineEndings(fields.output, fields["output-crlf"]),
+};
 
 export const kind = () => fields.kind.value;
+
+export const text = (name) => lineEndings[name].text;
+
+export const isTraining = () => fields.training.checked;
 
 export function showFields() {
   for (const part of form.querySelectorAll("[data-kinds]")) {
@@ -18,50 +27,15 @@ export function pasted(name) {
   return { body: fields[name].value, protocol: fields.protocol.value || null };
 }
 
-// A text area turns every line ending into LF, so a checkbox beside it remembers CRLF.
-export function text(name) {
-  const { value } = fields[name];
-  return fields[`${name}-crlf`].checked ? value.replaceAll("\n", "\r\n") : value;
-}
-
-function noteLineEndings(name, inserted) {
-  const endings = new Set(inserted.match(/\r\n?|\n/g));
-  if (!endings.size) return;
-  const isCrlf = endings.has("\r\n");
-  fields[`${name}-crlf`].checked = isCrlf;
-  $("input-note").textContent =
-    endings.size > 1 || endings.has("\r")
-      ? `The pasted line endings were all changed to ${isCrlf ? "CRLF" : "LF"}. To keep them, ` +
-        'write the text as the "prompt" of a request under Chat.'
-      : "";
-}
-
-for (const name of ["text", "output"]) {
-  fields[name].addEventListener("paste", (event) => {
-    noteLineEndings(name, event.clipboardData.getData("text"));
-  });
-  fields[name].addEventListener("drop", (event) => {
-    noteLineEndings(name, event.dataTransfer.getData("text"));
-  });
-}
-
-// Takes a bare list, or one inside other text, as in `tensor([[1, 2]], device='cuda:0')`.
-export function ids() {
-  const { value } = fields.ids;
-  const lists = [...value.matchAll(/\[([^[\]]*)\]/g)];
-  if (lists.length > 1) throw new Error(`There are ${lists.length} lists here. Paste one.`);
-  const words = (lists[0]?.[1] ?? value).split(/[\s,]+/).filter(Boolean);
-  const wrong = words.findIndex((word) => !/^\d{1,10}$/.test(word));
-  if (wrong >= 0) {
-    throw new Error(`Item ${wrong + 1} is "${words[wrong].slice(0, 40)}", which is no token id.`);
-  }
-  return words.map(Number);
+// An id has no slash, so it can also be taken from the address that a client was given.
+export function episodeId() {
+  const typed = fields.episode.value.trim();
+  return typed.match(/\/episodes\/([^/]+)/)?.[1] ?? typed;
 }
 
 export function showIds(list) {
   fields.ids.value = `[${list.join(", ")}]`;
-  fields.kind.value = "ids";
-  form.dispatchEvent(new Event("input"));
+  $("as-ids").click();
 }
 
 // The input stays in this tab alone. The API key has no name in the form, so it is never kept.

@@ -24,7 +24,8 @@ export class Search {
   update() {
     const query = $("search").value;
     this.#matches = this.lists().flatMap((list) => {
-      return list.tokens.find(query).map(([first, last]) => ({ list, first, last }));
+      const found = list.tokens.find(query, list.showsIds);
+      return found.map(([first, last]) => ({ list, first, last }));
     });
     this.#at = -1;
     this.#unmark();

@@ -1,5 +1,6 @@
-// What stands above the tokens: the count, the notes, and each message's share.
+// What stands above the tokens: the count, the notes, and the share of each message or reply.
 
+import { showChoices } from "./choices.js";
 import { $, element, number, plural } from "./dom.js";
 
 // The meter turns yellow once this much of the context is taken.
@@ -22,72 +23,21 @@ export function showCount(count, limit, needsReply) {
   }
 }
 
-export const note = (text) => element("li", text);
+export const note = (text, className = "") => element("li", text, className);
 
-export const warning = (text) => element("li", text, "bad");
+export const warning = (text) => note(text, "bad");
 
 export function showNotes(notes) {
   $("notes").replaceChildren(...notes.filter(Boolean));
 }
 
-export function requestNotes(view, tokens) {
-  const protocol = $("protocol").querySelector(`[value="${view.protocol}"]`).textContent;
-  const trained = tokens.mask.filter(Boolean).length;
-  return [
-    element("li", `Read as ${protocol}.`, "soft"),
-    view.refusal && warning(`The server would refuse this request. ${view.refusal}`),
-    view.prompt_count > 1 && note(`This is the first of its ${view.prompt_count} prompts.`),
-    trained && note(`The mask covers the ${plural(trained, "token")} in colour.`),
-  ];
-}
-
-export function comparisonNotes(views, first, second, shared) {
-  return [
-    note(parting(first, second, shared)),
-    views[0].cache_salt !== views[1].cache_salt &&
-      warning("Their values of cache_salt differ, so a prefix cache shares nothing between them."),
-    views[0].refusal && warning(`The server would refuse the first. ${views[0].refusal}`),
-    views[1].refusal && warning(`The server would refuse the second. ${views[1].refusal}`),
-  ];
-}
-
-function parting(first, second, shared) {
-  if (shared === first.length && shared === second.length) return "The two prompts are the same.";
-  const start = `They share their first ${plural(shared, "token")}.`;
-  if (shared === first.length) return `${start} The second goes on from the whole of the first.`;
-  if (shared === second.length) return `${start} The first goes on from the whole of the second.`;
-  const place = [`They part at token ${number(shared + 1)}`, second.owner(shared)];
-  const token = (tokens) => `id ${tokens.ids[shared]} ${JSON.stringify(tokens.texts[shared])}`;
-  const difference =
-    first.ids[shared] === second.ids[shared]
-      ? "their images differ"
-      : `${token(first)} against ${token(second)}`;
-  return `${start} ${place.filter(Boolean).join(", ")}: ${difference}.`;
-}
-
-// `goTo(index)` is called with the first token of a message that is chosen.
-export function showShares(tokens, goTo) {
-  const messages = tokens?.messages ?? [];
-  $("shares").hidden = !messages.length;
-  if (!messages.length) return;
-
-  function row(at, title, { preview, count }) {
-    const share = `${Math.round((100 * count) / tokens.length)}%`;
-    const button = element("button");
-    button.append(
-      element("span", title),
-      element("span", preview, "soft"),
-      element("span", `${number(count)} · ${share}`),
-    );
-    button.style.setProperty("--share", share);
-    button.disabled = !count;
-    button.addEventListener("click", () => goTo(tokens.messageIndices.indexOf(at)));
-    return button;
-  }
-
-  const count = messages.reduce((rest, message) => rest - message.count, tokens.length);
-  $("share-list").replaceChildren(
-    row(-1, "Template", { preview: "Tools, headers and markers", count }),
-    ...messages.map((message, at) => row(at, `${at + 1} ${message.role}`, message)),
-  );
+// A row has a `title`, an `about`, its `count` of the `total` tokens, and `first()` for its start.
+export function showShares(rows, heading, goTo) {
+  $("shares").hidden = !rows.length;
+  $("shares-heading").textContent = heading;
+  const choices = rows.map(({ title, about, count, total }) => {
+    const share = `${Math.round((100 * count) / total)}%`;
+    return { title, about, share, figure: `${number(count)} · ${share}`, isDisabled: !count };
+  });
+  showChoices($("share-list"), choices, -1, (at) => goTo(rows[at].first()));
 }

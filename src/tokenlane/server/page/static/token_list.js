@@ -1,6 +1,7 @@
 // A scrolling box of tokens. It works out every row, and makes elements only for those in sight.
 
 import { element } from "./dom.js";
+import { Tokens } from "./tokens.js";
 
 // These two are as in page.css.
 const ROW_HEIGHT = 24;
@@ -8,12 +9,13 @@ const TOKEN_PADDING = 2;
 const SPARE_ROWS = 8;
 
 export class TokenList {
-  tokens = null;
+  tokens = new Tokens({});
   selected = 0;
   // Once a token is chosen by a click or a key, pointing at another no longer selects it.
   isPinned = false;
-  #showsIds = false;
+  showsIds = false;
   #isMuted = () => false;
+  #forkAt = -1;
   #found = [-1, -1];
   // The first token of each row, and then the number of tokens.
   #rowStarts = [0];
@@ -33,16 +35,23 @@ export class TokenList {
     new ResizeObserver(() => this.#onResize()).observe(box);
   }
 
-  show(tokens, isMuted = () => false) {
+  // A bar stands before the token `forkAt`.
+  show(tokens, isMuted = () => false, forkAt = -1) {
     this.tokens = tokens;
     this.#isMuted = isMuted;
+    this.#forkAt = forkAt;
     this.#found = [-1, -1];
     this.selected = this.#clamped(this.selected);
     this.#layOut();
   }
 
+  clear() {
+    this.isPinned = false;
+    this.show(new Tokens({}));
+  }
+
   showIds(showsIds) {
-    this.#showsIds = showsIds;
+    this.showsIds = showsIds;
     this.#keepingPlace(() => this.#layOut());
   }
 
@@ -66,14 +75,16 @@ export class TokenList {
     this.#select(index);
   }
 
-  // What copying gives: the highlighted tokens, or all of them if none or all are highlighted.
-  copied(selection) {
-    const spans = [...this.sheet.querySelectorAll(".token")];
-    const isPart = !selection.isCollapsed && selection.anchorNode !== this.box;
-    const chosen = isPart ? spans.filter((span) => selection.containsNode(span, true)) : [];
-    const [start, end] = chosen.length ? [indexOf(chosen[0]), indexOf(chosen.at(-1)) + 1] : [0];
-    if (this.#showsIds) return this.idList(start, end);
-    return this.tokens.texts.slice(start, end).join("");
+  // The start and the end of the highlighted tokens, or null if there are none.
+  highlighted() {
+    const range = selectedRange();
+    if (!range || range.collapsed) return null;
+    const spans = [...this.sheet.querySelectorAll(".token")].filter((span) => covers(range, span));
+    if (!spans.length) return null;
+    // A highlight that reaches out of the box has the rows that are not drawn, too.
+    const start = this.sheet.contains(range.startContainer) ? indexOf(spans[0]) : 0;
+    const endsInside = this.sheet.contains(range.endContainer);
+    return [start, endsInside ? indexOf(spans.at(-1)) + 1 : this.tokens.length];
   }
 
   idList(start, end) {
@@ -81,11 +92,10 @@ export class TokenList {
   }
 
   #label(index) {
-    return this.#showsIds ? ` ${this.tokens.ids[index]} ` : this.tokens.label(index);
+    return this.showsIds ? ` ${this.tokens.ids[index]} ` : this.tokens.label(index);
   }
 
   #layOut() {
-    if (!this.tokens) return;
     const { ids, texts, length } = this.tokens;
     const measure = measurer(getComputedStyle(this.box));
     const widths = new Map();
@@ -93,7 +103,7 @@ export class TokenList {
     const starts = [];
     let used = Infinity;
     for (let index = 0; index < length; index++) {
-      const key = this.#showsIds ? ids[index] : texts[index];
+      const key = this.showsIds ? ids[index] : texts[index];
       if (!widths.has(key)) widths.set(key, measure(this.#label(index)) + TOKEN_PADDING);
       const width = widths.get(key);
       if (used + width > room) {
@@ -137,17 +147,26 @@ export class TokenList {
     const first = Math.max(Math.floor(scrollTop / ROW_HEIGHT) - SPARE_ROWS, 0);
     const lastInSight = Math.ceil((scrollTop + clientHeight) / ROW_HEIGHT);
     const last = Math.min(lastInSight + SPARE_ROWS, this.#rowStarts.length - 2);
+    const held = this.#endsOfHighlight();
     for (const [at, row] of this.#rows) {
-      if (at < first || at > last) {
+      if ((at < first || at > last) && !held.includes(row)) {
         row.remove();
         this.#rows.delete(at);
       }
     }
     // Going backwards, each new row can be put before the next one, so the rows stay in order.
+    let next = this.#rows.get(Math.min(...[...this.#rows.keys()].filter((at) => at > last)));
     for (let at = last; at >= first; at--) {
-      if (this.#rows.has(at)) continue;
-      this.#rows.set(at, this.sheet.insertBefore(this.#row(at), this.#rows.get(at + 1) ?? null));
+      if (!this.#rows.has(at)) this.#rows.set(at, this.sheet.insertBefore(this.#row(at), next));
+      next = this.#rows.get(at);
     }
+  }
+
+  // A highlight would lose its place if the row in which it starts or ends were removed.
+  #endsOfHighlight() {
+    const range = selectedRange();
+    const rows = [...this.sheet.children].filter((row) => range?.intersectsNode(row));
+    return [rows[0], rows.at(-1)];
   }
 
   #row(at) {
@@ -164,6 +183,7 @@ export class TokenList {
       });
       span.classList.toggle("control", this.tokens.isControl(index));
       span.classList.toggle("muted", this.#isMuted(index));
+      span.classList.toggle("fork", index === this.#forkAt);
       span.classList.toggle("found", index >= this.#found[0] && index <= this.#found[1]);
     }
     return row;
@@ -191,7 +211,7 @@ export class TokenList {
   }
 
   #onKey(event) {
-    if (!this.tokens?.length || event.altKey) return;
+    if (!this.tokens.length || event.altKey) return;
     const page = Math.floor(this.box.clientHeight / ROW_HEIGHT);
     const target = {
       ArrowLeft: this.selected - 1,
@@ -230,6 +250,19 @@ export class TokenList {
     if (this.sheet.clientWidth === this.#laidOutWidth) this.#draw();
     else this.#keepingPlace(() => this.#layOut());
   }
+}
+
+function selectedRange() {
+  const selection = getSelection();
+  return selection.rangeCount ? selection.getRangeAt(0) : null;
+}
+
+// A range that only touches a token's edge does not cover it.
+function covers(range, span) {
+  const text = span.firstChild;
+  const startsAtItsEnd = range.startContainer === text && range.startOffset === text.length;
+  const endsAtItsStart = span.contains(range.endContainer) && range.endOffset === 0;
+  return range.intersectsNode(span) && !startsAtItsEnd && !endsAtItsStart;
 }
 
 function indexOf(span) {
