@@ -6,10 +6,12 @@ import shutil
 import pytest
 
 from tests.chat.helpers import TOOL, says
+from tests.chat.test_images import asks, picture
+from tests.engines.llama import llama_server, write_gguf
 from tests.engines.replay import events
-from tests.engines.serving import replayed
+from tests.engines.serving import free_port, replayed
 from tests.serving import serve
-from tests.support import folder, load
+from tests.support import HUB, folder, load
 
 pytestmark = pytest.mark.full
 
@@ -20,6 +22,8 @@ LOOPBACK_ONLY = [
     "--host-resolver-rules=MAP *.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
 PHONE = {"viewport": {"width": 360, "height": 640}, "has_touch": True, "is_mobile": True}
+LOW = {"viewport": {"width": 1366, "height": 625}}
+NARROW = {"viewport": {"width": 320, "height": 640}}
 CLIPBOARD = {"permissions": ["clipboard-read", "clipboard-write"]}
 DIALOGUE = [says("user", "Name a bird."), says("assistant", "An owl."), says("user", "Another.")]
 
@@ -137,6 +141,68 @@ def test_the_training_mask_is_what_stays_in_colour(visit, smollm2):
     expect(page, "#tokens .token:not(.muted)").to_have_text(["An", " owl", ".", "<|im_end|>"])
 
 
+def test_each_example_of_a_conversation_can_be_chosen(visit, qwen3):
+    page = visit(qwen3)
+    turns = [says("assistant", bird, reasoning="Hm") for bird in ("owl", "hen")]
+    enter_chat(page, [DIALOGUE[0], turns[0], DIALOGUE[2], turns[1]])
+    page.check("#training")
+    shows(page, "#notes", "example 1 of 2, since the template removes old reasoning")
+    expect(page, "#parts .soft").to_have_text(["Trains on message 2", "Trains on message 4"])
+    page.focus("#parts :checked")
+    page.keyboard.press("ArrowDown")
+    shows(page, "#notes", "example 2 of 2")
+    trained = page.locator("#tokens .token:not(.muted)").all_text_contents()
+    assert "".join(trained) == "<think>↵Hm↵</think>↵↵hen<|im_end|>"
+    expect(page, "#parts :checked").to_be_focused()
+
+
+def test_how_a_body_was_read_and_what_it_lost_are_shown(visit, qwen3):
+    page = visit(qwen3)
+    body = {"messages": DIALOGUE, "tools": [TOOL], "system": "Be brief.", "<b>": 1}
+    enter_chat(page, body)
+    shows(page, "#notes", "Read as Chat Completions, going by a function tool.")
+    shows(page, "#notes", "Fields that are ignored: system, <b>.")
+    page.select_option("#protocol", "messages")
+    shows(page, "#notes", "Tools that are left out: function.")
+    page.check("#as-compare")
+    shows(page, "#notes", "The first request: Tools that are left out: function.")
+
+
+def test_an_episode_shows_its_sampled_ids_and_its_forks(visit, smollm2_front):
+    server, path = smollm2_front.server, "/episodes/<b>run"
+    server.put(path)
+    page = visit(server, **NARROW)
+    page.check("#as-episode")
+    page.fill("#episode", "other")
+    shows(page, "#error", "The episode 'other' is unknown")
+    page.fill("#episode", f"http://host{path}/v1")
+    shows(page, "#notes", "no reply yet")
+    edited = [*DIALOGUE[:2], says("user", "More.")]
+    for messages, text in [(DIALOGUE[:1], "An owl."), (DIALOGUE, "A hen."), (edited, "<b>Jay")]:
+        ids = smollm2_front.engine.says(text)
+        server.post(f"{path}/v1/chat/completions", json={"messages": messages})
+    fork = server.get(path).json()["sequences"][1]["fork"]
+    page.click("#refresh")
+    shows(page, "#parts", f"from sequence 1 at token {fork['position'] + 1}: id")
+    shows(page, "#parts", '"Another". Cause: edit.')
+    page.click("text=Sequence 2")
+    expect(page, "#tokens .fork[aria-selected=true]").to_have_text("More")
+    expect(page, "#tokens .token:not(.muted)").to_have_count(len(ids))
+    expect(page, "#tokens .inherited").to_have_text(["An", " owl", ".", "<|im_end|>"])
+    shows(page, "#share-list", "<b>Jay")
+    assert page.locator("b").count() == 0
+    assert page.evaluate("document.documentElement.scrollWidth") == 320
+    server.delete(path)
+
+
+def test_two_images_behind_the_same_ids_are_told_apart(visit, smolvlm):
+    page = visit(smolvlm)
+    enter_chat(page, [asks("What is it?", picture((8, 8)))])
+    page.check("#as-compare")
+    page.fill("#other", json.dumps([asks("What is it?", picture((9, 9)))]))
+    shows(page, "#notes", "in message 1 (user): their images differ.")
+
+
 def test_two_requests_show_where_they_part(visit, smollm2):
     page = visit(smollm2)
     enter_chat(page, DIALOGUE)
@@ -161,6 +227,57 @@ def test_ids_are_read_as_people_paste_them(visit, smollm2):
         page.fill("#ids", text)
         expect(page, "#error").to_be_hidden()
         expect(page, "#tokens").to_have_text("Hello world")
+
+
+def test_ids_are_read_whole_or_refused_with_the_cause(visit, smollm2):
+    page = visit(smollm2)
+    read = """async text => {
+        const { readIds } = await import("./static/ids.js");
+        try { return readIds(text).ids; } catch (error) { return error.message; }
+    }"""
+    for text in (
+        "[9707, 1879] 13 14",
+        "9707 [1879, 13] 14",
+        "[[9707, 1879], [13, 14]]",
+        "(9707,1879,13,14,)",
+        "9707;1879\t13\r\n14",
+        '{"input_ids": ["9707", "1879", "13", "14"]}',
+        "Token ids: `9707, 1879, 13, 14`",
+        "ids = torch.LongTensor([9707, 1879, 13, 14])",
+        "array([9707, 1879,   13,   14], shape=(4,), dtype=int32)",
+        "[np.int64(9707), np.int64(1879), np.uint32(13), 14]",
+        "token_id:9707 token_id:1879 token_id:13 token_id:14",
+    ):
+        assert page.evaluate(read, text) == [9707, 1879, 13, 14], text
+    for text, cause in {
+        "{'input_ids': [5], 'attention_mask': [1]}": "2 fields here, such as input_ids, attention",
+        "[1, 2] and 3": 'Item 3 is "and"',
+        "[-100, 2]": '"-100"',
+        "[1.5]": '"1.5"',
+        "0x1f": '"0x1f"',
+        "range(5)": '"range"',
+        "[1, 2][0:1]": '"0:1"',
+        "9,707 1,879": '"9,707" may be one id or two',
+    }.items():
+        assert cause in page.evaluate(read, text)
+
+
+@pytest.mark.extended
+def test_a_token_of_spaces_or_of_a_byte_is_named(visit):
+    with serve(folder("phi-3")) as server:
+        page = visit(server)
+        page.check("#as-ids")
+        for ids, words in {
+            "29871": '" " · a space · bytes 20',
+            "259": '"  " · 2 spaces',
+            "35": "a space",
+            "13": "LINE FEED",
+            "231 187 153": "part of a character · bytes e4",
+            "258": "not valid UTF-8 · bytes ff",
+        }.items():
+            page.fill("#ids", ids)
+            shows(page, "#detail", f"id {ids.split()[0]} ")
+            shows(page, "#detail", words)
 
 
 def test_an_output_is_parsed_and_broken_arguments_are_flagged(visit, qwen3):
@@ -195,6 +312,45 @@ def test_a_reply_streams_in_and_can_be_stopped_or_fail(visit):
         page.click("#reply-ids")
         expect(page, "#ids").to_have_value(json.dumps(ids))
         expect(page, "#tokens").to_have_text("<think>↵Hm↵</think>↵↵An owl.<|im_end|>")
+
+
+@pytest.mark.parametrize("window", [LOW, NARROW], ids=["low", "narrow"])
+def test_a_long_reply_fits_and_stays_until_its_request_changes(visit, smollm2_front, window):
+    page = visit(smollm2_front.server, **window)
+    ids = smollm2_front.engine.says("A line\n" * 80 + "w" * 200)
+    smollm2_front.engine.script = lambda body: [0.3, *events(ids)]
+    enter_chat(page, {"messages": DIALOGUE * 5, "system": "A", "n": 1, "w" * 90: 1})
+    shows(page, "#notes", "ignored")
+    page.click("#send")
+    for kind in ("output", "compare", "ids", "episode", "text", "chat"):
+        page.check(f"#as-{kind}")
+        expect(page, "#reply").to_be_visible(visible=kind == "chat")
+    shows(page, "#reply-state", f"{len(ids)} tokens. Finish reason: stop.")
+    shows(page, "#notes", "ignored")
+    assert page.evaluate("document.documentElement.scrollWidth") == window["viewport"]["width"]
+    if window is LOW:
+        for part in ("#tokens", "#detail", "#reply", "#send"):
+            expect(page, part).to_be_in_viewport(ratio=0.99)
+        assert page.locator("#tokens").bounding_box()["height"] > 120
+    page.check("#training")
+    expect(page, "#reply").to_be_visible()
+    page.fill("#messages", json.dumps(DIALOGUE))
+    expect(page, "#reply").to_be_hidden()
+
+
+@pytest.mark.slow
+def test_send_shows_what_a_real_llama_cpp_answers(visit, tmp_path):
+    write_gguf(tmp_path / "smollm2.gguf")
+    port = free_port()
+    flags = ("--engine", "llama.cpp", "--engine-url", f"http://127.0.0.1:{port}")
+    with llama_server(tmp_path / "smollm2.gguf", port), serve(HUB["smollm2"], *flags) as server:
+        page = visit(server)
+        question = says("user", "What is the capital of France?")
+        enter_chat(page, {"messages": [question], "temperature": 0, "max_tokens": 12})
+        page.click("#send")
+        shows(page, "#reply pre", "Paris")
+        page.click("#reply-ids")
+        shows(page, "#tokens", "Paris")
 
 
 def test_a_failure_marks_the_result_as_stale_and_can_be_retried(visit, smollm2):
@@ -273,6 +429,50 @@ def test_pasted_line_endings_are_kept_or_else_it_says_so(visit, smollm2):
     shows(page, "#input-note", "all changed to CRLF")
 
 
+def test_crlf_goes_with_the_text_that_had_it(visit, smollm2):
+    page = visit(smollm2, **CLIPBOARD)
+    paste(page, "#text", "a\r\nb")
+    page.keyboard.type("\nc")
+    expect(page, "#tokens").to_have_text("a␍↵b␍↵c")
+    page.keyboard.press("Control+a")
+    page.keyboard.type("x")
+    expect(page, "#tokens").to_have_text("x")
+    page.keyboard.press("Control+z")
+    expect(page, "#tokens").to_have_text("a␍↵b␍↵c")
+    page.keyboard.press("Control+a")
+    page.keyboard.type("\nx\ny")
+    expect(page, "#tokens").to_have_text("↵x↵y")
+    paste(page, "#text", "a\r\nb")
+    for key in ("Backspace", "Backspace", "Enter", "z"):
+        page.keyboard.press(key)
+    expect(page, "#tokens").to_have_text("a↵z")
+
+
+def test_whatever_is_shown_can_be_found(visit, smollm2):
+    page = visit(smollm2)
+    page.fill("#text", "See #42, id:7 and #2\nor ↵\tso\u200b\n")
+    shows(page, "#tokens", "‹200B›")
+    counts = {"#42": 1, "id:7": 1, "#2": 2, "↵": 3, "2↵or": 1, "⇥so": 1, "‹200b›": 1}
+    for query, count in counts.items():
+        page.fill("#search", query)
+        expect(page, "#matches").to_have_text(f"1 of {count}")
+    page.check("#show-ids")
+    page.fill("#search", str(load("smollm2").encode("See")[0]))
+    expect(page, "#matches").to_have_text("1 of 1")
+
+
+def test_find_is_a_few_stops_from_the_editor_in_a_long_chat(visit, smollm2):
+    page = visit(smollm2)
+    enter_chat(page, DIALOGUE[:2] * 80)
+    expect(page, "#share-list label").to_have_count(161)
+    for _ in range(4):
+        page.keyboard.press("Tab")
+    page.keyboard.press("ArrowDown")
+    shows(page, "#detail", "in message 1 (user)")
+    page.keyboard.press("Tab")
+    expect(page, "#search").to_be_focused()
+
+
 def test_a_key_wins_over_a_resting_mouse_and_a_click_pins(visit, smollm2):
     page = visit(smollm2)
     page.fill("#text", "one two three\n" * 200)
@@ -301,7 +501,7 @@ def test_on_a_phone_a_tapped_tokens_detail_is_in_sight_and_nothing_is_too_wide(v
     expect(page, "#detail").to_be_in_viewport(ratio=0.99)
     too_wide = "rows => rows.filter(row => row.scrollWidth > row.clientWidth + 1).length"
     assert page.eval_on_selector_all(".row", too_wide) == 0
-    for kind in ("chat", "compare", "ids", "output"):
+    for kind in ("chat", "compare", "ids", "output", "episode"):
         with page.expect_response("**/page/*"):
             page.check(f"#as-{kind}")
         assert page.evaluate("document.documentElement.scrollWidth") == 360
@@ -335,6 +535,57 @@ def test_ids_are_copied_as_a_list(visit, smollm2):
     page.mouse.up()
     page.keyboard.press("Control+c")
     assert json.loads(clipboard(page)) == ids[1:6]
+
+
+def test_the_copied_ids_are_those_that_are_shown_and_are_named(visit, smollm2):
+    def rendered(messages):
+        answer = smollm2.post("/v1/chat/completions/render", json={"messages": messages})
+        return answer.json()["token_ids"]
+
+    page = visit(smollm2, **CLIPBOARD)
+    enter_chat(page, DIALOGUE)
+    page.check("#as-compare")
+    page.fill("#other", json.dumps(DIALOGUE[:1]))
+    shows(page, "#count", f"and {len(rendered(DIALOGUE[:1]))} tokens")
+    page.click("#other-tokens [aria-selected=true]")
+    page.click("#copy")
+    shows(page, "#detail", "ids of the first request.")
+    assert json.loads(clipboard(page)) == rendered(DIALOGUE)
+    page.fill("#messages", "[")
+    expect(page, "#stale").to_be_visible()
+    page.click("#copy-other")
+    shows(page, "#detail", "of the second request, as shown. That is out of date.")
+    assert json.loads(clipboard(page)) == rendered(DIALOGUE[:1])
+    page.check("#as-chat")
+    shows(page, "#error", "not JSON")
+    expect(page, "#tokens").to_have_text("")
+    expect(page, "#copy").to_be_disabled()
+
+
+@pytest.mark.parametrize(("first", "last"), [(4, 1203), (1999, 800)], ids=["down", "up"])
+@pytest.mark.parametrize("by", ["drag", "shift"])
+def test_a_highlight_of_many_screens_is_copied_whole(visit, smollm2, first, last, by):
+    def point_at(index, is_at_end):
+        page.eval_on_selector("#tokens", f"box => box.scrollTop = {index // 4 * 24 - 100}")
+        box = page.wait_for_selector(f"#tokens-{index}").bounding_box()
+        page.mouse.move(box["x"] + (box["width"] - 2 if is_at_end else 2), box["y"] + 9, steps=2)
+
+    page = visit(smollm2, **CLIPBOARD)
+    page.fill("#text", "Hello world again\n" * 500)
+    shows(page, "#count", "2,000 of")
+    point_at(first, first > last)
+    page.mouse.down()
+    if by == "shift":
+        page.mouse.up()
+        page.keyboard.down("Shift")
+    point_at(last, first < last)
+    if by == "shift":
+        page.mouse.down()
+        page.keyboard.up("Shift")
+    page.mouse.up()
+    point_at(400, False)
+    page.keyboard.press("Control+c")
+    assert clipboard(page) == "Hello world again\n" * 300
 
 
 def test_each_of_200000_tokens_can_be_reached_and_few_are_drawn(visit, smollm2):

@@ -1,13 +1,16 @@
 """The routes that the page calls."""
 
 import json
+import random
 import re
 
 import pytest
 
 from tests.chat.helpers import TOOL, calls, result, says
+from tests.engines.replay import events
+from tests.engines.serving import replayed
 from tests.serving import serve
-from tests.support import data, load
+from tests.support import data, folder, load
 from tokenlane import Renderer
 
 CHAT = [says("user", "What is an owl?"), calls(), result("A bird."), says("user", "Thanks.")]
@@ -64,6 +67,90 @@ def test_a_body_gives_the_ids_of_its_render_route_whatever_its_model(qwen3, prot
     shown = view(qwen3, body | {"model": "gpt-5"})
     assert (shown["protocol"], shown["tokens"]["ids"]) == (protocol, expected)
     assert "".join(shown["tokens"]["texts"]) == load("qwen3").decode(expected)
+
+
+HI = [says("user", "Hi")]
+PREFILL = [*HI, says("assistant", "Once")]
+THINKING = {"type": "enabled", "budget_tokens": 1024}
+BASH = {"type": "bash_20250124", "name": "bash"}
+SEARCH = {"type": "web_search_20250305", "name": "web_search"}
+OWN_TOOL = {"name": "look_up", "input_schema": SCHEMA}
+USE = {"type": "tool_use", "id": "a", "name": "look_up", "input": {}}
+RESULT = {"type": "tool_result", "tool_use_id": "a", "content": "A bird."}
+
+
+@pytest.mark.parametrize(
+    ("protocol", "fields"),
+    [
+        ("chat", {"tools": [TOOL], "thinking": THINKING}),
+        ("chat", {"tools": [TOOL], "system": "Be brief.", "output_config": {"effort": "low"}}),
+        ("chat", {"tools": [TOOL], "stop_sequences": ["a"], "model": "claude-opus-4"}),
+        ("chat", {"tools": [TOOL["function"]], "system": "Be brief."}),
+        ("chat", {"tools": [{"type": "custom", "custom": {"name": "run"}}], "system": "A"}),
+        ("chat", {"messages": CHAT, "system": "Be brief."}),
+        ("chat", {"messages": PREFILL, "thinking": False}),
+        ("chat", {"messages": PREFILL, "stop_sequences": ["a"]}),
+        ("messages", {"tools": [BASH]}),
+        ("messages", {"tools": [SEARCH], "n": 1, "user": "a"}),
+        ("messages", {"tools": [{"type": "mcp_toolset", "mcp_server_name": "birds"}]}),
+        ("messages", {"tools": [OWN_TOOL], "reasoning_effort": "low", "stream_options": {}}),
+        ("messages", {"system": [{"type": "text", "text": "Be brief.", "colour": "red"}]}),
+        ("messages", {"messages": [*HI, says("assistant", [USE]), says("user", [RESULT])]}),
+        ("messages", {"messages": PREFILL, "tool_choice": {"type": "auto"}}),
+        ("messages", {"messages": PREFILL, "thinking": THINKING | {"display": "omitted"}}),
+        ("messages", {"messages": PREFILL, "model": "claude-opus-4"}),
+        ("responses", {"input": "Hello", "max_output_tokens": 9, "tools": [], "include": []}),
+    ],
+    ids=range(18),
+)
+def test_a_body_with_signs_of_two_protocols_gets_its_own_routes_ids(qwen3, protocol, fields):
+    body = {"messages": HI, **fields}
+    rendered = qwen3.post(BODIES[protocol][0], json=body | {"model": None}).json()
+    shown = view(qwen3, body)
+    assert (shown["protocol"], shown["tokens"]["ids"]) == (protocol, rendered["token_ids"])
+
+
+def test_a_list_of_response_items_is_read_as_their_input(qwen3):
+    call = {"type": "function_call", "call_id": "a", "name": "look_up", "arguments": "{}"}
+    items = [*HI, call, {"type": "function_call_output", "call_id": "a", "output": "A bird."}]
+    rendered = qwen3.post("/v1/responses/render", json={"input": items}).json()
+    assert view(qwen3, items)["tokens"]["ids"] == rendered["token_ids"]
+
+
+def test_a_close_rival_is_named_only_if_its_prompt_differs(qwen3):
+    count = qwen3.post("/v1/messages/count_tokens", json={"messages": PREFILL}).json()
+    assert view(qwen3, PREFILL)["rival"] == {"protocol": "messages", "count": count["input_tokens"]}
+    assert view(qwen3, HI)["rival"] is None
+    assert view(qwen3, PREFILL, protocol="chat")["rival"] is None
+    # The other reading would ignore `n`.
+    assert view(qwen3, {"messages": HI, "n": 1, "system": "A"})["left_out"] == [
+        "Fields that are ignored: system."
+    ]
+
+
+@pytest.mark.parametrize(
+    ("fields", "sentence"),
+    [
+        ({"tools": [TOOL], "system": "A", "größe": 1}, "ignored: system, größe."),
+        ({"messages": [says("user", "Hi", colour="red")]}, "ignored: messages.colour."),
+        (dict.fromkeys(map(str, range(99)), 1), ", and perhaps more."),
+        ({"tools": [SEARCH]}, "Tools that are left out: web_search."),
+        ({"tools": [BASH, OWN_TOOL | {"defer_loading": True}]}, "not shown here: look_up."),
+        ({"tools": [TOOL], "tool_choice": "none", "echo": True}, "other servers honour: echo."),
+        ({"messages": [*HI, calls(), result([{"type": "input_audio"}])]}, "sent: input_audio."),
+        ({"messages": PREFILL + HI, "max_prompt_tokens": 12, "overflow": "drop_oldest"}, ": 1, 2."),
+        ({"truncate_prompt_tokens": 3}, "truncate_prompt_tokens."),
+    ],
+    ids=range(9),
+)
+def test_all_that_a_prompt_lacks_is_named(qwen3, fields, sentence):
+    assert view(qwen3, {"messages": HI, **fields})["left_out"][-1].endswith(sentence)
+
+
+def test_old_reasoning_that_the_template_removes_is_named(qwen3):
+    chat = [*HI, says("assistant", "Hello", reasoning="Hm"), *HI]
+    assert view(qwen3, chat)["tokens"]["incomplete"] == [1]
+    assert view(qwen3, CHAT)["tokens"]["incomplete"] == []
 
 
 def test_a_body_is_read_as_typed_and_by_the_protocol_that_is_chosen(qwen3):
@@ -127,11 +214,121 @@ def test_a_request_that_would_be_refused_is_shown_whole_with_the_reason(smollm2)
 
 def test_the_training_mask_is_the_librarys(qwen3):
     chat = [*CHAT[:3], says("assistant", "No.") | {"weight": 0}, CHAT[3], says("assistant", "Ok")]
-    example = Renderer(load("qwen3")).example(chat, [TOOL])
-    tokens = view(qwen3, {"messages": chat, "tools": [TOOL]}, training=True)["tokens"]
-    assert (tokens["ids"], tokens["mask"]) == (example.ids, example.mask)
+    *_, example = Renderer(load("qwen3")).examples(chat, [TOOL])
+    shown = view(qwen3, {"messages": chat, "tools": [TOOL]}, training=True, example=9)
+    assert (shown["tokens"]["ids"], shown["tokens"]["mask"]) == (example.ids, example.mask)
+    assert shown["left_out"] == []
     assert "nothing to train on" in view(qwen3, CHAT[:1], training=True)["error"]["message"]
     assert "needs a request with" in view(qwen3, {"prompt": "a"}, training=True)["error"]["message"]
+
+
+def test_each_example_of_a_conversation_can_be_shown(qwen3):
+    chat = [*HI, says("assistant", "Hello", reasoning="Hm")] * 3
+    examples = Renderer(load("qwen3")).examples(chat)
+    assert len(examples) == 3
+    for index, example in enumerate(examples):
+        shown = view(qwen3, chat, training=True, example=index)
+        tokens = shown["tokens"]
+        assert (tokens["ids"], tokens["mask"]) == (example.ids, example.mask)
+        assert len(tokens["messages"]) == 2 * index + 2
+        line = {"count": len(example.ids), "trained": sum(example.mask)}
+        assert shown["examples"][index] == line | {"messages": [2 * index + 1]}
+    assert shown["split_causes"] == ["the template removes old reasoning"]
+
+
+def episode(server, episode_id, sequence=0, **options):
+    body = {"id": episode_id, "sequence": sequence}
+    return server.post("/page/episode", json=body, **options).json()
+
+
+def test_an_episode_is_shown_as_its_own_route_gives_it(qwen3_front):
+    server, engine = qwen3_front.server, qwen3_front.engine
+    path = "/episodes/on-the-page"
+    server.put(path)
+    assert episode(server, "on-the-page")["sequences"] == []
+
+    def answer(messages, text):
+        engine.says(text)
+        reply = server.post(f"{path}/v1/chat/completions", json={"messages": messages}).json()
+        return [*messages, reply["choices"][0]["message"]]
+
+    called = answer(HI, "<think>\nHm\n</think>\n\nAn owl.")
+    answer(HI, "<think>\nHm\n</think>\n\nAn owl.")
+    answer(HI, "<think>\nHm\n</think>\n\nA wren.")
+    plain = answer([*called, says("user", "Another.")], "A tit.")
+    answer([*plain, says("user", "More.")], "A jay.")
+    answer([*plain, says("user", "Stop.")], "Ok")
+    sequences = server.get(path).json()["sequences"]
+    assert {"retry", "template"} < {each["fork"]["cause"] for each in sequences[1:]}
+    for index, sequence in enumerate(sequences):
+        shown = episode(server, "on-the-page", index)
+        tokens, line = shown["tokens"], shown["sequences"][index]
+        assert (tokens["ids"], tokens["mask"]) == (sequence["token_ids"], sequence["mask"])
+        assert (tokens["replies"], line["count"]) == (sequence["turns"], len(tokens["ids"]))
+        if fork := sequence["fork"]:
+            assert line["fork"].items() >= fork.items()
+            for side, whole in (("own", sequence), ("other", sequences[fork["sequence"]])):
+                there = whole["token_ids"][fork["position"] :][:1]
+                expected = {"id": there[0], "text": load("qwen3").decode(there)} if there else None
+                assert line["fork"][side] == expected
+    # The template has rewritten the first reply, so only the second is kept as it was sampled.
+    [kept] = tokens["inherited"]
+    assert "".join(tokens["texts"][kept["start"] : kept["end"]]) == "A tit.<|im_end|>"
+    assert kept["sequence"] == 3
+    server.delete(path)
+    assert "'on-the-page' is unknown" in episode(server, "on-the-page")["error"]["message"]
+
+
+def test_an_episode_may_hold_an_id_that_only_pads_the_vocabulary(qwen3_front):
+    server, padding = qwen3_front.server, load("qwen3").vocab_size + 1
+    qwen3_front.engine.script = lambda body: events([9707, padding], "length")
+    server.put("/episodes/padded")
+    server.post("/episodes/padded/v1/chat/completions", json={"messages": HI})
+    tokens = episode(server, "padded")["tokens"]
+    assert (tokens["ids"][-1], tokens["texts"][-2:]) == (padding, ["Hello", ""])
+    server.delete("/episodes/padded")
+
+
+def test_a_server_with_no_engine_says_that_it_keeps_no_episodes(smollm2):
+    assert "no episodes, since it has no engine" in episode(smollm2, "a")["error"]["message"]
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("flag", [("--api-server-count", "2"), ("--episode-memory-mib", "0")])
+def test_a_server_names_the_flag_that_turns_its_episodes_off(flag):
+    with replayed("tiny", *flag) as front:
+        assert flag[0] in episode(front.server, "a")["error"]["message"]
+
+
+@pytest.mark.extended
+def test_an_episode_is_shown_only_to_the_key_that_opened_it():
+    with replayed("tiny", "--api-key", "sesame", "--api-key", "barley") as front:
+        own, other = ({"x-api-key": key} for key in ("sesame", "barley"))
+        front.server.put("/episodes/a", headers=own)
+        assert episode(front.server, "a", headers=own)["sequences"] == []
+        assert "is unknown" in episode(front.server, "a", headers=other)["error"]["message"]
+
+
+def test_bytes_that_are_no_character_are_blamed_on_their_own_token(smollm2):
+    def shown(ids):
+        return smollm2.post("/page/ids", json={"ids": ids}).json()["tokens"]
+
+    # The first two make "世", and the last is "<|im_end|>".
+    start, end, control = 7906, 240, 2
+    tokens = shown([start, control, end, start, end, start])
+    assert tokens["texts"] == ["\ufffd", "<|im_end|>", "\ufffd", "", "世", ""]
+    assert tokens["broken"] == [0, 2]
+    ids = [*random.Random(0).choices(range(300), k=3000), control]
+    assert "".join(shown(ids)["texts"]) == load("smollm2").decode(ids)
+
+
+@pytest.mark.extended
+def test_a_first_token_keeps_the_space_that_decoding_drops():
+    with serve(folder("phi-3")) as server:
+        tokens = server.post("/page/ids", json={"ids": [29871, 15043]}).json()["tokens"]
+        assert (tokens["texts"], tokens["opening"]) == ([" ", " Hello"], "")
+        listed = server.post("/tokens", json={"prompt": "Hello you"}).json()["tokens"]
+        assert [token["text"] for token in listed] == ["Hello", " you"]
 
 
 def test_an_output_is_read_after_its_own_prompt(qwen3):

@@ -48,7 +48,7 @@ def test_a_missing_or_wrong_key_is_refused(with_flags, key):
 def test_health_and_the_pages_files_need_no_key_but_its_routes_do(with_flags):
     for path in ("/health", "/static/app.js"):
         assert with_flags.get(path).status_code == 200
-    for route in ("text", "ids", "request", "output", "send"):
+    for route in ("text", "ids", "request", "output", "send", "episode"):
         assert with_flags.post(f"/page/{route}", json={}).status_code == 401
 
 

@@ -5,6 +5,7 @@ from msgspec import Struct
 from tokenlane.errors import InvalidInput
 from tokenlane.generation.episodes.episode import Cause, Episode, Fork, Turn
 from tokenlane.generation.model import ServedModel
+from tokenlane.server.page.views import Inherited
 from tokenlane.tokenizer.core import Core
 
 
@@ -48,6 +49,18 @@ def sequence_lines(episode: Episode, turns: list[list[Turn]]) -> list[SequenceLi
         view = _fork_view(episode, fork, own[-1]) if fork else None
         lines.append(SequenceLine(own[-1].reply.count, len(own), view))
     return lines
+
+
+def inherited_replies(first: Turn) -> list[Inherited]:
+    """The replies that came back in a sequence's first request, and whose ids it has kept."""
+    json = first.node.json() + b","
+    found = []
+    turn = first.follows
+    while turn:
+        if turn.reply.count <= first.start and json.startswith(turn.node.json() + b","):
+            found.append(Inherited(turn.start, turn.reply.count, turn.sequence))
+        turn = turn.follows
+    return found[::-1]
 
 
 def _fork_view(episode: Episode, fork: Fork, tip: Turn) -> ForkView:

@@ -249,10 +249,12 @@ async def _view_of_episode(model: ServedModel, body: PageEpisode) -> PageView:
     chosen = min(body.sequence, len(lines) - 1)
     _SHOWN.check(lines[chosen].count, "sequence")
     sequence = sequence_of(turns[chosen], None)
+    inherited = episodes.inherited_replies(turns[chosen][0])
     view = await _view_of_ids(model, sequence["token_ids"])
     view.tokens.mask = sequence["mask"]
     view.tokens.logprobs = sequence["logprobs"]
     view.tokens.replies = convert(sequence["turns"], list[views.Reply])
+    view.tokens.inherited = inherited
     return replace(view, sequences=lines, chosen=chosen)
 
 

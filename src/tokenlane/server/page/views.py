@@ -59,6 +59,14 @@ class Reply(Struct):
     finish_reason: str
 
 
+class Inherited(Struct):
+    """A sampled reply that a sequence holds, and that another one trains on."""
+
+    start: int
+    end: int
+    sequence: int
+
+
 class Tokens(Struct):
     """What a `TokenView` holds, in columns, which are a tenth of the work."""
 
@@ -82,6 +90,7 @@ class Tokens(Struct):
     # For an episode's sequence.
     logprobs: list[float | None] = []
     replies: list[Reply] = []
+    inherited: list[Inherited] = []
     # The hash of each image, by the place of its first id.
     images: dict[int, str] = {}
 

@@ -30,6 +30,7 @@ export function episodeNotes({ id, sequences, chosen }, tokens) {
   const sampled = plural(tokens.mask.filter(Boolean).length, "sampled token");
   return [
     note(`Sequence ${chosen + 1} of ${sequences.length} trains on the ${sampled} in colour.`),
+    tokens.inherited.length && note("Another sequence trains on the dotted ones."),
     fork && note(`${parting(fork)} The request ${CAUSES[fork.cause]}.`),
   ];
 }
@@ -46,6 +47,7 @@ export function replyRows(tokens) {
 
 function parting({ sequence, position, own, other }) {
   const name = `sequence ${sequence + 1}`;
+  if (!own && !other) return `It has the same tokens as ${name}.`;
   if (!own) return `It has only the first ${plural(position, "token")} of ${name}.`;
   const place = `token ${number(position + 1)}`;
   if (!other) return `It goes on from the end of ${name} at ${place}, with ${named(own)}.`;

@@ -103,7 +103,7 @@ function showRequest(view) {
 
 function showExample(view) {
   const tokens = new Tokens(view.tokens, `example ${view.chosen + 1}`);
-  list.show(tokens, (index) => !tokens.mask[index]);
+  list.show(tokens, (index) => ({ muted: !tokens.mask[index] }));
   showCount(tokens.length, view.max_model_len, false);
   showNotes(request.exampleNotes(view));
   showShares(request.messageRows(tokens), "Tokens by message", (index) => list.goTo(index));
@@ -118,15 +118,15 @@ function showComparison(...views) {
   showCount(0, null, false);
   $("count").textContent = `${number(first.length)} and ${plural(second.length, "token")}`;
   showNotes(request.comparisonNotes(views, first, second, shared));
-  list.show(first, (index) => index < shared);
-  otherList.show(second, (index) => index < shared);
+  list.show(first, (index) => ({ muted: index < shared }));
+  otherList.show(second, (index) => ({ muted: index < shared }));
   otherList.goTo(shared);
   list.goTo(shared);
 }
 
 function showOutput(view) {
   const { reply } = view;
-  list.show(new Tokens(view.tokens, "the output"), (index) => index >= reply.count);
+  list.show(new Tokens(view.tokens, "the output"), (index) => ({ muted: index >= reply.count }));
   showCount(list.tokens.length, null, false);
   showNotes([
     reply.count < list.tokens.length &&
@@ -141,7 +141,11 @@ function showOutput(view) {
 function showEpisode(view) {
   const tokens = new Tokens(view.tokens, `sequence ${view.chosen + 1}`);
   const fork = view.sequences[view.chosen]?.fork;
-  list.show(tokens, (index) => !tokens.mask[index], fork?.position);
+  list.show(tokens, (index) => ({
+    muted: !tokens.mask[index],
+    inherited: tokens.trainedIn(index) !== undefined,
+    fork: index === fork?.position,
+  }));
   showCount(tokens.length, null, false);
   showNotes(episodeNotes(view, tokens));
   showShares(replyRows(tokens), "Replies", (index) => list.goTo(index));

@@ -14,8 +14,7 @@ export class TokenList {
   // Once a token is chosen by a click or a key, pointing at another no longer selects it.
   isPinned = false;
   showsIds = false;
-  #isMuted = () => false;
-  #forkAt = -1;
+  #marksOf = () => ({});
   #found = [-1, -1];
   // The first token of each row, and then the number of tokens.
   #rowStarts = [0];
@@ -35,11 +34,10 @@ export class TokenList {
     new ResizeObserver(() => this.#onResize()).observe(box);
   }
 
-  // A bar stands before the token `forkAt`.
-  show(tokens, isMuted = () => false, forkAt = -1) {
+  // `marksOf(index)` says which further classes of page.css a token has, as in `{ muted: true }`.
+  show(tokens, marksOf = () => ({})) {
     this.tokens = tokens;
-    this.#isMuted = isMuted;
-    this.#forkAt = forkAt;
+    this.#marksOf = marksOf;
     this.#found = [-1, -1];
     this.selected = this.#clamped(this.selected);
     this.#layOut();
@@ -181,10 +179,12 @@ export class TokenList {
         ariaSetSize: this.tokens.length,
         ariaSelected: index === this.selected,
       });
-      span.classList.toggle("control", this.tokens.isControl(index));
-      span.classList.toggle("muted", this.#isMuted(index));
-      span.classList.toggle("fork", index === this.#forkAt);
-      span.classList.toggle("found", index >= this.#found[0] && index <= this.#found[1]);
+      const marks = {
+        control: this.tokens.isControl(index),
+        found: index >= this.#found[0] && index <= this.#found[1],
+        ...this.#marksOf(index),
+      };
+      span.classList.add(...Object.keys(marks).filter((name) => marks[name]));
     }
     return row;
   }

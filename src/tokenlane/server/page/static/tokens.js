@@ -25,6 +25,7 @@ export class Tokens {
     this.mask = columns.mask;
     this.logprobs = columns.logprobs;
     this.replies = columns.replies;
+    this.inherited = columns.inherited;
     this.images = columns.images;
     this.length = this.ids.length;
   }
@@ -62,10 +63,21 @@ export class Tokens {
       ...[...new Set(text)].map((char) => this.invisible[char]),
       this.isControl(index) && "control token",
       this.owner(index),
-      this.mask.length && (this.mask[index] ? "trained on" : "not trained on"),
+      this.#training(index),
       typeof logprob === "number" && `logprob ${logprob.toFixed(3)}`,
     ];
     return facts.filter(Boolean).join(" · ");
+  }
+
+  // For a token that another sequence of its episode has sampled: that sequence.
+  trainedIn(index) {
+    return this.inherited.find(({ start, end }) => start <= index && index < end)?.sequence;
+  }
+
+  #training(index) {
+    const other = this.trainedIn(index);
+    if (other !== undefined) return `sampled, and trained on in sequence ${other + 1}`;
+    return this.mask.length && (this.mask[index] ? "trained on" : "not trained on");
   }
 
   // What a token's text alone does not show.
