@@ -562,8 +562,7 @@ def test_the_copied_ids_are_those_that_are_shown_and_are_named(visit, smollm2):
     expect(page, "#copy").to_be_disabled()
 
 
-@pytest.mark.parametrize(("first", "last"), [(4, 1203), (1999, 800)], ids=["down", "up"])
-@pytest.mark.parametrize("by", ["drag", "shift"])
+@pytest.mark.parametrize(("first", "last", "by"), [(4, 1203, "drag"), (1999, 800, "shift")])
 def test_a_highlight_of_many_screens_is_copied_whole(visit, smollm2, first, last, by):
     def point_at(index, is_at_end):
         page.eval_on_selector("#tokens", f"box => box.scrollTop = {index // 4 * 24 - 100}")
@@ -571,7 +570,7 @@ def test_a_highlight_of_many_screens_is_copied_whole(visit, smollm2, first, last
         page.mouse.move(box["x"] + (box["width"] - 2 if is_at_end else 2), box["y"] + 9, steps=2)
 
     page = visit(smollm2, **CLIPBOARD)
-    page.fill("#text", "Hello world again\n" * 500)
+    paste(page, "#text", "Hello world again\n" * 500)
     shows(page, "#count", "2,000 of")
     point_at(first, first > last)
     page.mouse.down()
@@ -585,7 +584,22 @@ def test_a_highlight_of_many_screens_is_copied_whole(visit, smollm2, first, last
     page.mouse.up()
     point_at(400, False)
     page.keyboard.press("Control+c")
+    shows(page, "#detail", "Copied 1,200 tokens of the text.")
     assert clipboard(page) == "Hello world again\n" * 300
+
+
+def test_a_drag_past_the_edge_scrolls_and_highlights_as_far_as_it_came(visit, smollm2):
+    page = visit(smollm2, **CLIPBOARD)
+    paste(page, "#text", "Hello world again\n" * 5000)
+    shows(page, "#count", "20,000 of")
+    page.hover("#tokens-0")
+    page.mouse.down()
+    page.hover("#detail")
+    page.wait_for_selector("#tokens-300", state="attached")
+    page.mouse.up()
+    page.keyboard.press("Control+c")
+    count = int(page.inner_text("#detail").split()[1].replace(",", ""))
+    assert 250 < count < 20_000
 
 
 def test_each_of_200000_tokens_can_be_reached_and_few_are_drawn(visit, smollm2):

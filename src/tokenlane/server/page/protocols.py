@@ -148,9 +148,9 @@ def _message_signs(messages: object) -> Iterator[_Sign]:
             yield "chat", f'the role "{role}"'
         # Either protocol's clients mark a message for the cache.
         for key in _CHAT_KEYS.intersection(message) - {"cache_control"}:
-            yield "chat", f'a message with "{key}"'
+            yield "chat", f'a message\'s "{key}"'
         for key in _ANTHROPIC_KEYS.intersection(message):
-            yield "messages", f'a message with "{key}"'
+            yield "messages", f'a message\'s "{key}"'
         for part in _objects(message.get("content")):
             kind = str(part.get("type"))[:40]
             is_anthropics = kind in _ANTHROPIC_BLOCKS or kind.endswith("_tool_result")

@@ -30,8 +30,8 @@ export function episodeNotes({ id, sequences, chosen }, tokens) {
   const sampled = plural(tokens.mask.filter(Boolean).length, "sampled token");
   return [
     note(`Sequence ${chosen + 1} of ${sequences.length} trains on the ${sampled} in colour.`),
-    tokens.inherited.length && note("Another sequence trains on the dotted ones."),
     fork && note(`${parting(fork)} The request ${CAUSES[fork.cause]}.`),
+    tokens.inherited.length && note("Dotted tokens were sampled in another sequence."),
   ];
 }
 

@@ -162,6 +162,6 @@ function showParts(rows, chosen, onChoose) {
 
 // Goes to a token when something is first shown. After that, the user's own place is kept.
 function goToOnce(name, index) {
-  if (name !== visited) list.goTo(index);
+  if (name !== visited) list.startAt(index);
   visited = name;
 }

@@ -3,7 +3,7 @@
 import { $, number, plural } from "./dom.js";
 import { note, warning } from "./summary.js";
 
-const MOST_SIGNS = 3;
+const MOST_SIGNS = 2;
 
 export function requestNotes(view, tokens) {
   return [

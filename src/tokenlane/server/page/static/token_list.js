@@ -1,12 +1,14 @@
 // A scrolling box of tokens. It works out every row, and makes elements only for those in sight.
 
 import { element } from "./dom.js";
+import { Highlight } from "./highlight.js";
 import { Tokens } from "./tokens.js";
 
 // These two are as in page.css.
 const ROW_HEIGHT = 24;
 const TOKEN_PADDING = 2;
 const SPARE_ROWS = 8;
+const CONTEXT_ROWS = 3;
 
 export class TokenList {
   tokens = new Tokens({});
@@ -20,12 +22,14 @@ export class TokenList {
   #rowStarts = [0];
   #rows = new Map();
   #laidOutWidth = 0;
+  #highlight;
 
   // `onSelect(list)` is called whenever the user chooses a token.
   constructor(box, onSelect) {
     this.box = box;
     this.sheet = box.appendChild(element("div"));
     this.onSelect = onSelect;
+    this.#highlight = new Highlight(box, (x, y) => this.#spanAt(x, y));
     Object.assign(box, { role: "listbox", tabIndex: 0, ariaOrientation: "horizontal" });
     box.addEventListener("scroll", () => this.#draw());
     box.addEventListener("keydown", (event) => this.#onKey(event));
@@ -59,6 +63,12 @@ export class TokenList {
     this.#redraw();
   }
 
+  // Pins a token, and puts it near the top, so that what follows it is in sight.
+  startAt(index) {
+    this.box.scrollTop = (this.#rowOf(this.#clamped(index)) - CONTEXT_ROWS) * ROW_HEIGHT;
+    this.goTo(index);
+  }
+
   // Pins a token, and brings it into sight.
   goTo(index, isCentered = true) {
     this.isPinned = true;
@@ -75,14 +85,10 @@ export class TokenList {
 
   // The start and the end of the highlighted tokens, or null if there are none.
   highlighted() {
-    const range = selectedRange();
-    if (!range || range.collapsed) return null;
-    const spans = [...this.sheet.querySelectorAll(".token")].filter((span) => covers(range, span));
-    if (!spans.length) return null;
-    // A highlight that reaches out of the box has the rows that are not drawn, too.
-    const start = this.sheet.contains(range.startContainer) ? indexOf(spans[0]) : 0;
-    const endsInside = this.sheet.contains(range.endContainer);
-    return [start, endsInside ? indexOf(spans.at(-1)) + 1 : this.tokens.length];
+    const [first, last] = this.#highlight.ends() ?? [];
+    if (!first) return null;
+    const start = first.isOpen ? 0 : indexOf(first.span);
+    return [start, last.isOpen ? this.tokens.length : indexOf(last.span) + 1];
   }
 
   idList(start, end) {
@@ -145,7 +151,7 @@ export class TokenList {
     const first = Math.max(Math.floor(scrollTop / ROW_HEIGHT) - SPARE_ROWS, 0);
     const lastInSight = Math.ceil((scrollTop + clientHeight) / ROW_HEIGHT);
     const last = Math.min(lastInSight + SPARE_ROWS, this.#rowStarts.length - 2);
-    const held = this.#endsOfHighlight();
+    const held = this.#highlight.heldRows();
     for (const [at, row] of this.#rows) {
       if ((at < first || at > last) && !held.includes(row)) {
         row.remove();
@@ -160,11 +166,12 @@ export class TokenList {
     }
   }
 
-  // A highlight would lose its place if the row in which it starts or ends were removed.
-  #endsOfHighlight() {
-    const range = selectedRange();
-    const rows = [...this.sheet.children].filter((row) => range?.intersectsNode(row));
-    return [rows[0], rows.at(-1)];
+  #spanAt(x, y) {
+    this.#draw();
+    const at = Math.floor((y - this.sheet.getBoundingClientRect().top) / ROW_HEIGHT);
+    const row = this.#rows.get(Math.max(Math.min(at, this.#rowStarts.length - 2), 0));
+    const spans = [...(row?.children ?? [])];
+    return spans.find((span) => x < span.getBoundingClientRect().right) ?? spans.at(-1);
   }
 
   #row(at) {
@@ -250,19 +257,6 @@ export class TokenList {
     if (this.sheet.clientWidth === this.#laidOutWidth) this.#draw();
     else this.#keepingPlace(() => this.#layOut());
   }
-}
-
-function selectedRange() {
-  const selection = getSelection();
-  return selection.rangeCount ? selection.getRangeAt(0) : null;
-}
-
-// A range that only touches a token's edge does not cover it.
-function covers(range, span) {
-  const text = span.firstChild;
-  const startsAtItsEnd = range.startContainer === text && range.startOffset === text.length;
-  const endsAtItsStart = span.contains(range.endContainer) && range.endOffset === 0;
-  return range.intersectsNode(span) && !startsAtItsEnd && !endsAtItsStart;
 }
 
 function indexOf(span) {
