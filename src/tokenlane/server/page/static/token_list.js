@@ -1,30 +1,35 @@
 // A scrolling box of tokens. It works out every row, and makes elements only for those in sight.
 
 import { element } from "./dom.js";
+import { Highlight } from "./highlight.js";
+import { Tokens } from "./tokens.js";
 
 // These two are as in page.css.
 const ROW_HEIGHT = 24;
 const TOKEN_PADDING = 2;
 const SPARE_ROWS = 8;
+const CONTEXT_ROWS = 3;
 
 export class TokenList {
-  tokens = null;
+  tokens = new Tokens({});
   selected = 0;
   // Once a token is chosen by a click or a key, pointing at another no longer selects it.
   isPinned = false;
-  #showsIds = false;
-  #isMuted = () => false;
+  showsIds = false;
+  #marksOf = () => ({});
   #found = [-1, -1];
   // The first token of each row, and then the number of tokens.
   #rowStarts = [0];
   #rows = new Map();
   #laidOutWidth = 0;
+  #highlight;
 
   // `onSelect(list)` is called whenever the user chooses a token.
   constructor(box, onSelect) {
     this.box = box;
     this.sheet = box.appendChild(element("div"));
     this.onSelect = onSelect;
+    this.#highlight = new Highlight(box, (x, y) => this.#spanAt(x, y));
     Object.assign(box, { role: "listbox", tabIndex: 0, ariaOrientation: "horizontal" });
     box.addEventListener("scroll", () => this.#draw());
     box.addEventListener("keydown", (event) => this.#onKey(event));
@@ -33,16 +38,22 @@ export class TokenList {
     new ResizeObserver(() => this.#onResize()).observe(box);
   }
 
-  show(tokens, isMuted = () => false) {
+  // `marksOf(index)` says which further classes of page.css a token has, as in `{ muted: true }`.
+  show(tokens, marksOf = () => ({})) {
     this.tokens = tokens;
-    this.#isMuted = isMuted;
+    this.#marksOf = marksOf;
     this.#found = [-1, -1];
     this.selected = this.#clamped(this.selected);
     this.#layOut();
   }
 
+  clear() {
+    this.isPinned = false;
+    this.show(new Tokens({}));
+  }
+
   showIds(showsIds) {
-    this.#showsIds = showsIds;
+    this.showsIds = showsIds;
     this.#keepingPlace(() => this.#layOut());
   }
 
@@ -50,6 +61,12 @@ export class TokenList {
   markFound(first, last) {
     this.#found = [first, last];
     this.#redraw();
+  }
+
+  // Pins a token, and puts it near the top, so that what follows it is in sight.
+  startAt(index) {
+    this.box.scrollTop = (this.#rowOf(this.#clamped(index)) - CONTEXT_ROWS) * ROW_HEIGHT;
+    this.goTo(index);
   }
 
   // Pins a token, and brings it into sight.
@@ -66,14 +83,12 @@ export class TokenList {
     this.#select(index);
   }
 
-  // What copying gives: the highlighted tokens, or all of them if none or all are highlighted.
-  copied(selection) {
-    const spans = [...this.sheet.querySelectorAll(".token")];
-    const isPart = !selection.isCollapsed && selection.anchorNode !== this.box;
-    const chosen = isPart ? spans.filter((span) => selection.containsNode(span, true)) : [];
-    const [start, end] = chosen.length ? [indexOf(chosen[0]), indexOf(chosen.at(-1)) + 1] : [0];
-    if (this.#showsIds) return this.idList(start, end);
-    return this.tokens.texts.slice(start, end).join("");
+  // The start and the end of the highlighted tokens, or null if there are none.
+  highlighted() {
+    const [first, last] = this.#highlight.ends() ?? [];
+    if (!first) return null;
+    const start = first.isOpen ? 0 : indexOf(first.span);
+    return [start, last.isOpen ? this.tokens.length : indexOf(last.span) + 1];
   }
 
   idList(start, end) {
@@ -81,11 +96,10 @@ export class TokenList {
   }
 
   #label(index) {
-    return this.#showsIds ? ` ${this.tokens.ids[index]} ` : this.tokens.label(index);
+    return this.showsIds ? ` ${this.tokens.ids[index]} ` : this.tokens.label(index);
   }
 
   #layOut() {
-    if (!this.tokens) return;
     const { ids, texts, length } = this.tokens;
     const measure = measurer(getComputedStyle(this.box));
     const widths = new Map();
@@ -93,7 +107,7 @@ export class TokenList {
     const starts = [];
     let used = Infinity;
     for (let index = 0; index < length; index++) {
-      const key = this.#showsIds ? ids[index] : texts[index];
+      const key = this.showsIds ? ids[index] : texts[index];
       if (!widths.has(key)) widths.set(key, measure(this.#label(index)) + TOKEN_PADDING);
       const width = widths.get(key);
       if (used + width > room) {
@@ -137,17 +151,27 @@ export class TokenList {
     const first = Math.max(Math.floor(scrollTop / ROW_HEIGHT) - SPARE_ROWS, 0);
     const lastInSight = Math.ceil((scrollTop + clientHeight) / ROW_HEIGHT);
     const last = Math.min(lastInSight + SPARE_ROWS, this.#rowStarts.length - 2);
+    const held = this.#highlight.heldRows();
     for (const [at, row] of this.#rows) {
-      if (at < first || at > last) {
+      if ((at < first || at > last) && !held.includes(row)) {
         row.remove();
         this.#rows.delete(at);
       }
     }
     // Going backwards, each new row can be put before the next one, so the rows stay in order.
+    let next = this.#rows.get(Math.min(...[...this.#rows.keys()].filter((at) => at > last)));
     for (let at = last; at >= first; at--) {
-      if (this.#rows.has(at)) continue;
-      this.#rows.set(at, this.sheet.insertBefore(this.#row(at), this.#rows.get(at + 1) ?? null));
+      if (!this.#rows.has(at)) this.#rows.set(at, this.sheet.insertBefore(this.#row(at), next));
+      next = this.#rows.get(at);
     }
+  }
+
+  #spanAt(x, y) {
+    this.#draw();
+    const at = Math.floor((y - this.sheet.getBoundingClientRect().top) / ROW_HEIGHT);
+    const row = this.#rows.get(Math.max(Math.min(at, this.#rowStarts.length - 2), 0));
+    const spans = [...(row?.children ?? [])];
+    return spans.find((span) => x < span.getBoundingClientRect().right) ?? spans.at(-1);
   }
 
   #row(at) {
@@ -162,9 +186,12 @@ export class TokenList {
         ariaSetSize: this.tokens.length,
         ariaSelected: index === this.selected,
       });
-      span.classList.toggle("control", this.tokens.isControl(index));
-      span.classList.toggle("muted", this.#isMuted(index));
-      span.classList.toggle("found", index >= this.#found[0] && index <= this.#found[1]);
+      const marks = {
+        control: this.tokens.isControl(index),
+        found: index >= this.#found[0] && index <= this.#found[1],
+        ...this.#marksOf(index),
+      };
+      span.classList.add(...Object.keys(marks).filter((name) => marks[name]));
     }
     return row;
   }
@@ -191,7 +218,7 @@ export class TokenList {
   }
 
   #onKey(event) {
-    if (!this.tokens?.length || event.altKey) return;
+    if (!this.tokens.length || event.altKey) return;
     const page = Math.floor(this.box.clientHeight / ROW_HEIGHT);
     const target = {
       ArrowLeft: this.selected - 1,
