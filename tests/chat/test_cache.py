@@ -8,8 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from tokenlane.chat.cache import Cache
+from tokenlane.chat.cache import Cache, SaltedCache
 
 
 def hits_of_a_round(cache, chats):
@@ -36,6 +38,32 @@ def test_new_chats_take_the_place_of_those_that_ended():
         hits_of_a_round(cache, range(100))
     hits = [hits_of_a_round(cache, range(50, 110)) for _ in range(5)]
     assert hits[-1] == 600
+
+
+@given(st.lists(st.none() | st.integers(0, 5), min_size=30, max_size=80))
+def test_it_forgets_as_a_list_in_the_order_of_use_would(steps):
+    """A step writes a new key, or reads the key of that age."""
+    one = Cache(10_000)
+    one.put(("000",), b"x")
+    cache = Cache(6 * one.bytes)
+    written = []
+    newest_first = []
+    for age in steps:
+        if age is None:
+            written.append((f"{len(written):03}",))
+            cache.put(written[-1], b"x")
+            newest_first = [written[-1], *newest_first[:5]]
+        elif age < len(newest_first):
+            key = newest_first.pop(age)
+            assert cache.get(key) if age % 2 else all(cache.get_many([key]))
+            newest_first.insert(0, key)
+    assert {key for key in written if cache.get(key)} == set(newest_first)
+
+
+def test_a_key_that_comes_twice_in_a_call_is_made_once():
+    cache = SaltedCache(Cache(10_000))
+    assert cache.each("kind", "aba", lambda index: [index]) == [[0], [1], [0]]
+    assert cache.each("kind", "cb", lambda index: [index]) == [[0], [1]]
 
 
 def assert_the_count_is_true(cache):
