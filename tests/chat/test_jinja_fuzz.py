@@ -5,6 +5,8 @@ import random
 import re
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from jinja2.ext import loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -102,6 +104,15 @@ def agrees(source):
 )
 def test_formats_and_blocks(source):
     assert agrees(source)
+
+
+TERMS = ["s", "long", "'<'", "'\\n\"'", "''", "(s | safe)", "n", "1", "[s]", "absent"]
+
+
+@given(st.lists(st.sampled_from(TERMS[:6]) | st.sampled_from(TERMS), min_size=2, max_size=12))
+def test_a_sum_that_is_written_in_pieces_is_the_same_sum(terms):
+    has_only_strings = set(terms) <= set(TERMS[:6])
+    assert agrees("{{ " + " + ".join(terms) + " }}") or not has_only_strings
 
 
 @pytest.mark.extended

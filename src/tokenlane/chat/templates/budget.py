@@ -7,9 +7,8 @@ import gc
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sized
-from functools import reduce
 from itertools import islice
-from operator import add, length_hint
+from operator import length_hint
 from string import Formatter
 from time import monotonic, thread_time
 from typing import Any, Literal
@@ -28,7 +27,6 @@ MAX_INT_BITS = 4096
 # A string this short is not charged when it is made. If many pile up, the list or the output that
 # holds them is charged.
 FREE_CHARS = 2**16
-_LONG_TERM_CHARS = 256
 _LOOK_EVERY_SECONDS = 0.02
 _SEQUENCES = (str, bytes, list, tuple)
 # The part of a % field that holds its width and precision, and the character after that.
@@ -156,21 +154,6 @@ class Budget:
 
     def concat(self, values: Iterable[Any]) -> str:
         return "".join([self.made(str(value)) for value in values])
-
-    def sum_in_pieces(self, *terms: Any) -> Iterable[str]:
-        """A long text stays a piece of its own.
-
-        It is then the very object that earlier turns wrote, so nothing copies or hashes it again.
-        """
-        long_at = None
-        for at, term in enumerate(terms):
-            if type(term) is not str:
-                return (str(self.made(reduce(add, terms))),)
-            if len(term) > _LONG_TERM_CHARS:
-                long_at = at
-        if long_at is None:
-            return ("".join(terms),)
-        return "".join(terms[:long_at]), terms[long_at], "".join(terms[long_at + 1 :])
 
     def output(self, parts: Iterable[str]) -> str:
         """Join what a macro wrote."""

@@ -180,11 +180,30 @@ class BoundedGenerator(ShortcutGenerator):
                 super().visit_Output(nodes.Output(list(children)), frame)
                 continue
             for child in children:
-                self.writeline("yield from budget.sum_in_pieces(", child)
-                for term in _terms(cast(nodes.Add, child)):
-                    self.visit(term, frame)
-                    self.write(", ")
-                self.write(")")
+                self._output_terms(_terms(cast(nodes.Add, child)), frame)
+
+    def _output_terms(self, terms: list[nodes.Expr], frame: Frame) -> None:
+        """If all the terms are strings, each is a piece of its own.
+
+        It is then the very object that earlier turns wrote, so nothing copies or hashes it again.
+        """
+        values = []
+        types = []
+        for term in terms:
+            if isinstance(term, nodes.Const) and type(term.value) is str:
+                values.append(repr(term.value))
+                continue
+            name = self.temporary_identifier()
+            self.writeline(f"{name} = ", term)
+            self.visit(term, frame)
+            values.append(name)
+            types.append(f"type({name})")
+        self.writeline(f"if {' is '.join([*types, 'str'])}:")
+        self.indent()
+        for value in values:
+            self.writeline(f"yield {value}")
+        self.outdent()
+        self.writeline(f"else: yield str(budget.made({' + '.join(values)}))")
 
     def visit_Call(self, node: nodes.Call, frame: Frame, forward_caller: bool = False) -> None:
         function = node.node
