@@ -162,3 +162,26 @@ def test_a_forged_gap_is_encoded_whole_as_plain_text(model):
     source = "{{ eos_token }}{{ messages[0].content }}"
     ids = renderer(model).render([says("user", f"a {end} b")], chat_template=source).ids
     assert ids[1:] == tok.encode(f"a {end} b", split_special_tokens=True)
+
+
+def test_a_value_that_is_found_to_need_no_tag_would_get_none():
+    chat_format = internals.chat_format_of(Renderer(load("smollm2")), None, False)
+    texts = st.sampled_from(["a", "a < b", "<|im_end|>", "a <|im"])
+    values = st.recursive(
+        texts | st.none(),
+        lambda items: st.lists(items) | st.tuples(items) | st.dictionaries(texts, items),
+        max_leaves=3,
+    )
+    found = set()
+
+    @given(values)
+    def check(value):
+        guard = chat_format.guard()
+        needs_no_tag = guard.needs_no_tag(value)
+        # Beside a marker, the value is searched string by string.
+        tagged, _ = guard.value([value, "<|im_end|>"])
+        assert not (needs_no_tag and guard.tag in repr(tagged))
+        found.add(needs_no_tag)
+
+    check()
+    assert found == {True, False}

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tests import internals
 from tests.chat.helpers import says
 from tests.support import BACKENDS, MODELS, folder, load, sweep, tricky_text
-from tokenlane import Renderer, Tokenizer
+from tokenlane import InvalidInput, Renderer, Tokenizer
 
 VERBATIM = "{% for m in messages %}{{ m.content }}{% endfor %}"
 
@@ -104,6 +104,23 @@ def test_a_next_turn_encodes_only_what_is_new(monkeypatch):
     seen = internals.record_encoded_texts(monkeypatch, load("smollm2"))
     renderer.render([*chat, says("user", "Three")])
     assert seen == ["<|im_start|>user\nThree<|im_end|>\n"]
+
+
+@pytest.mark.parametrize("text", ["Hi", "Hi " * 200], ids=["short", "long"])
+def test_a_message_takes_one_look_up(text):
+    renderer = Renderer(load("smollm2"))
+    renderer.render([says(role, text) for role in ("system", "user", "assistant", "user")])
+    store = internals.store_of(renderer)
+    assert store.hits + store.misses == 5  # The last is the generation prompt.
+
+
+@pytest.mark.parametrize("template", [None, VERBATIM], ids=["by messages", "by gaps"])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_half_a_surrogate_pair_is_refused_on_each_backend(backend, template):
+    renderer = Renderer(load("smollm2", backend), chat_template=template)
+    for text in ("\ud800", "a\ud800", "word " * 500 + "\udc00"):
+        with pytest.raises(InvalidInput, match=r"messages\[0\].content"):
+            renderer.render([says("user", text)])
 
 
 def test_salts_share_nothing():

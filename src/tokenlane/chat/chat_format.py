@@ -64,7 +64,8 @@ class ChatFormat:
         self.sought = sorted(text for text in sought if not text.isidentifier())
         # Those of them, such as "/no_think", by which a message may change the generation prompt.
         self.switches = [text for text in self.sought if _SWITCH.fullmatch(text.strip())]
-        self._segmenter = Segmenter(core, store, self.control_tokens.all)
+        tokens = self.control_tokens
+        self._segmenter = Segmenter(core, store, tokens.all, tokens.in_turns)
         self._losses = LossCheck(self.traits, self._template.names, self._write_sample)
         self._efforts = Efforts(self._takes)
 

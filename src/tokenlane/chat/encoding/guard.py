@@ -19,13 +19,11 @@ import re
 import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import accumulate, chain, compress, pairwise, repeat
-from operator import contains
+from itertools import accumulate, pairwise
 from typing import Any
 
 from tokenlane.chat.templates.probe import NEXT, REASONING_FIELDS, REPLY, USER, Message, Traits
 from tokenlane.chat.templates.template import Template
-from tokenlane.plain import levels
 from tokenlane.reply.formats.format import ReplyFormat
 from tokenlane.tokenizer.core import Core
 from tokenlane.tokenizer.literals import any_of
@@ -43,9 +41,8 @@ _KEYWORDS = frozenset(
     {"role", "content", "type", "text", "image", "function", "name", "description", "parameters"}
     | {"properties", "arguments", "tool_calls", "id", *REASONING_FIELDS}
 )
-# These are `isinstance` tests that `filter` can call without running any Python.
+# This is an `isinstance` test that `filter` can call without running any Python.
 _is_text: Any = str.__instancecheck__
-_is_dict: Any = dict.__instancecheck__
 
 
 @dataclass(frozen=True)
@@ -58,6 +55,11 @@ class ControlTokens:
     closing: frozenset[str]
     # False where only the next turn's opener ends a reply.
     closes_replies: bool
+
+    @property
+    def in_turns(self) -> frozenset[str]:
+        """Those that are known to stand inside a turn or at its end, and so to open none."""
+        return self.reply_markers | self.closing if self.closes_replies else self.reply_markers
 
 
 def special_tokens(core: Core) -> frozenset[str]:
@@ -176,12 +178,23 @@ class Guard:
         """Whether no string or key has any part of a marker, which is the usual case."""
         if self._finder.endings:
             return False
-        for level in levels(value):
-            keys = "\0".join(filter(_is_text, chain.from_iterable(filter(_is_dict, level))))
-            texts = list(filter(_is_text, level))
-            for char, pattern in self._finder.patterns.items():
-                with_char = compress(texts, map(contains, texts, repeat(char)))
-                if char in keys or any(map(pattern.search, with_char)):
+        texts = []
+        keys: list[Any] = []
+        values = [value]
+        for item in values:  # The list grows by what each of its items holds.
+            if isinstance(item, str):
+                texts.append(item)
+            elif isinstance(item, dict):
+                keys += item
+                values += item.values()
+            elif isinstance(item, list | tuple):
+                values += item
+        all_keys = "\0".join(filter(_is_text, keys))
+        for char, pattern in self._finder.patterns.items():
+            if char in all_keys:
+                return False
+            for text in texts:
+                if char in text and pattern.search(text):
                     return False
         return True
 

@@ -7,7 +7,7 @@ cached by its text.
 
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from itertools import compress, count, pairwise
 from typing import Any
 
@@ -20,6 +20,7 @@ from tokenlane.model.load import Model
 from tokenlane.model.pipeline import AddedToken, Component, steps
 from tokenlane.once import Once
 from tokenlane.prompt import Run, join_ids
+from tokenlane.tokenizer.backends import Match
 from tokenlane.tokenizer.checks import WHITESPACE
 from tokenlane.tokenizer.core import Core
 from tokenlane.tokenizer.literals import any_of
@@ -60,7 +61,7 @@ class SegmentStore:
     def compact(self, ids: list[int], caller: Caller) -> Run:
         """A run that is small enough to keep."""
         numbers = tuple(map(self._ints().__getitem__, ids)) if caller.reads_numbers else None
-        return replace(Run.of(ids), numbers=numbers)
+        return Run(Run.of(ids).json, len(ids), numbers)
 
     def count(self, hits: int, misses: int) -> None:
         if self.cache.max_bytes:
@@ -69,7 +70,14 @@ class SegmentStore:
 
 
 class Segmenter:
-    def __init__(self, core: Core, store: SegmentStore, control: frozenset[str]) -> None:
+    def __init__(
+        self,
+        core: Core,
+        store: SegmentStore,
+        control: frozenset[str],
+        in_turns: Container[str] = (),
+    ) -> None:
+        """The tokens `in_turns` open no turn. With no cut there, a message takes one look-up."""
         self._core = core
         self._store = store
         self._kind = new_kind()
@@ -83,7 +91,8 @@ class Segmenter:
         self._runs = {content: Run.of((token.id,)) for content, token in self._tokens.items()}
         self._splitter = re.compile(f"({any_of(self._tokens)})")
         self._strips = any(token.lstrip or token.rstrip for token in self._tokens.values())
-        self._opens_a_segment = re.compile(any_of(_openers(self._tokens))).match
+        openers = [content for content in _openers(self._tokens) if content not in in_turns]
+        self._opens_a_segment = re.compile(any_of(openers)).match
         settings = core.pipeline.settings()
         # Honest text can encode to the unknown token, so that special token is not guarded.
         self._unknown_id = core.id_of(settings.unk_token) if settings.unk_token else settings.unk_id
@@ -99,11 +108,14 @@ class Segmenter:
         Searching all of a long prompt for its added tokens costs more than the template does. But
         most templates open a piece with each message's first token, which gives the cuts for free.
         """
-        starts = list(compress(count(), map(self._opens_a_segment, pieces)))
-        has_cuts = 2 * len(starts) > message_count
-        if not (has_cuts and self._is_worth_caching(sum(map(len, pieces)))):
+        if not self._is_worth_caching(sum(map(len, pieces))):
             return self.encode("".join(pieces), (), caller)
-        bounds = sorted({0, *starts, len(pieces)})
+        # Most pieces are the template's own few, so each is tested only once.
+        opening = set(filter(self._opens_a_segment, set(pieces)))
+        starts = list(compress(count(), map(opening.__contains__, pieces)))
+        if 2 * len(starts) <= message_count:
+            return self.encode("".join(pieces), (), caller)
+        bounds = [0, *filter(None, starts), len(pieces)]
         # The pieces are not joined, since the long ones know their hashes from earlier turns.
         whole = tuple(pieces)
         segments = [whole[start:end] for start, end in pairwise(bounds)]
@@ -162,8 +174,7 @@ class Segmenter:
 
     def _encode_whole(self, text: str, protect: bool) -> list[int] | None:
         """None if the backend finds more control tokens than the template wrote."""
-        text.encode()  # Raises for half a surrogate pair.
-        ids = self._core.encode(text)
+        ids = _encode(self._core, text, "all")
         if protect and self._text_can_be_control:
             markers = self._splitter.findall(text)
             written = sum(self._tokens[marker].id in self._control_ids for marker in markers)
@@ -193,9 +204,8 @@ class Segmenter:
 
     def _encode_gap(self, gap: str, is_first: bool, protect: bool, has_forged: bool) -> list[int]:
         core = self._core if is_first else self._store.later_core()
-        gap.encode()  # Raises for half a surrogate pair, which no cached gap can hold.
         # Any marker still in a gap is the caller's.
-        ids = core.encode(gap, "none" if has_forged and self._splitter.search(gap) else "all")
+        ids = _encode(core, gap, "none" if has_forged and self._splitter.search(gap) else "all")
         if protect and self._text_can_be_control and not self._control_ids.isdisjoint(ids):
             return self._spelled_out(core.encode(gap, "none"))
         return ids
@@ -214,6 +224,15 @@ class Segmenter:
                 elif self._unknown_id is not None:
                     safe.append(self._unknown_id)
         return safe
+
+
+def _encode(core: Core, text: str, match: Match) -> list[int]:
+    """Raises `UnicodeEncodeError` for half a surrogate pair."""
+    try:
+        return core.encode(text, match)
+    except Exception:
+        text.encode()  # Each backend refuses such a text, with an error of its own.
+        raise
 
 
 def _openers(tokens: dict[str, AddedToken]) -> list[str]:

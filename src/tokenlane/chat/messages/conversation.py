@@ -197,6 +197,9 @@ class InputReader:
 
         def read(index: int) -> _Known:
             message = decode(messages[index], "messages")
+            if traits.string_content and is_plain_text(message):
+                size = _PLAIN_MESSAGE_BYTES + getsizeof(message["content"])
+                return _Known(message, size, self._is_clean(message), ())
             ignored = check(message)
             return self._known(normalise([message], traits, first_index=index)[0], ignored)
 
@@ -241,8 +244,6 @@ def template_variables(template_kwargs: Mapping[str, object] | None) -> dict[str
 
 
 def _size_of(value: Any) -> int:
-    if is_plain_text(value):
-        return _PLAIN_MESSAGE_BYTES + getsizeof(value["content"])
     items = list(chain.from_iterable(levels(value)))
     # Keys count too, since a client can make them as long as it likes.
     keys = chain.from_iterable(item for item in items if type(item) is dict)
