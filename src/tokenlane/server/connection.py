@@ -92,9 +92,9 @@ class Connection(HttpToolsProtocol):
         if cycle.scope["http_version"] == "1.0":
             app = partial(_without_chunks, cycle, app)
         elif cycle.scope["method"] == "POST":
-            cycle.transport = cast(asyncio.Transport, _HeadWithBody(self.transport))
-            write = partial(_write_chunk, self.transport, self.flow)
-            cycle.scope[WRITE_AT_ONCE] = write  # type: ignore[literal-required]
+            outbox = _Outbox(self.transport, self.flow, self.loop)
+            cycle.transport = cast(asyncio.Transport, outbox)
+            cycle.scope[WRITE_AT_ONCE] = outbox.add_chunk  # type: ignore[literal-required]
         super()._start_asgi_task(cycle, app)
 
     @property
@@ -163,36 +163,47 @@ class Connection(HttpToolsProtocol):
             self._timer = None
 
 
-class _HeadWithBody:
-    """A transport that sends a whole answer in one write, where uvicorn would take two.
+class _Outbox:
+    """A transport for one answer, which gathers its parts into fewer writes.
 
-    Each write is a system call and wakes the client, which costs as much as a short prompt does.
+    Each write is a system call, and wakes the client. That costs as much as a short prompt does,
+    and leaves the processor's caches cold for the next stream's token.
     """
 
-    def __init__(self, transport: asyncio.Transport) -> None:
+    def __init__(
+        self, transport: asyncio.Transport, flow: FlowControl, loop: asyncio.AbstractEventLoop
+    ) -> None:
         self._transport = transport
-        self._head = b""
+        self._flow = flow
+        self._loop = loop
+        self._parts: list[bytes] = []
         self._has_begun = False
         self.close = transport.close
         self.is_closing = transport.is_closing
 
     def write(self, data: bytes) -> None:
-        if self._head:
-            self._transport.writelines([self._head, data])
-            self._head = b""
-        elif self._has_begun or b"\r\ncontent-length: " not in data:
-            self._transport.write(data)
-        else:
-            self._head = data
+        """The head of a whole answer waits for its body."""
+        self._parts.append(data)
+        if self._has_begun or b"\r\ncontent-length: " not in data:
+            self._flush()
         self._has_begun = True
 
+    def add_chunk(self, data: bytes) -> bool:
+        """Write more of a stream, once the event loop has read all the sockets that are ready.
 
-def _write_chunk(transport: asyncio.Transport, flow: FlowControl, data: bytes) -> bool:
-    """Write more of a stream that has begun, unless its client is behind or has left."""
-    if flow.write_paused or transport.is_closing():
-        return False
-    transport.write(b"%x\r\n%b\r\n" % (len(data), data))
-    return True
+        A client that is behind gets nothing, and the result says so.
+        """
+        if self._flow.write_paused:
+            return False
+        if not self._parts:
+            self._loop.call_soon(self._flush)
+        self._parts.append(b"%x\r\n%b\r\n" % (len(data), data))
+        return True
+
+    def _flush(self) -> None:
+        if self._parts and not self.is_closing():
+            self._transport.writelines(self._parts)
+        self._parts = []
 
 
 async def _without_chunks(
