@@ -11,6 +11,7 @@ from tokenlane.chat.learning import choose
 from tokenlane.chat.messages import conversation
 from tokenlane.chat.renderer import chat_format_of, control_ids, store_of
 from tokenlane.chat.templates import budget
+from tokenlane.engines.engine import Sink
 from tokenlane.engines.table import make_engine
 from tokenlane.grammar.calls.call_grammar import schema_as_gbnf
 from tokenlane.grammar.calls.lark_pattern import as_pattern
@@ -20,6 +21,7 @@ from tokenlane.tokenizer.tokenizer import core_of
 
 __all__ = [
     "Inexpressible",
+    "Sink",
     "as_pattern",
     "control_ids",
     "conversation",

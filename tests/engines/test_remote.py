@@ -10,7 +10,7 @@ from tests.chat.helpers import renderer
 from tests.chat.test_images import asks, picture
 from tests.engines.replay import ReplayEngine
 from tests.engines.serving import free_port
-from tests.internals import engine_named
+from tests.internals import Sink, engine_named
 from tests.support import data, load
 from tokenlane import (
     BadWords,
@@ -32,7 +32,7 @@ def generate(kind, replay, prompt=PROMPT, tokenizer=True, **sampling):
         try:
             engine.check_request(prompt, Sampling(**sampling))
             steps = []
-            await engine.push_steps(prompt, Sampling(**sampling), steps.append)
+            await engine.push_steps(prompt, Sampling(**sampling), Sink(steps.append))
             return steps
         finally:
             await engine.close()
@@ -184,7 +184,7 @@ def test_an_engine_that_returns_busy_has_its_vocabulary_checked_later(replay, mo
 
         async def fails(cause):
             with pytest.raises(TokenlaneError, match=cause):
-                await engine.push_steps(PROMPT, Sampling(), print)
+                await engine.push_steps(PROMPT, Sampling(), Sink(print))
 
         await engine.start(replay.tokenizer)
         replay.script = lambda body: [None]

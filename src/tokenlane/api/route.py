@@ -18,6 +18,7 @@ from tokenlane.generation.plan import Plan
 from tokenlane.generation.request import GenerationRequest
 from tokenlane.generation.updates import Update
 from tokenlane.prompt import count_ids
+from tokenlane.reply.events import Block
 
 JSON_OR_EVENTS = ("application/json", "text/event-stream")
 Headers = list[tuple[bytes, bytes]]
@@ -110,6 +111,10 @@ class Writer(ABC):
     @abstractmethod
     def stream(self, update: Update) -> bytes:
         """The server-sent events for an update."""
+
+    @abstractmethod
+    def text_writer(self, block: Block) -> Callable[[str], bytes] | None:
+        """As `stream`, for more text of an only reply's open block. None if that needs the ids."""
 
     @abstractmethod
     def end_stream(self) -> bytes: ...

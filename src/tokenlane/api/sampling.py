@@ -182,6 +182,10 @@ class ReturnedIds:
         self._prompt = plan.prompts[0].prompt if body.return_token_ids else None
         self._ids: list[int] = []
 
+    @property
+    def are_wanted(self) -> bool:
+        return self._prompt is not None
+
     def add(self, update: Update) -> None:
         if self._prompt is not None:
             self._ids += update.ids

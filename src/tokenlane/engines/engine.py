@@ -113,15 +113,32 @@ Vector = list[float]
 Steps = AsyncGenerator[Step, None]
 # What an engine must await before it gives another step.
 Pause = Callable[[], Awaitable[None]]
-# It takes a step with a plain call, which a socket's callback can make. It raises to end the work.
-Push = Callable[[Step], Pause | None]
-# Further down the chain, a step is always taken at once.
-Take = Callable[[Step], None]
-Generate = Callable[[Prompt, Sampling, Take], Awaitable[None]]
 Notation = Literal["lark", "gbnf", "structural_tag", "json_schema"]
 BANNED = float("-inf")
 # `embed` and `score` have no `Sampling`, so their salt is among the headers.
 _SALT_HEADER = "x-tokenlane-cache-salt"
+
+
+class Sink(NamedTuple):
+    """Where a reply's steps go, by plain calls that a socket's callback can make."""
+
+    # It raises to end the engine's work.
+    take: Callable[[Step], Pause | None]
+    # A shortcut for a step of one id that does not end the reply. If it gives False, it has done
+    # nothing, and the step must go to `take`.
+    take_id: Callable[[int], bool] = lambda token_id: False
+
+    async def put(self, step: Step) -> None:
+        if pause := self.take(step):
+            await pause()
+
+    async def put_all(self, steps: Steps) -> None:
+        async with aclosing(steps):
+            async for step in steps:
+                await self.put(step)
+
+
+Generate = Callable[[Prompt, Sampling, Sink], Awaitable[None]]
 
 
 @runtime_checkable
@@ -166,9 +183,9 @@ class BaseEngine(Engine):
     def check_request(self, prompt: Prompt, sampling: Sampling) -> None:
         """Refuse what it cannot honour, before a reply that may take several calls begins."""
 
-    async def push_steps(self, prompt: Prompt, sampling: Sampling, push: Push) -> None:
+    async def push_steps(self, prompt: Prompt, sampling: Sampling, sink: Sink) -> None:
         """How the server gets a reply. A remote engine has this in place of `generate`."""
-        await push_all(self.generate(prompt, sampling), push)
+        await sink.put_all(self.generate(prompt, sampling))
 
     async def probe(self) -> int | None:
         """Raise unless it can generate now. Give its context length, if that may have changed."""
@@ -194,17 +211,6 @@ class BaseEngine(Engine):
         if call.is_raw:
             raise refuse(type(self).__name__, "use_activation")
         return await self.score(pairs, call.adapter, _with_salt(call))
-
-
-async def push_one(step: Step, push: Push) -> None:
-    if pause := push(step):
-        await pause()
-
-
-async def push_all(steps: Steps, push: Push) -> None:
-    async with aclosing(steps):
-        async for step in steps:
-            await push_one(step, push)
 
 
 def first_ids(step: Step, count: int) -> Step:

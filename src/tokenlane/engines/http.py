@@ -184,22 +184,12 @@ class Events(Generic[T]):
 
     async def push_to(self, take: Callable[[T], Pause | None]) -> None:
         """Give each event to `take` as it comes. The task wakes only for a pause and the end."""
-        ready = self._ready
-
-        def hand_on(data: bytes) -> Pause | None:
-            self._split(data)
-            while ready:
-                json = ready.popleft()
-                try:
-                    event = self._decode(json)
-                except ValueError:
-                    raise self._not_understood(json) from None
-                if pause := take(event):
-                    return pause
-            return None
-
-        while pause := hand_on(b"") or await self._response.read_until(hand_on):
-            await pause()
+        self._take = take
+        try:
+            while pause := self._hand_on(b"") or await self._response.read_until(self._hand_on):
+                await pause()
+        finally:
+            del self._take  # It refers to these events, and a cycle would outlive the request.
 
     async def peek_soon(self) -> T | None:
         """The next event without taking it, or None if the stream ends, fails or is quiet."""
@@ -217,6 +207,26 @@ class Events(Generic[T]):
             self._ready.popleft()
             await self.peek_soon()
         return last
+
+    def _hand_on(self, data: bytes) -> Pause | None:
+        # Nearly always, the data is one whole event, and need not be split into lines.
+        if not self._unfinished_line and data[:5] == b"data:":
+            try:
+                event = self._decode(data[5:])
+            except ValueError:
+                pass
+            else:
+                return self._take(event)
+        self._split(data)
+        while self._ready:
+            json = self._ready.popleft()
+            try:
+                event = self._decode(json)
+            except ValueError:
+                raise self._not_understood(json) from None
+            if pause := self._take(event):
+                return pause
+        return None
 
     def _split(self, data: bytes) -> bool:
         """Say whether an event is ready."""

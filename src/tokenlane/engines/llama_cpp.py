@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from tokenlane.engines.engine import BANNED, Pause, Push, Sampling, Step, push_one, refuse
+from tokenlane.engines.engine import BANNED, Pause, Sampling, Sink, Step, refuse
 from tokenlane.engines.http import Events, Refused
 from tokenlane.engines.remote import RemoteEngine
 from tokenlane.errors import EngineError, Unavailable, UnknownModel
@@ -150,15 +150,15 @@ class LlamaCppEngine(RemoteEngine):
         if grammar and grammar.kind == "json_schema":
             schema_as_gbnf(grammar.source)
 
-    async def _request(self, prompt: Prompt, sampling: Sampling, push: Push) -> None:
+    async def _request(self, prompt: Prompt, sampling: Sampling, sink: Sink) -> None:
         body = self._body(prompt, sampling)
         try:
             # Without a vocabulary, the ids that a stream omits cannot be worked out.
             if self._core is None:
                 whole = await self._http.call("/completion", body, _Event, sampling.headers)
-                await push_one(_ended(_step(whole, [], sampling), whole), push)
+                await sink.put(_ended(_step(whole, [], sampling), whole))
             else:
-                await self._streamed(body | {"stream": True}, sampling, push)
+                await self._streamed(body | {"stream": True}, sampling, sink)
         except Refused as error:
             if "Context size has been exceeded" in str(error):
                 raise Unavailable(
@@ -167,7 +167,7 @@ class LlamaCppEngine(RemoteEngine):
                 ) from None
             raise error.for_client() from None
 
-    async def _streamed(self, body: dict[str, Any], sampling: Sampling, push: Push) -> None:
+    async def _streamed(self, body: dict[str, Any], sampling: Sampling, sink: Sink) -> None:
         count = 0
 
         def take(event: _Event) -> Pause | None:
@@ -177,8 +177,10 @@ class LlamaCppEngine(RemoteEngine):
             step = _step(event, self._omitted_ids(event, omitted) if omitted > 0 else [], sampling)
             is_at_limit = count == sampling.max_tokens
             if event.stop or is_at_limit or not sampling.stop_ids.isdisjoint(event.tokens):
-                return partial(_push_with_ending, step, event, events, push)
-            return push(step)
+                return partial(_push_with_ending, step, event, events, sink)
+            if len(step.ids) == 1 and sink.take_id(step.ids[0]):
+                return None
+            return sink.take(step)
 
         async with self._http.events("/completion", body, _EVENTS, sampling.headers) as events:
             await events.push_to(take)
@@ -246,7 +248,7 @@ def _split(data: bytes, count: int, ids_by_bytes: Mapping[bytes, int]) -> list[i
     return reached.get(len(data))
 
 
-async def _push_with_ending(step: Step, event: _Event, events: Events[_Event], push: Push) -> None:
+async def _push_with_ending(step: Step, event: _Event, events: Events[_Event], sink: Sink) -> None:
     """The event that ends the reply may be the step's own, or come right after it."""
     if event.stop:
         await events.finish()
@@ -254,7 +256,7 @@ async def _push_with_ending(step: Step, event: _Event, events: Events[_Event], p
     elif (following := await events.peek_soon()) and following.stop and not following.tokens:
         await events.finish()
         step = _ended(step, following)
-    await push_one(step, push)
+    await sink.put(step)
 
 
 def _step(event: _Event, guessed: list[int], sampling: Sampling) -> Step:

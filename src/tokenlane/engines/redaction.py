@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
-from tokenlane.engines.engine import Push, Sampling, Steps, push_all
+from tokenlane.engines.engine import Sampling, Sink, Steps
 from tokenlane.errors import EngineError, TokenlaneError
 from tokenlane.prompt import Prompt
 
@@ -51,9 +51,9 @@ class RedactedEngine:
         value = getattr(self._engine, name)
         return partial(self._call, value) if callable(value) else value
 
-    async def push_steps(self, prompt: Prompt, sampling: Sampling, push: Push) -> None:
-        """What `push` raises is not the engine's, and stays as it is."""
-        await push_all(self.generate(prompt, sampling), push)
+    async def push_steps(self, prompt: Prompt, sampling: Sampling, sink: Sink) -> None:
+        """What `sink` raises is not the engine's, and stays as it is."""
+        await sink.put_all(self.generate(prompt, sampling))
 
     def _call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self._errors():

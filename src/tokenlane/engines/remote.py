@@ -11,8 +11,8 @@ from msgspec import Struct
 from tokenlane.engines.engine import (
     BaseEngine,
     EncoderCall,
-    Push,
     Sampling,
+    Sink,
     TextPair,
     Vector,
     banning,
@@ -78,12 +78,12 @@ class RemoteEngine(BaseEngine):
             if self._needs_watching(words) or count > self._room_for_biases(sampling):
                 raise refuse(self.name, "bad_words", "these bad_words beside structured output")
 
-    async def push_steps(self, prompt: Prompt, sampling: Sampling, push: Push) -> None:
+    async def push_steps(self, prompt: Prompt, sampling: Sampling, sink: Sink) -> None:
         if words := sampling.bad_words:
             sampling = banning(sampling, words.banned_after([]), self._room_for_biases(sampling))
         if self._http.was_lost:
             await self._probe_for_client()
-        await self._request(prompt, sampling, push)
+        await self._request(prompt, sampling, sink)
 
     async def run_embedder(self, prompts: Sequence[list[int]], call: EncoderCall) -> list[Vector]:
         return await (await self._encoder(call)).embed(prompts)
@@ -102,7 +102,7 @@ class RemoteEngine(BaseEngine):
     async def _detokenize(self, ids: list[int]) -> str: ...
 
     @abstractmethod
-    async def _request(self, prompt: Prompt, sampling: Sampling, push: Push) -> None:
+    async def _request(self, prompt: Prompt, sampling: Sampling, sink: Sink) -> None:
         """One request to the engine. A `Refused` leaves it as `error.for_client()`."""
 
     @abstractmethod

@@ -14,7 +14,15 @@ from typing import Any, ClassVar, TypeVar
 import msgspec
 from msgspec import Raw, Struct
 
-from tokenlane.engines.engine import BaseEngine, EncoderCall, Sampling, TextPair, Vector, refuse
+from tokenlane.engines.engine import (
+    BaseEngine,
+    EncoderCall,
+    Sampling,
+    Sink,
+    TextPair,
+    Vector,
+    refuse,
+)
 from tokenlane.engines.http import Http, Refused
 from tokenlane.errors import EngineError, InvalidInput
 from tokenlane.model.encoder_config import BOTH_WAYS, DENSE
@@ -240,7 +248,8 @@ class RemoteEncoder:
         )
         self._engine.check_request(prompt, sampling)
         places: list[Sequence[tuple[int, float]]] = []
-        await self._engine.push_steps(prompt, sampling, lambda step: places.extend(step.logprobs))
+        sink = Sink(lambda step: places.extend(step.logprobs))
+        await self._engine.push_steps(prompt, sampling, sink)
         return {key: value for key, value in places[0] if math.isfinite(value)} if places else {}
 
     async def _post(self, path: str, body: dict[str, Any], kind: Any) -> Any:

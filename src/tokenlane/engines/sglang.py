@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from tokenlane.engines.engine import Pause, Push, Sampling, Step, push_one, refuse
+from tokenlane.engines.engine import Pause, Sampling, Sink, Step, refuse
 from tokenlane.engines.http import Refused
 from tokenlane.engines.image_markers import data_url, expanded_otherwise, with_markers
 from tokenlane.engines.remote import EnginesModels, RemoteEngine
@@ -121,7 +121,7 @@ class SglangEngine(RemoteEngine):
         if sampling.grammar and sampling.grammar.kind == "lark":
             raise refuse(self.name, "lark", "a Lark grammar")
 
-    async def _request(self, prompt: Prompt, sampling: Sampling, push: Push) -> None:
+    async def _request(self, prompt: Prompt, sampling: Sampling, sink: Sink) -> None:
         body = self._body(prompt, sampling)
         count = 0
         is_running = True
@@ -137,11 +137,13 @@ class SglangEngine(RemoteEngine):
             if step.finish_reason:
                 is_running = False
                 return partial(end, step)
-            return push(step) if step.ids else None
+            if len(step.ids) == 1 and sink.take_id(step.ids[0]):
+                return None
+            return sink.take(step) if step.ids else None
 
         async def end(step: Step) -> None:
             await events.finish()
-            await push_one(step, push)
+            await sink.put(step)
 
         try:
             async with self._http.events("/generate", body, _EVENTS, sampling.headers) as events:

@@ -193,27 +193,13 @@ class _Connection(asyncio.Protocol):
         self._transport = transport
 
     def data_received(self, data: bytes) -> None:
-        self.has_answered = True
         try:
-            if self._is_done:
-                raise ConnectionError("it sent more than its answer")
             self._parser.feed_data(data)
-        except (OSError, httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            self.has_answered = True
             self._failure = ConnectionError(str(error))
             self.abort()
-        if self._take and self._waiter and not self._waiter.done():
-            try:
-                found = self._take(self._read())
-            except Exception as error:
-                self._waiter.set_exception(error)
-                return
-            if found or self._is_done or self._failure:
-                self._waiter.set_result(found)
-            return
-        if len(self._unread) > _MAX_UNREAD_BYTES and not (self._is_paused or self._failure):
-            self._is_paused = True
-            self._transport.pause_reading()
-        self._wake()
+            self._wake()
 
     def connection_lost(self, error: Exception | None) -> None:
         if self.status and not (self._is_framed or error or self._failure):
@@ -225,6 +211,11 @@ class _Connection(asyncio.Protocol):
         self._failure = self._failure or ConnectionError("it closed before the answer's end")
         self._is_paused = False
         self._wake()
+
+    def on_message_begin(self) -> None:
+        self.has_answered = True
+        if self._is_done:
+            raise ConnectionError("it sent more than its answer")
 
     def on_header(self, name: bytes, value: bytes) -> None:
         name = name.lower()
@@ -238,14 +229,26 @@ class _Connection(asyncio.Protocol):
         # An answer of 1xx only says that the real one will follow.
         if status >= 200:
             self.status = status
+            self._wake()
 
     def on_body(self, data: bytes) -> None:
-        self._unread += data
+        if self._take is None:
+            self._unread += data
+            if len(self._unread) > _MAX_UNREAD_BYTES and not self._is_paused:
+                self._is_paused = True
+                self._transport.pause_reading()
+            return
+        try:
+            if found := self._take(data):
+                self._wake(found)
+        except Exception as error:
+            self._wake(error)
 
     def on_message_complete(self) -> None:
         if self.status:
             self._is_done = True
             self._may_reuse = self._parser.should_keep_alive()
+            self._wake()
 
     def _read(self) -> bytes:
         data = self._unread
@@ -267,9 +270,14 @@ class _Connection(asyncio.Protocol):
         finally:
             self._take = self._waiter = None
 
-    def _wake(self) -> None:
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
+    def _wake(self, outcome: object = None) -> None:
+        self._take = None
+        if self._waiter is None or self._waiter.done():
+            return
+        if isinstance(outcome, Exception):
+            self._waiter.set_exception(outcome)
+        else:
+            self._waiter.set_result(outcome)
 
 
 class Proxied:

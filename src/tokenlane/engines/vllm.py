@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from tokenlane.engines.engine import Pause, Push, Sampling, Step, push_one
+from tokenlane.engines.engine import Pause, Sampling, Sink, Step
 from tokenlane.engines.http import Events, Refused
 from tokenlane.engines.image_markers import data_url, expanded_otherwise, with_markers
 from tokenlane.engines.remote import EnginesModels, RemoteEngine
@@ -165,10 +165,10 @@ def _needs_generate_route(prompt: Prompt, sampling: Sampling) -> bool:
     return bool(prompt.media) or sampling.routed_experts_start is not None
 
 
-async def _end(step: Step, event: _Answer, events: Events[_Answer], push: Push) -> None:
+async def _end(step: Step, event: _Answer, events: Events[_Answer], sink: Sink) -> None:
     """The counts follow the last ids, in an event of their own."""
     counts = await events.finish() or event
-    await push_one(step._replace(cached_tokens=counts.cached_tokens), push)
+    await sink.put(step._replace(cached_tokens=counts.cached_tokens))
 
 
 _ANSWERS = msgspec.json.Decoder(_Answer)
@@ -213,19 +213,19 @@ class VllmEngine(RemoteEngine):
             covered = more
         return taken, covered
 
-    async def _request(self, prompt: Prompt, sampling: Sampling, push: Push) -> None:
+    async def _request(self, prompt: Prompt, sampling: Sampling, sink: Sink) -> None:
         if sampling.max_tokens is None and self.context is None:
-            await self._learning_the_context(prompt, sampling, push)
+            await self._learning_the_context(prompt, sampling, sink)
             return
         try:
             if sampling.prompt_logprobs is None:
-                await self._streamed(prompt, sampling, push)
+                await self._streamed(prompt, sampling, sink)
             else:
-                await push_one(await self._whole(prompt, sampling), push)
+                await sink.put(await self._whole(prompt, sampling))
         except Refused as error:
             raise self._for_client(error, prompt, sampling) from None
 
-    async def _streamed(self, prompt: Prompt, sampling: Sampling, push: Push) -> None:
+    async def _streamed(self, prompt: Prompt, sampling: Sampling, sink: Sink) -> None:
         path, body = self._path_and_body(prompt, sampling)
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         has_images = bool(prompt.media)
@@ -237,8 +237,11 @@ class VllmEngine(RemoteEngine):
                 return None
             choice = event.choices[0]
             if choice.finish_reason is not None:
-                return partial(_end, self._last_step(choice, sampling), event, events, push)
-            return push(Step(choice.token_ids or [], choice.scores(sampling.logprobs)))
+                return partial(_end, self._last_step(choice, sampling), event, events, sink)
+            ids = choice.token_ids or []
+            if len(ids) == 1 and sink.take_id(ids[0]):
+                return None
+            return sink.take(Step(ids, choice.scores(sampling.logprobs)))
 
         async with self._http.events(path, body, _ANSWERS, sampling.headers) as events:
             await events.push_to(take)
@@ -252,15 +255,15 @@ class VllmEngine(RemoteEngine):
         step = self._last_step(answer.choices[0], sampling)
         return step._replace(cached_tokens=answer.cached_tokens, prompt_logprobs=scores)
 
-    async def _learning_the_context(self, prompt: Prompt, sampling: Sampling, push: Push) -> None:
+    async def _learning_the_context(self, prompt: Prompt, sampling: Sampling, sink: Sink) -> None:
         """Ask for too much. vLLM's refusal names its context, which a proxy may have hidden."""
         try:
-            await self._request(prompt, replace(sampling, max_tokens=_ENDLESS), push)
+            await self._request(prompt, replace(sampling, max_tokens=_ENDLESS), sink)
         except InvalidInput as error:
             if not (found := _CONTEXT_IN_ERROR.search(str(error))):
                 raise
             self.context = int(found[1])
-            await self._request(prompt, sampling, push)
+            await self._request(prompt, sampling, sink)
 
     def _path_and_body(self, prompt: Prompt, sampling: Sampling) -> tuple[str, dict[str, Any]]:
         params = self._params(prompt, sampling)

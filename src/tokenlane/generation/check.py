@@ -10,7 +10,7 @@ from functools import lru_cache
 
 from msgspec import Struct
 
-from tokenlane.engines.engine import Generate, Sampling, Step, Take, first_ids
+from tokenlane.engines.engine import Generate, Sampling, Sink, Step, first_ids
 from tokenlane.errors import EngineError
 from tokenlane.grammar.matcher import Matcher
 from tokenlane.grammar.validation import Validator
@@ -54,7 +54,7 @@ class JsonCheck:
     def fault(self, event: Event, is_cut_short: bool) -> str | None:
         """`is_cut_short` says that the event ends a reply which the model did not finish."""
         if type(event) is Delta and event.block.kind == "call":
-            self._arguments.append(event.text)
+            self.add_arguments(event.text)
         elif type(event) is Delta and event.block.kind == "content":
             return self._in_content(event.text)
         elif type(event) is BlockStart and event.block.kind == "call":
@@ -64,6 +64,10 @@ class JsonCheck:
         elif type(event) is Finish and not is_cut_short:
             return self._at_end()
         return None
+
+    def add_arguments(self, text: str) -> None:
+        """They are checked once they are whole."""
+        self._arguments.append(text)
 
     def _in_content(self, text: str) -> str | None:
         promise = self._promise
@@ -117,11 +121,11 @@ class JsonCheck:
 
 
 async def matched(
-    generate: Generate, core: Core, prompt: Prompt, sampling: Sampling, take: Take
+    generate: Generate, core: Core, prompt: Prompt, sampling: Sampling, sink: Sink
 ) -> None:
     """The steps up to the first id that their grammar forbids, which is an error."""
     if sampling.grammar is None:
-        await generate(prompt, sampling, take)
+        await generate(prompt, sampling, sink)
         return
     matcher = sampling.grammar.copy()
     end_ids = reply_end_ids(core, prompt.reply_format)
@@ -131,14 +135,14 @@ async def matched(
             is_end = token_id in sampling.stop_ids and matcher.is_complete
             if not (is_end or _accepts(matcher, core, end_ids, token_id)):
                 if count:
-                    take(first_ids(step, count))
+                    sink.take(first_ids(step, count))
                 raise EngineError(f"{_LEFT} it wrote {core.spelling(token_id)!r}. {_PARSER_HINT}")
         if step.finish_reason == "stop" and not matcher.is_complete:
-            take(step._replace(finish_reason=None))
+            sink.take(step._replace(finish_reason=None))
             raise EngineError(f"{_LEFT} it ended the reply too early.")
-        take(step)
+        sink.take(step)
 
-    await generate(prompt, sampling, follow)
+    await generate(prompt, sampling, Sink(follow))
 
 
 def _accepts(matcher: Matcher, core: Core, end_ids: frozenset[int], token_id: int) -> bool:

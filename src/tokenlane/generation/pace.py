@@ -8,81 +8,68 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from time import perf_counter
 
-from tokenlane.engines.engine import BaseEngine, Pause, Sampling, Step, Take, first_ids
+from tokenlane.engines.engine import BaseEngine, Pause, Sampling, Sink, Step, first_ids
 from tokenlane.generation.updates import Receiver
 from tokenlane.prompt import Prompt
 
-# So many ids are read at a time. Then other requests get their turn.
+# So many ids at most are read between two looks at the clock and at the client.
 IDS_AT_A_TIME = 64
-# The replies of one request work for so long, and then other requests get their turn.
+# A request works for so long, and then other requests get their turn.
 _TURN_SECONDS = 0.002
 
 
 class Pace:
-    """The first link in the chain of each of one request's replies."""
+    """The first link in the chain of each of one request's replies, which share its time."""
 
-    def __init__(self, engine: BaseEngine, receiver: Receiver, reply_count: int) -> None:
+    def __init__(self, engine: BaseEngine, receiver: Receiver) -> None:
         self._engine = engine
         self._receiver = receiver
-        self._turn = _Turn() if reply_count > 1 else None
+        # When the request's turn ends, once it has begun to work in this pass of the event loop.
+        self._turn_ends: float | None = None
+        self._queue = asyncio.Lock()
 
-    async def generate(self, prompt: Prompt, sampling: Sampling, take: Take) -> None:
+    async def generate(self, prompt: Prompt, sampling: Sampling, sink: Sink) -> None:
+        """The links after this one take each step at once, and ask for no pause."""
         receiver = self._receiver
-        turn = self._turn
         # A bad word's step is dropped whole, if the engine cannot go on from inside one.
         keeps_steps = bool(sampling.bad_words) and self._engine.whole_steps
-        ids_in_a_row = 0
 
-        def push(step: Step) -> Pause | None:
-            nonlocal ids_in_a_row
-            ids_in_a_row += len(step.ids) or 1
-            if ids_in_a_row > IDS_AT_A_TIME or (turn and turn.is_over()):
-                ids_in_a_row = 0
-                return partial(self._by_turns, [step] if keeps_steps else _portions(step), take)
-            take(step)
+        def take(step: Step) -> Pause | None:
+            if len(step.ids) > IDS_AT_A_TIME and not keeps_steps:
+                return partial(self._take_by_turns, _portions(step), sink)
+            if self._is_turn_over():
+                return partial(self._take_by_turns, [step], sink)
+            sink.take(step)
             return receiver.catch_up if receiver.is_behind else None
 
         # A reply that is resumed may have ids from before, which should not wait for the engine.
         if receiver.is_behind:
             await receiver.catch_up()
-        await self._engine.push_steps(prompt, sampling, push)
+        await self._engine.push_steps(prompt, sampling, Sink(take, sink.take_id))
 
-    async def _by_turns(self, steps: Iterable[Step], take: Take) -> None:
+    async def _take_by_turns(self, steps: Iterable[Step], sink: Sink) -> None:
         for step in steps:
-            # An engine whose steps are all ready never waits, and would starve others.
-            await asyncio.sleep(0)
-            if self._turn and self._turn.is_over():
-                await self._turn.wait_for_next()
-            take(step)
+            async with self._queue:
+                while self._is_turn_over():
+                    await asyncio.sleep(0)
+            sink.take(step)
             if self._receiver.is_behind:
                 await self._receiver.catch_up()
 
+    def _is_turn_over(self) -> bool:
+        if self._turn_ends is not None:
+            return perf_counter() > self._turn_ends
+        self._turn_ends = perf_counter() + _TURN_SECONDS
+        asyncio.get_running_loop().call_soon(self._end_turn)
+        return False
 
-class _Turn:
-    """The time that a request's replies share in each pass of the event loop."""
-
-    def __init__(self) -> None:
-        self._ends: float | None = None
-        self._queue = asyncio.Lock()
-
-    def is_over(self) -> bool:
-        if self._ends is None:
-            self._ends = perf_counter() + _TURN_SECONDS
-            asyncio.get_running_loop().call_soon(self._begin_anew)
-        return perf_counter() > self._ends
-
-    async def wait_for_next(self) -> None:
-        async with self._queue:
-            while self.is_over():
-                await asyncio.sleep(0)
-
-    def _begin_anew(self) -> None:
-        self._ends = None
+    def _end_turn(self) -> None:
+        self._turn_ends = None
 
 
 def _portions(step: Step) -> Iterator[Step]:
     """A long step as several. The first tells of the prompt, and the last has the reason."""
-    yield first_ids(step, IDS_AT_A_TIME) if len(step.ids) > IDS_AT_A_TIME else step
+    yield first_ids(step, IDS_AT_A_TIME)
     for start in range(IDS_AT_A_TIME, len(step.ids), IDS_AT_A_TIME):
         end = start + IDS_AT_A_TIME
         reason = step.finish_reason if end >= len(step.ids) else None

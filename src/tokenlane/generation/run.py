@@ -8,22 +8,24 @@ holds the engine's stream back. However the work ends, the engine's is cancelled
 
 import asyncio
 import logging
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from time import perf_counter
 
-from tokenlane.engines.engine import BaseEngine, Generate, Sampling, Step
+from tokenlane.engines.engine import BaseEngine, Generate, Sampling, Sink, Step
 from tokenlane.errors import EngineError, InvalidInput, TokenlaneError, Unavailable
 from tokenlane.generation.counts import Counts
 from tokenlane.generation.engine_link import Deadlines
 from tokenlane.generation.episodes.tape import Tape
-from tokenlane.generation.pace import Pace
+from tokenlane.generation.pace import IDS_AT_A_TIME, Pace
 from tokenlane.generation.plan import Plan
-from tokenlane.generation.updates import ChoiceReader, Receiver, Update, finish_as
+from tokenlane.generation.updates import ChoiceReader, Receiver, TakeText, Update, finish_as
 from tokenlane.generation.wrappers import wrapped
 from tokenlane.prompt import Prompt, count_ids
 from tokenlane.reply.detokenizer import Reason
+from tokenlane.reply.events import Delta
 
 MAX_GENERATIONS = 4096
 _log = logging.getLogger("tokenlane")
@@ -54,7 +56,7 @@ class Generation:
         self._deadlines = deadlines
         self._receiver = receiver
         self._replies: list[_Reply] = []
-        paced = Pace(engine, receiver, len(plan.prompts) * request.n).generate
+        paced = Pace(engine, receiver).generate
         for rendered in plan.prompts:
             prompt = rendered.prompt
             for index in range(request.n):
@@ -67,6 +69,9 @@ class Generation:
                     reply.tape = plan.turn.tape(request, headers["x-request-id"], index)
                     reply.hides_scores = request.sampling.logprobs is None
                 self._replies.append(reply)
+        # Several replies take no shortcut, so that each sees when their shared turn is over.
+        first = self._replies[0]
+        first.has_shortcut = len(self._replies) == 1 and first.sampling.logprobs is None
 
     async def run(self) -> None:
         """Exactly one update ends each reply. If one reply fails, the others go on."""
@@ -139,11 +144,16 @@ class _Reply:
         self._receiver = receiver
         # When the reply began, and then when its latest ids came.
         self._since = 0.0
+        # The shortcut of `_take_id`, and how many more ids may take it before the next full step.
+        self._take_text: TakeText | None = None
+        self._plain_ids_left = 0
+        self._take_plain = choice.reader.take_plain
         # The update that ends the reply. It is delivered once the engine has been let go.
         self.last: Update | None = None
         # An episode takes the reply down, with logprobs that the client may not have asked for.
         self.tape: Tape | None = None
         self.hides_scores = False
+        self.has_shortcut = False
 
     async def relay(self) -> None:
         """Deliver all updates but the last."""
@@ -156,7 +166,7 @@ class _Reply:
             sampling = replace(sampling, max_tokens=1)
         self._since = perf_counter()
         with suppress(_Ended):
-            await self._generate(self.prompt, sampling, self._take)
+            await self._generate(self.prompt, sampling, Sink(self._take, self._take_id))
             raise EngineError("The engine broke off before the reply's end. Check its log.")
 
     def fail(self, error: TokenlaneError) -> None:
@@ -208,3 +218,27 @@ class _Reply:
             self.last = update
             raise _Ended
         self._receiver.take(update)
+        self._choose_shortcut(update)
+
+    def _take_id(self, token_id: int) -> bool:
+        """The shortcut for most ids, which only add their text to a stream's open block."""
+        if not (self._plain_ids_left and self._take_text and (text := self._take_plain(token_id))):
+            return False
+        self._plain_ids_left -= 1
+        now = perf_counter()
+        self._counts.seconds_between_tokens.observe(now - self._since)
+        self._counts.generated_tokens += 1
+        self._since = now
+        self._take_text(text)
+        return True
+
+    def _choose_shortcut(self, update: Update) -> None:
+        last = update.events[-1] if update.events else None
+        take_text = None
+        if type(last) is Delta and self.has_shortcut:
+            take_text = self._receiver.text_taker(last.block)
+            take_text = take_text and self._choice.checking(last.block, take_text)
+        self._take_text = take_text
+        # The id that reaches the limit ends the reply, so it needs a full step.
+        limit = self.sampling.max_tokens or sys.maxsize
+        self._plain_ids_left = min(IDS_AT_A_TIME, limit - self._choice.reader.token_count - 1)

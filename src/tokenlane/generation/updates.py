@@ -1,7 +1,7 @@
 """`Update`: what is new in a reply, how ids become one, and whom it is for."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -9,7 +9,7 @@ from msgspec import Struct
 from tokenlane.errors import EngineError, TokenlaneError
 from tokenlane.generation.check import JsonCheck
 from tokenlane.reply.detokenizer import Reason
-from tokenlane.reply.events import Event, Finish
+from tokenlane.reply.events import Block, Event, Finish
 from tokenlane.reply.text_readers import Reader
 
 _CUT_SHORT = ("length", "abort", "error")
@@ -23,6 +23,8 @@ class Score(NamedTuple):
 
 # For each id, its own score and then the best.
 Scores = Sequence[Sequence[Score]]
+# It takes the text of one id, in place of an update with only that id and its `Delta`.
+TakeText = Callable[[str], None]
 
 
 class Update(Struct):
@@ -54,6 +56,10 @@ class Receiver(ABC):
     @abstractmethod
     def take(self, update: Update) -> None:
         """It never waits, so it can be called from the callback of the engine's socket."""
+
+    def text_taker(self, block: Block) -> TakeText | None:
+        """A shortcut for more of the block whose text it took last, if it has one for now."""
+        return None
 
     async def catch_up(self) -> None:
         """Pass on what is held. Nothing may be lost if this is cancelled."""
@@ -91,6 +97,20 @@ class ChoiceReader:
         if self._check:
             _end_at_fault(update, self._check)
         return update
+
+    def checking(self, block: Block, take_text: TakeText) -> TakeText | None:
+        """The shortcut with the reply's check before it. Content can show a fault at any id."""
+        check = self._check
+        if check is None or block.kind == "reasoning":
+            return take_text
+        if block.kind == "content":
+            return None
+
+        def take_arguments(text: str) -> None:
+            check.add_arguments(text)
+            take_text(text)
+
+        return take_arguments
 
     def spelled(self, logprobs: Iterable[Iterable[tuple[int, float]]]) -> Scores:
         spell = self.reader.token_bytes

@@ -15,8 +15,8 @@ from tokenlane.engines.engine import (
     BaseEngine,
     Generate,
     Sampling,
+    Sink,
     Step,
-    Take,
     banning,
     first_ids,
     later_ids,
@@ -74,23 +74,23 @@ def wrapped(generate: Generate, engine: BaseEngine, plan: Plan, reader: Reader) 
 
 
 async def _with_own_matcher(
-    generate: Generate, prompt: Prompt, sampling: Sampling, take: Take
+    generate: Generate, prompt: Prompt, sampling: Sampling, sink: Sink
 ) -> None:
     """An engine may move its matcher along, and a reply may ask it more than once."""
     own = replace(sampling, grammar=sampling.grammar and sampling.grammar.copy())
-    await generate(prompt, own, take)
+    await generate(prompt, own, sink)
 
 
 async def _resumed(
-    generate: Generate, prompt: Prompt, sampling: Sampling, sampled: Sequence[int], take: Take
+    generate: Generate, prompt: Prompt, sampling: Sampling, sampled: Sequence[int], sink: Sink
 ) -> None:
     """The rest of a reply that begins with `sampled`."""
     count = len(sampled)
     if not count:
-        await generate(prompt, sampling, take)
+        await generate(prompt, sampling, sink)
         return
     if sampling.max_tokens and count >= sampling.max_tokens:
-        take(Step([], (), "length"))
+        sink.take(Step([], (), "length"))
         return
     sampling = replace(
         sampling,
@@ -106,9 +106,9 @@ async def _resumed(
             spans = [(name, count + at, count + end) for name, at, end in step.weight_versions]
             # What the engine had cached is now no longer about the client's prompt.
             step = step._replace(cached_tokens=None, weight_versions=spans)
-        take(step)
+        sink.take(step)
 
-    await generate(continued(prompt, sampled), sampling, take_later)
+    await generate(continued(prompt, sampled), sampling, Sink(take_later, sink.take_id))
 
 
 def _written(ids: list[int], sampling: Sampling) -> Step:
@@ -119,7 +119,7 @@ def _written(ids: list[int], sampling: Sampling) -> Step:
 
 
 async def _without_words(
-    generate: Generate, whole_steps: bool, prompt: Prompt, sampling: Sampling, take: Take
+    generate: Generate, whole_steps: bool, prompt: Prompt, sampling: Sampling, sink: Sink
 ) -> None:
     """When an id completes a bad word, drop it and have that place sampled again without it.
 
@@ -137,7 +137,7 @@ async def _without_words(
             sampled.append(step.ids[kept])
             kept += 1
         if kept == len(step.ids):
-            take(step)
+            sink.take(step)
             if banned and kept:
                 banned.clear()  # They were for that one place.
                 raise _SampleAgain
@@ -148,7 +148,7 @@ async def _without_words(
             del sampled[len(sampled) - kept :]
             kept = 0
         if kept:
-            take(first_ids(step, kept))
+            sink.take(first_ids(step, kept))
             banned.clear()
         if step.ids[kept] in banned:
             raise EngineError("The engine sampled a banned token. Check its logit_bias.")
@@ -157,7 +157,7 @@ async def _without_words(
 
     while True:
         with suppress(_SampleAgain):
-            return await _resumed(generate, prompt, banning(sampling, banned), sampled, watch)
+            return await _resumed(generate, prompt, banning(sampling, banned), sampled, Sink(watch))
 
 
 async def _after_reasoning(
@@ -166,7 +166,7 @@ async def _after_reasoning(
     reasoning: Reasoning,
     prompt: Prompt,
     sampling: Sampling,
-    take: Take,
+    sink: Sink,
 ) -> None:
     """Free reasoning, if the model begins any, and then the answer under the grammar."""
     first, *rest = core.encode(reasoning.closer)
@@ -182,25 +182,25 @@ async def _after_reasoning(
     # A reply that ended inside its reasoning would have no answer.
     end_ids = reply_end_ids(core, prompt.reply_format)
     free = banning(replace(sampling, grammar=None, stream_interval=1), sorted(end_ids - {first}))
-    watch = _ReasoningWatch(opener.encode(), stop_at.encode(), core.vocabulary().bytes, take)
+    watch = _ReasoningWatch(opener.encode(), stop_at.encode(), core.vocabulary().bytes, sink)
     with suppress(_ReasoningOver):
-        await generate(prompt, free, watch.take)
+        await generate(prompt, free, Sink(watch.take, watch.take_id))
         raise EngineError("The engine broke off inside the reasoning. Check its log.")
     if not watch.passed:
         forced_ids = core.encode(reasoning.bypass)
     if forced_ids:
-        take(_written(forced_ids, sampling))
-    await _resumed(generate, prompt, sampling, watch.passed + forced_ids, take)
+        sink.take(_written(forced_ids, sampling))
+    await _resumed(generate, prompt, sampling, watch.passed + forced_ids, sink)
 
 
 class _ReasoningWatch:
     """It passes steps on up to the closer's last id, or none unless they begin with the opener."""
 
-    def __init__(self, opener: bytes, closer: bytes, table: Sequence[bytes], take: Take) -> None:
+    def __init__(self, opener: bytes, closer: bytes, table: Sequence[bytes], sink: Sink) -> None:
         self._opener = opener
         self._closer = closer
         self._table = table
-        self._take = take
+        self._sink = sink
         self._text = bytearray()
         self._held: list[Step] = []
         self.passed: list[int] = []
@@ -219,10 +219,19 @@ class _ReasoningWatch:
         if text.startswith(self._opener):
             for held in self._held:
                 self.passed += held.ids
-                self._take(held)
+                self._sink.take(held)
             self._held.clear()
         if is_closed or step.finish_reason or not (self.passed or self._opener.startswith(text)):
             raise _ReasoningOver
+
+    def take_id(self, token_id: int) -> bool:
+        """An id without the closer's last byte cannot close the reasoning."""
+        data = self._table[token_id] if token_id < len(self._table) else b""
+        if self.passed and self._closer[-1] not in data and self._sink.take_id(token_id):
+            self._text += data
+            self.passed.append(token_id)
+            return True
+        return False
 
 
 class _Budget:
@@ -242,14 +251,14 @@ class _Budget:
         self._begin = begin
         self._go_on = go_on
 
-    async def generate(self, prompt: Prompt, sampling: Sampling, take: Take) -> None:
+    async def generate(self, prompt: Prompt, sampling: Sampling, sink: Sink) -> None:
         generate = self._begin
         sampled: list[int] = []
 
         def watch(step: Step) -> None:
             for portion in self._portions(step):
                 sampled.extend(portion.ids)
-                take(portion)
+                sink.take(portion)
                 if self._is_spent():
                     raise _BudgetSpent
 
@@ -257,10 +266,10 @@ class _Budget:
         while True:
             if self._is_spent():
                 sampled += self._closer
-                take(_written(self._closer, sampling))
+                sink.take(_written(self._closer, sampling))
                 generate = self._go_on
             with suppress(_BudgetSpent):
-                return await _resumed(generate, prompt, sampling, sampled, watch)
+                return await _resumed(generate, prompt, sampling, sampled, Sink(watch))
 
     def _is_spent(self) -> bool:
         reader = self._reader

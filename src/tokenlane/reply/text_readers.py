@@ -17,6 +17,9 @@ class Reader(Protocol):
 
     def read(self, ids: list[int]) -> list[Event]: ...
 
+    def take_plain(self, token_id: int) -> str | None:
+        """Take an id if it only adds text to the open block, and give that text."""
+
     def end(self, reason: Reason) -> list[Event]: ...
 
     def token_bytes(self, token_id: int) -> bytes: ...
@@ -46,6 +49,9 @@ class TextReader:
         if self.stream.finish_reason:
             return []
         return self._events(self.stream.push(ids[0] if len(ids) == 1 else ids))
+
+    def take_plain(self, token_id: int) -> str | None:
+        return self.stream.take_plain(token_id)
 
     def end(self, reason: Reason) -> list[Event]:
         if self.stream.finish_reason:
@@ -86,6 +92,9 @@ class IdReader:
                 self._has_ended = True
                 return [Finish("stop", token_id)]
         return []
+
+    def take_plain(self, token_id: int) -> None:
+        return None
 
     def end(self, reason: Reason) -> list[Event]:
         if self._has_ended:

@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any, cast
 
 import httptools
-from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import (
     STATUS_LINE,
     HttpToolsProtocol,
@@ -20,7 +19,7 @@ from uvicorn.protocols.http.httptools_impl import (
 from tokenlane.api.errors import HttpError, error_body
 from tokenlane.api.json_parts import encode
 from tokenlane.server.app import HAS_ARRIVED
-from tokenlane.server.relay import WRITE_AT_ONCE
+from tokenlane.server.outlet import OUTLET, Outbox, Outlet
 
 MAX_HEAD_BYTES = 64 * 1024
 # How long a request's head may take, unless an idle connection is closed sooner.
@@ -32,8 +31,9 @@ _REFUSAL = b"%bcontent-type: application/json\r\ncontent-length: %d\r\nconnectio
 
 
 class Connection(HttpToolsProtocol):
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, outbox: Outbox, **settings: Any) -> None:
         super().__init__(**settings)
+        self._outbox = outbox
         self.url = b""
         # It closes the connection if a head does not end, or some time after a refusal.
         self._timer: asyncio.TimerHandle | None = None
@@ -92,9 +92,9 @@ class Connection(HttpToolsProtocol):
         if cycle.scope["http_version"] == "1.0":
             app = partial(_without_chunks, cycle, app)
         elif cycle.scope["method"] == "POST":
-            outbox = _Outbox(self.transport, self.flow, self.loop)
-            cycle.transport = cast(asyncio.Transport, outbox)
-            cycle.scope[WRITE_AT_ONCE] = outbox.add_chunk  # type: ignore[literal-required]
+            outlet = Outlet(self.transport, self.flow, self._outbox)
+            cycle.transport = cast(asyncio.Transport, outlet)
+            cycle.scope[OUTLET] = outlet  # type: ignore[literal-required]
         super()._start_asgi_task(cycle, app)
 
     @property
@@ -161,49 +161,6 @@ class Connection(HttpToolsProtocol):
         if self._timer:
             self._timer.cancel()
             self._timer = None
-
-
-class _Outbox:
-    """A transport for one answer, which gathers its parts into fewer writes.
-
-    Each write is a system call, and wakes the client. That costs as much as a short prompt does,
-    and leaves the processor's caches cold for the next stream's token.
-    """
-
-    def __init__(
-        self, transport: asyncio.Transport, flow: FlowControl, loop: asyncio.AbstractEventLoop
-    ) -> None:
-        self._transport = transport
-        self._flow = flow
-        self._loop = loop
-        self._parts: list[bytes] = []
-        self._has_begun = False
-        self.close = transport.close
-        self.is_closing = transport.is_closing
-
-    def write(self, data: bytes) -> None:
-        """The head of a whole answer waits for its body."""
-        self._parts.append(data)
-        if self._has_begun or b"\r\ncontent-length: " not in data:
-            self._flush()
-        self._has_begun = True
-
-    def add_chunk(self, data: bytes) -> bool:
-        """Write more of a stream, once the event loop has read all the sockets that are ready.
-
-        A client that is behind gets nothing, and the result says so.
-        """
-        if self._flow.write_paused:
-            return False
-        if not self._parts:
-            self._loop.call_soon(self._flush)
-        self._parts.append(b"%x\r\n%b\r\n" % (len(data), data))
-        return True
-
-    def _flush(self) -> None:
-        if self._parts and not self.is_closing():
-            self._transport.writelines(self._parts)
-        self._parts = []
 
 
 async def _without_chunks(

@@ -1,20 +1,18 @@
 """Running a generation for as long as its client is there, whatever the protocol."""
 
 import asyncio
-from collections.abc import Callable
 from contextlib import suppress
 
 from starlette.types import Message, Receive, Scope, Send
 
 from tokenlane.api.errors import Disconnected, http_error
 from tokenlane.api.route import Answer, Call, Writer
-from tokenlane.generation.updates import Receiver, Update
+from tokenlane.generation.updates import Receiver, TakeText, Update
+from tokenlane.reply.events import Block
+from tokenlane.server.outlet import OUTLET, Outlet
 
 # How long after the request's deadline a client may still read how it ended.
 LAST_READ_SECONDS = 30.0
-# Under this key of a scope, our own connections offer a plain function that writes more of a
-# stream. It says whether it could. All else is sent through ASGI, which needs the task.
-WRITE_AT_ONCE = "tokenlane.write_at_once"
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -54,7 +52,7 @@ class Relay:
                 if not self._answer.is_stream:
                     await self._generate(_Whole(self._call, writer))
                     return writer.whole()
-                self._stream = _Stream(self._call, writer, send, scope.get(WRITE_AT_ONCE))
+                self._stream = _Stream(self._call, writer, send, scope.get(OUTLET))
                 await self._run_stream(self._stream)
                 return None
         except TimeoutError:
@@ -95,13 +93,12 @@ class _Stream(Receiver):
 
     is_streaming = True
 
-    def __init__(
-        self, call: Call, writer: Writer, send: Send, write: Callable[[bytes], bool] | None
-    ) -> None:
+    def __init__(self, call: Call, writer: Writer, send: Send, outlet: Outlet | None) -> None:
+        """With no outlet, as under another ASGI server, the task sends each event."""
         self._call = call
         self._writer = writer
         self._send = send
-        self._write = write
+        self._outlet = outlet
         self.has_begun = False
         self._has_head = False
         # Whether anything was sent since `keep_open` last looked.
@@ -120,9 +117,26 @@ class _Stream(Receiver):
         self._call.usage.add(update)
         if events := self._writer.stream(update):
             self._has_sent = True
-            if self.is_behind or not (self._write and self._write(events)):
+            if outlet := self._open_outlet():
+                outlet.add(events)
+            else:
                 self._unsent += events
                 self.is_behind = True
+
+    def text_taker(self, block: Block) -> TakeText | None:
+        usage = self._call.usage
+        outlet = self._open_outlet()
+        write = self._writer.text_writer(block)
+        if not (outlet and write):
+            return None
+
+        def take_text(text: str) -> None:
+            usage.completion_tokens += 1
+            if events := write(text):
+                self._has_sent = True
+                outlet.add(events)
+
+        return take_text
 
     async def catch_up(self) -> None:
         async with self._sending:
@@ -154,6 +168,10 @@ class _Stream(Receiver):
     async def end(self) -> None:
         last = self._unsent + self._writer.end_stream()
         await self._pass({"type": "http.response.body", "body": last})
+
+    def _open_outlet(self) -> Outlet | None:
+        outlet = self._outlet
+        return None if self.is_behind or not outlet or outlet.is_full() else outlet
 
     async def _pass(self, message: Message) -> None:
         # Some servers raise this once the client has left, which `Relay` learns of by itself.

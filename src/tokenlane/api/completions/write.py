@@ -1,7 +1,7 @@
 """A generation's updates as a completion, whole or in chunks."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
@@ -16,7 +16,7 @@ from tokenlane.api.route import Call, Usage, Writer
 from tokenlane.generation.plan import Plan
 from tokenlane.generation.request import Chat
 from tokenlane.generation.updates import Scores, Update
-from tokenlane.reply.events import Delta, Transcript, joined_delta, message_of, text_delta
+from tokenlane.reply.events import Block, Delta, Transcript, joined_delta, message_of, text_delta
 
 PromptLogprobs = list[dict[int, Object] | None]
 # Most chunks differ only in their text. This keeps its place while the rest is written, once.
@@ -156,8 +156,7 @@ class CompletionWriter(Writer):
         if self._has_plain_chunks and len(events) == 1 and not is_first:
             event = events[0]
             if type(event) is Delta:
-                frame = self._frames.get((update.choice, event.block))
-                return encode(event.text).join(frame or self._new_frame(update.choice, event))
+                return encode(event.text).join(self._frame(update.choice, event.block))
         if update.error:
             self._error = self._error or http_error(update.error)
         if self._custom_tools:
@@ -172,6 +171,12 @@ class CompletionWriter(Writer):
             chunk.usage = usage_json(self._usage)
         return _event(chunk)
 
+    def text_writer(self, block: Block) -> Callable[[str], bytes] | None:
+        if not self._has_plain_chunks:
+            return None
+        frame = self._frame(0, block)
+        return lambda text: encode(text).join(frame)
+
     def end_stream(self) -> bytes:
         """Clients raise only on an event of its own, so an error follows all the choices."""
         end = _event(error_body(self._error)) if self._error else b""
@@ -181,14 +186,16 @@ class CompletionWriter(Writer):
             end += _event(chunk)
         return end + b"data: [DONE]\n\n"
 
-    def _new_frame(self, index: int, event: Delta) -> list[bytes]:
+    def _frame(self, index: int, block: Block) -> list[bytes]:
+        if frame := self._frames.get((index, block)):
+            return frame
         choice = Choice(index=index)
         if self._is_chat:
-            choice.delta = text_delta(event.block, _PLACE)
+            choice.delta = text_delta(block, _PLACE)
         else:
             choice.text = _PLACE
         chunk = _event(self._completion([choice], is_first=False))
-        frame = self._frames[index, event.block] = chunk.rsplit(encode(_PLACE), 1)
+        frame = self._frames[index, block] = chunk.rsplit(encode(_PLACE), 1)
         return frame
 
     def _next_fold(self, update: Update) -> Fold:

@@ -1,6 +1,8 @@
 """A reply's events as an Anthropic message, whole or streamed, and errors in Anthropic's shape."""
 
 import secrets
+from collections.abc import Callable
+from functools import partial
 
 import msgspec
 
@@ -102,7 +104,7 @@ class MessageWriter(Writer):
         self._ids.add(update)
         for event in update.events:
             if type(event) is Delta and self._holds:
-                self._held.append(event.text)
+                self._hold(event.text)
             elif type(event) is Delta:
                 sent += self._delta(event.block, event.text)
             elif type(event) is BlockStart:
@@ -120,6 +122,11 @@ class MessageWriter(Writer):
                 end |= {"context_management": None} | self._ids.as_json()
                 sent += server_event("message_delta", end) + server_event("message_stop", {})
         return sent
+
+    def text_writer(self, block: Block) -> Callable[[str], bytes] | None:
+        if self._ids.are_wanted:
+            return None
+        return self._hold if self._holds else partial(self._delta, block)
 
     def end_stream(self) -> bytes:
         return b""
@@ -140,6 +147,10 @@ class MessageWriter(Writer):
             return block.kind == "reasoning" and not self._shows_thinking
         offer = self._offers.get(block.name)
         return not (self._is_eager if offer is None or offer.is_eager is None else offer.is_eager)
+
+    def _hold(self, text: str) -> bytes:
+        self._held.append(text)
+        return b""
 
     def _delta(self, block: Block, text: str) -> bytes:
         return _DELTA % (self._index, _DELTAS[block.kind], encode(text))

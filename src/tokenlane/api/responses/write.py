@@ -2,12 +2,13 @@
 
 import secrets
 import time
+from collections.abc import Callable
 
 from msgspec import Raw
 
 from tokenlane.api.errors import HttpError, http_error
 from tokenlane.api.fields import Object
-from tokenlane.api.json_parts import server_event
+from tokenlane.api.json_parts import encode, server_event
 from tokenlane.api.logprobs import chat_entries
 from tokenlane.api.responses.items import (
     BuiltInCallItem,
@@ -57,6 +58,9 @@ class ResponseWriter(Writer):
         # The scores of ids whose text is still held back.
         self._scores: list[Object] = []
         self._event_count = 0
+        self._has_plain_deltas = plan.request.sampling.logprobs is None and not self._ids.are_wanted
+        # The bytes of a delta of the open item, with places for what differs.
+        self._frame = b""
         self._response = {
             "id": body.request_id or f"resp_{self._id}",
             "object": "response",
@@ -78,6 +82,9 @@ class ResponseWriter(Writer):
         return self._response
 
     def stream(self, update: Update) -> bytes:
+        only = update.events[0] if len(update.events) == 1 else None
+        if type(only) is Delta and (write := self.text_writer(only.block)):
+            return write(only.text)
         events: list[StreamEvent] = []
         if not self._event_count:
             events += [
@@ -90,8 +97,27 @@ class ResponseWriter(Writer):
             sent += server_event(kind if kind == "error" else f"response.{kind}", fields)
         return sent
 
+    def text_writer(self, block: Block) -> Callable[[str], bytes] | None:
+        return self._write_text if self._has_plain_deltas and self._event_count else None
+
     def end_stream(self) -> bytes:
         return b"data: [DONE]\n\n"
+
+    def _write_text(self, text: str) -> bytes:
+        self._items[-1].pieces.append(text)
+        if not self._frame:
+            return b""
+        self._event_count += 1
+        return self._frame % (encode(text), self._event_count - 1)
+
+    def _new_frame(self, item: Item) -> bytes:
+        """The item's deltas differ only in their text and their number. It may have none."""
+        event = item.delta("%b")
+        if event is None:
+            return b""
+        kind, fields = self._placed(event)
+        frame = server_event(f"response.{kind}", fields | {"sequence_number": "%d"})
+        return frame.replace(b'"%b"', b"%b").replace(b'"%d"', b"%d")
 
     def _advance(self, update: Update) -> list[StreamEvent]:
         """Add an update to the response, and give the events that tell of it."""
@@ -129,6 +155,7 @@ class ResponseWriter(Writer):
         else:
             item = BuiltInCallItem(self._id, index, block, offer)
         self._items.append(item)
+        self._frame = self._new_frame(item)
         if item.is_held:
             return []
         added = ("output_item.added", {"output_index": index, "item": item.as_json()})
