@@ -4,6 +4,7 @@ import argparse
 import inspect
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -96,8 +97,10 @@ def scripts(tokenizer: Tokenizer) -> tuple[Script, Script]:
         text = f"<think>\n{reasoning}\n</think>\n\n{written}<|im_end|>"
         return Script(tokenizer.encode(text, add_special_tokens=False), reasoning + rest)
 
-    thought = cut(real_text()[20_000:30_000], TOKENS // 2)
-    answer = cut(real_text()[30_000:40_000], TOKENS // 2)
+    # A model breaks its lines only between paragraphs.
+    paragraphs = re.sub(r"(?<!\n)\n(?!\n)", " ", real_text())
+    thought = cut(paragraphs[20_000:30_000], TOKENS // 2)
+    answer = cut(paragraphs[30_000:40_000], TOKENS // 2)
     code = json.dumps(inspect.getsource(argparse.HelpFormatter))[1:-1]
     arguments = f'{{"text": "{cut(code, TOKENS - 30).rstrip(chr(92))}"}}'
     call = f'<tool_call>\n{{"name": "write", "arguments": {arguments}}}\n</tool_call>'
@@ -140,8 +143,11 @@ def against_last(engine: StandIn, sides: Sequence[Side]) -> list[tuple[float, fl
 
 def cost_of(engine: StandIn, side: Side, run: int) -> float:
     """Microseconds of CPU a token, with all that the requests cost besides."""
+    # Empty replies open the connections, as a busy server has them.
+    engine.says(side.script.ids[-1:])
+    side.server.ask(requests(side, -1), REPLIES, side.path)
     engine.says(side.script.ids)
-    bodies = [request(chat, side) for chat in workloads.short_chats(REPLIES, run)]
+    bodies = requests(side, run)
     before = side.server.cpu_seconds()
     answers = side.server.ask(bodies, REPLIES, side.path)
     seconds = side.server.cpu_seconds() - before
@@ -151,6 +157,10 @@ def cost_of(engine: StandIn, side: Side, run: int) -> float:
         if text_of(answer).replace("\n", "") != expected:
             raise RuntimeError(f"A reply has other text: {text_of(answer)!r}")
     return 1e6 * seconds / (REPLIES * len(side.script.ids))
+
+
+def requests(side: Side, run: int) -> list[bytes]:
+    return [request(chat, side) for chat in workloads.short_chats(REPLIES, run)]
 
 
 def request(chat: workloads.Chat, side: Side) -> bytes:

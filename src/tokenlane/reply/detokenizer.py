@@ -203,7 +203,7 @@ class Stream:
         limit = self._core.sampled_limit
         if type(ids) is int and 0 <= ids < limit:
             return [ids]
-        if isinstance(ids, Iterable) and getattr(ids, "ndim", None) != 0:
+        if type(ids) is list or (isinstance(ids, Iterable) and getattr(ids, "ndim", None) != 0):
             return check_ids(ids, limit, "ids")
         return [check_id(ids, limit, "ids")]
 

@@ -100,7 +100,7 @@ class Transcript:
 class Blocks:
     """Neighbouring pieces of one kind become one `Delta`."""
 
-    __slots__ = ("_call_id", "_events", "_texts", "block", "call_count", "kind")
+    __slots__ = ("_call_id", "_events", "block", "call_count", "kind", "texts")
 
     def __init__(self, call_count: int = 0) -> None:
         # The kind of piece that goes on with the open block. It is None while no block is open.
@@ -109,14 +109,15 @@ class Blocks:
         # A stream that was resumed counts calls that it has not seen.
         self.call_count = call_count
         self._call_id = ""
-        self._texts: list[str] = []
+        # What the open block has had since its last `Delta`.
+        self.texts: list[str] = []
         self._events: list[Event] = []
 
     def add(self, kind: PieceKind, text: str) -> None:
         if not text:
             return
         if kind == self.kind:
-            self._texts.append(text)
+            self.texts.append(text)
         elif kind == "id":
             self._call_id = text
         elif kind == "name":
@@ -126,10 +127,10 @@ class Blocks:
             # The call began before the stream was resumed, and its start was sent then.
             self.kind = kind
             self.block = Block("call", self.call_count - 1)
-            self._texts.append(text)
+            self.texts.append(text)
         else:
             self._open(kind, REASONING if kind == "reasoning" else CONTENT)
-            self._texts.append(text)
+            self.texts.append(text)
 
     def close(self) -> None:
         if self.kind:
@@ -139,7 +140,7 @@ class Blocks:
 
     def take(self) -> list[Event]:
         """The events that are new since the last time."""
-        if self._texts:
+        if self.texts:
             self._end_delta()
         events = self._events
         self._events = []
@@ -152,9 +153,9 @@ class Blocks:
         self._events.append(BlockStart(block))
 
     def _end_delta(self) -> None:
-        if self._texts:
-            self._events.append(Delta(self.block, "".join(self._texts)))
-            self._texts.clear()
+        if self.texts:
+            self._events.append(Delta(self.block, "".join(self.texts)))
+            self.texts.clear()
 
 
 def text_delta(block: Block, text: str) -> Object:

@@ -99,7 +99,12 @@ class ReplyReader(Stream):
         checked = self._checked(ids)
         if self.finish_reason:
             return []
+        take_plain = self.take_plain
+        add_text = self.blocks.texts.append
         for token_id in checked:
+            if text := take_plain(token_id):
+                add_text(text)
+                continue
             self._step(token_id)
             if self.finish_reason:
                 return self._last_events()
@@ -118,10 +123,7 @@ class ReplyReader(Stream):
         return [*self.blocks.take(), finish]
 
     def _step(self, token_id: int) -> None:
-        if text := self.take_plain(token_id):
-            assert self.blocks.kind
-            self.blocks.add(self.blocks.kind, text)
-        elif self._take(token_id):
+        if self._take(token_id):
             self._end("stop", self._decode(token_id) if self._include_stop else "")
         else:
             self._parse(self._decode(token_id))
