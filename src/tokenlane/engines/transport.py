@@ -6,7 +6,10 @@ Either raises `OSError` for any failure.
 """
 
 import asyncio
+import socket
+import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from time import monotonic
 from typing import Any, Protocol, TypeVar
 
@@ -229,6 +232,7 @@ class _Connection(asyncio.Protocol):
         # An answer of 1xx only says that the real one will follow.
         if status >= 200:
             self.status = status
+            self._delay_acknowledgements()
             self._wake()
 
     def on_body(self, data: bytes) -> None:
@@ -249,6 +253,17 @@ class _Connection(asyncio.Protocol):
             self._is_done = True
             self._may_reuse = self._parser.should_keep_alive()
             self._wake()
+
+    def _delay_acknowledgements(self) -> None:
+        """Acknowledging each event costs more than reading it, so Linux is asked to skip some.
+
+        It stops that by itself as soon as an acknowledgement has waited for its timer. So an engine
+        that holds its next event back until then is held up once at most.
+        """
+        if sys.platform == "linux":
+            with suppress(OSError):
+                raw = self._transport.get_extra_info("socket")
+                raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 0)
 
     def _read(self) -> bytes:
         data = self._unread

@@ -88,7 +88,7 @@ class _Version(Struct):
     end: int
 
 
-class _Choice(Struct):
+class _Choice(Struct, gc=False):
     token_ids: list[int] | None
     finish_reason: str | None = None
     logprobs: _Logprobs | None = None
@@ -127,7 +127,7 @@ class _Usage(Struct):
     prompt_tokens_details: _PromptDetails | None = None
 
 
-class _Answer(Struct):
+class _Answer(Struct, gc=False):
     """A whole answer, or one event of a stream."""
 
     choices: list[_Choice]

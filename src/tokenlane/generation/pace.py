@@ -12,7 +12,7 @@ from tokenlane.engines.engine import BaseEngine, Pause, Sampling, Sink, Step, fi
 from tokenlane.generation.updates import Receiver
 from tokenlane.prompt import Prompt
 
-# So many ids at most are read between two looks at the clock and at the client.
+# A longer step is read in portions of so many ids.
 IDS_AT_A_TIME = 64
 # A request works for so long, and then other requests get their turn.
 _TURN_SECONDS = 0.002

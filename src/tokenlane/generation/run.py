@@ -19,7 +19,7 @@ from tokenlane.errors import EngineError, InvalidInput, TokenlaneError, Unavaila
 from tokenlane.generation.counts import Counts
 from tokenlane.generation.engine_link import Deadlines
 from tokenlane.generation.episodes.tape import Tape
-from tokenlane.generation.pace import IDS_AT_A_TIME, Pace
+from tokenlane.generation.pace import Pace
 from tokenlane.generation.plan import Plan
 from tokenlane.generation.updates import ChoiceReader, Receiver, TakeText, Update, finish_as
 from tokenlane.generation.wrappers import wrapped
@@ -28,6 +28,8 @@ from tokenlane.reply.detokenizer import Reason
 from tokenlane.reply.events import Delta
 
 MAX_GENERATIONS = 4096
+# After so many ids on the shortcut, one passes `Pace`, which looks at the clock and at the client.
+_PLAIN_IDS_IN_A_ROW = 256
 _log = logging.getLogger("tokenlane")
 
 
@@ -241,4 +243,4 @@ class _Reply:
         self._take_text = take_text
         # The id that reaches the limit ends the reply, so it needs a full step.
         limit = self.sampling.max_tokens or sys.maxsize
-        self._plain_ids_left = min(IDS_AT_A_TIME, limit - self._choice.reader.token_count - 1)
+        self._plain_ids_left = min(_PLAIN_IDS_IN_A_ROW, limit - self._choice.reader.token_count - 1)

@@ -9,6 +9,7 @@ from uvicorn.protocols.http.flow_control import FlowControl
 
 # Our own connections put the `Outlet` of a POST into its scope, under this key.
 OUTLET = "tokenlane.outlet"
+_CHUNK = b"%x\r\n%b\r\n"
 
 
 class Outbox:
@@ -22,7 +23,7 @@ class Outbox:
         self.chunks = {}
         for transport, data in chunks.items():
             if not transport.is_closing():
-                transport.write(data)
+                transport.write(_CHUNK % (len(data), data))
 
 
 class Outlet:
@@ -39,9 +40,11 @@ class Outlet:
 
     def write(self, data: bytes) -> None:
         """The head of a whole answer waits for its body, and what was added goes first."""
-        if earlier := self._head or self._outbox.chunks.pop(self._transport, b""):
-            self._transport.writelines([earlier, data])
+        if self._head:
+            self._transport.writelines([self._head, data])
             self._head = b""
+        elif added := self._outbox.chunks.pop(self._transport, b""):
+            self._transport.writelines([_CHUNK % (len(added), added), data])
         elif self._has_begun or b"\r\ncontent-length: " not in data:
             self._transport.write(data)
         else:
@@ -57,5 +60,4 @@ class Outlet:
         chunks = self._outbox.chunks
         if not chunks:
             asyncio.get_running_loop().call_soon(self._outbox.flush)
-        earlier = chunks.get(self._transport, b"")
-        chunks[self._transport] = b"%b%x\r\n%b\r\n" % (earlier, len(data), data)
+        chunks[self._transport] = chunks.get(self._transport, b"") + data
