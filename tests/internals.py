@@ -16,10 +16,12 @@ from tokenlane.engines.table import make_engine
 from tokenlane.grammar.calls.call_grammar import schema_as_gbnf
 from tokenlane.grammar.calls.lark_pattern import as_pattern
 from tokenlane.grammar.calls.tree import Inexpressible
+from tokenlane.server.outlet import OUTLET
 from tokenlane.stored import states
 from tokenlane.tokenizer.tokenizer import core_of
 
 __all__ = [
+    "OUTLET",
     "Inexpressible",
     "Sink",
     "as_pattern",

@@ -50,6 +50,16 @@ class Proofs:
         assert "Paris" in own_reply
         assert front.content(**GREEDY) == "".join(front.deltas(**GREEDY)) == own_reply
 
+    def test_a_whole_reply_of_large_steps_has_the_ids_and_scores_of_a_stream(self, front):
+        story = [{"role": "user", "content": "Tell me a long story."}]
+        options = {"temperature": 0, "max_tokens": 40, "return_token_ids": True, "logprobs": True}
+        [whole] = front.chat(story, **options).choices
+        parts = [chunk.choices[0] for chunk in front.chat(story, stream=True, **options)]
+        assert len(whole.token_ids) == 40
+        assert whole.token_ids == [token_id for part in parts for token_id in part.token_ids]
+        scores = [entry.logprob for part in parts for entry in part.logprobs.content]
+        assert [entry.logprob for entry in whole.logprobs.content] == pytest.approx(scores, abs=0.1)
+
     def test_cjk_and_emoji_stream_whole(self, front):
         options = {"structured_outputs": {"choice": ["你好世界🦉"]}, "return_token_ids": True}
         choices = [chunk.choices[0] for chunk in front.chat(stream=True, max_tokens=24, **options)]
