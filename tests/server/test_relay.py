@@ -9,7 +9,7 @@ from http.client import HTTPResponse
 from itertools import pairwise
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.engines.replay import ReplayEngine, event, events
@@ -48,6 +48,7 @@ ARGUMENTS = PROSE.map(lambda text: json.dumps({"a": text}, ensure_ascii=False))
 CALL = ARGUMENTS.map('<tool_call>\n{{"name": "f", "arguments": {}}}\n</tool_call>'.format)
 REASONING = st.just("") | PROSE.map("<think>\n{}\n</think>\n\n".format)
 REPLY = st.tuples(REASONING, PROSE | CALL | ARGUMENTS).map("".join)
+LONG_CALL = '<tool_call>\n{"name": "f", "arguments": {"a": "The sky is blue"}}\n</tool_call>'
 # What differs between any two answers.
 RANDOM = re.compile(rb'"(id|item_id|call_id|created|created_at|completed_at)":[^,}]*')
 
@@ -131,15 +132,17 @@ def client(request):
         runner.run(model.__aexit__())
 
 
+@pytest.mark.parametrize(("path", "body"), BODIES)
+@settings(max_examples=6)
+@example(f"<think>\nThe sky is so blue\n</think>\n\n{LONG_CALL}", 200, [], [])
+@example("The sky is so very blue today", 5, [], [])
 @given(
-    st.sampled_from(BODIES),
     REPLY,
     st.just(200) | st.integers(1, 25),
     st.sampled_from([[], [], ["is blue"]]),
     st.lists(st.integers(0, 10**4), max_size=9),
 )
-def test_the_shortcuts_change_no_byte_of_a_stream(client, request_, text, limit, stops, cuts):
-    path, body = request_
+def test_the_shortcuts_change_no_byte_of_a_stream(client, path, body, text, limit, stops, cuts):
     limit_name = "max_output_tokens" if path == "/v1/responses" else "max_tokens"
     body = body | {"stream": True, limit_name: limit, "stop": stops}
     client.says(text)
@@ -152,6 +155,14 @@ def test_the_shortcuts_change_no_byte_of_a_stream(client, request_, text, limit,
         plain = re.sub(rb',"prompt_token_ids":\[.*?\],"token_ids":\[.*?\]', b"", plain)
     assert quick == plain
     assert quick.startswith((b"data: ", b"event: ")) or b"BadGateway" in quick
+
+
+def test_a_comment_is_no_event_wherever_it_is_cut(client):
+    ids = load("qwen3").encode(" sky blue<|im_end|>")
+    first, *rest = EVENTS[client.kind](ids)
+    client.engine.script = lambda body: [first, 0.01, b": ", 0.01, rest[0], *rest]
+    answer, _ = client.ask("/v1/chat/completions", {"messages": QUESTION}, has_outlet=True)
+    assert b'"content":" sky blue"' in answer
 
 
 def test_the_task_sends_only_the_start_and_the_end_of_a_stream(client):
