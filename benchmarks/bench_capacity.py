@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from benchmarks.bench_generate import CHAT, serving, serving_vllm_rs
+from benchmarks.bench_generate import CHAT, serving
 from benchmarks.harness import Row
 from benchmarks.servers import HEAD, Server, body_of, with_long_context
 from benchmarks.stand_in import STEP_SECONDS, StandIn, stand_in
@@ -37,14 +37,11 @@ def run(model: Path) -> Iterator[Row]:
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 4 * MOST_STREAMS), hard))
     ids = Tokenizer.load(model).encode(_WORD.decode(), add_special_tokens=False) * 2 * STEPS
     with with_long_context(model) as folder, stand_in(folder) as engine:
-        with serving_vllm_rs(folder, engine) as server:
-            theirs = most_tokens(engine, server, ids)
-        with serving(folder, engine) as server:
-            one = most_tokens(engine, server, ids)
-        yield Row("Tokens a second, one process", one, "vllm-rs", theirs, "")
-        with serving(folder, engine, "--api-server-count", 2) as server:
-            two = most_tokens(engine, server, ids)
-        yield Row("Tokens a second, two processes", two, "one process", one, "")
+        rates = []
+        for processes in (1, 2):
+            with serving(folder, engine, "--api-server-count", processes) as server:
+                rates.append(most_tokens(engine, server, ids))
+    yield Row("The most, with two processes", rates[1], "one process", rates[0], "tokens/s")
 
 
 def most_tokens(engine: StandIn, server: Server, ids: list[int]) -> float:

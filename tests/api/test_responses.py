@@ -149,6 +149,15 @@ def test_logprobs_go_with_the_text(front):
     assert delta["logprobs"][0]["token"] == "The"
 
 
+def test_a_step_that_spans_two_blocks_gives_the_answer_only_its_own_logprobs(front):
+    ids = front.engine.says("<think>\nHm.\n</think>\n\nThe sky is blue.")
+    scores = {"token_logprobs": [-1] * len(ids), "top_logprobs": [{}] * len(ids)}
+    front.engine.script = lambda body: [event(ids, "stop", logprobs=scores)]
+    entries = create(front, top_logprobs=1).output[1].content[0].logprobs
+    assert "".join(entry.token for entry in entries).endswith("The sky is blue.")
+    assert "Hm" not in [entry.token for entry in entries]
+
+
 def test_truncation_drops_whole_turns_and_is_counted(front):
     front.engine.says("Hi")
     old = [{"role": "user", "content": "owl " * 9000}, {"role": "assistant", "content": "Yes."}]

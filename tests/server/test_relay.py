@@ -20,7 +20,7 @@ from tests.internals import OUTLET
 from tests.support import folder, load
 from tokenlane import ChatModel
 
-SCHEMA = {"type": "object", "properties": {"a": {"type": "string"}}}
+SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "minLength": 9}}}
 FUNCTION = {"name": "f", "parameters": SCHEMA}
 CHAT = {"messages": QUESTION, "stream_options": {"include_usage": True}}
 BODIES = [
@@ -220,3 +220,29 @@ def test_a_reader_that_stalls_holds_a_remote_engine_back_and_loses_nothing(smoll
     assert answer.count(b'"content":" blue"') == 8000
     assert answer.endswith(b"data: [DONE]\n\n")
     smollm2_front.settles()
+
+
+PIPELINED = b"GET /health HTTP/1.1\r\nhost: x\r\n\r\n"
+
+
+def test_nonsense_behind_a_pipelined_request_touches_no_other_stream(smollm2_front):
+    front = smollm2_front
+    [blue] = front.engine.tokenizer.encode(" blue")
+    front.engine.script = lambda body: [*[event([blue]), 0.005] * 60, event([2], "stop")]
+    with closing(open_request(front, stream=True)) as other:
+        stream = front.chat(stream=True)
+        other.recv(1)
+        other.sendall(PIPELINED + b"nonsense\r\n\r\n")
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in stream) == " blue" * 60
+    front.settles()
+
+
+def test_leaving_with_a_pipelined_request_cancels_the_engine(smollm2_front):
+    front = smollm2_front
+    front.engine.script = lambda body: [part for _ in range(200) for part in (event([504]), 0.5)]
+    with closing(open_request(front, stream=True)) as connection:
+        connection.recv(1)
+        connection.sendall(PIPELINED)
+        time.sleep(0.1)
+    eventually(lambda: not front.engine.replies, seconds=5)
+    front.settles()

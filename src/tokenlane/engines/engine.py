@@ -122,7 +122,8 @@ _SALT_HEADER = "x-tokenlane-cache-salt"
 class Sink(NamedTuple):
     """Where a reply's steps go, by plain calls that a socket's callback can make."""
 
-    # It raises to end the engine's work.
+    # It raises to end the engine's work. Only the sink that an engine is given asks for pauses:
+    # those further down the chain take each step at once.
     take: Callable[[Step], Pause | None]
     # A shortcut for a step of one id that does not end the reply. If it gives False, it has done
     # nothing, and the step must go to `take`.

@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import Generic, TypeVar
 
 import httpx2
@@ -184,12 +185,9 @@ class Events(Generic[T]):
 
     async def push_to(self, take: Callable[[T], Pause | None]) -> None:
         """Give each event to `take` as it comes. The task wakes only for a pause and the end."""
-        self._take = take
-        try:
-            while pause := self._hand_on(b"") or await self._response.read_until(self._hand_on):
-                await pause()
-        finally:
-            del self._take  # It refers to these events, and a cycle would outlive the request.
+        hand_on = partial(self._hand_on, take)
+        while pause := self._hand_on_ready(take) or await self._response.read_until(hand_on):
+            await pause()
 
     async def peek_soon(self) -> T | None:
         """The next event without taking it, or None if the stream ends, fails or is quiet."""
@@ -208,7 +206,7 @@ class Events(Generic[T]):
             await self.peek_soon()
         return last
 
-    def _hand_on(self, data: bytes) -> Pause | None:
+    def _hand_on(self, take: Callable[[T], Pause | None], data: bytes) -> Pause | None:
         # Nearly always, the data is one whole event, and need not be split into lines.
         if not self._unfinished_line and data[:5] == b"data:":
             try:
@@ -216,15 +214,18 @@ class Events(Generic[T]):
             except ValueError:
                 pass
             else:
-                return self._take(event)
+                return take(event)
         self._split(data)
+        return self._hand_on_ready(take)
+
+    def _hand_on_ready(self, take: Callable[[T], Pause | None]) -> Pause | None:
         while self._ready:
             json = self._ready.popleft()
             try:
                 event = self._decode(json)
             except ValueError:
                 raise self._not_understood(json) from None
-            if pause := self._take(event):
+            if pause := take(event):
                 return pause
         return None
 

@@ -25,6 +25,7 @@ IDLE_SECONDS = 4.0
 MAX_IDLE_CONNECTIONS = 256
 # With so much waiting to be read, the socket is left alone, which holds the engine back.
 _MAX_UNREAD_BYTES = 2**16
+_LONG_ANSWER_SECONDS = 0.5
 
 
 class Response(Protocol):
@@ -136,6 +137,7 @@ class _Connection(asyncio.Protocol):
     """It is also the `Response` to its latest request. The parser calls the `on_` methods."""
 
     _transport: asyncio.Transport
+    _timer: asyncio.TimerHandle
 
     def __init__(self, idle: list["_Connection"], on_lost: Callable[[], None]) -> None:
         self._on_lost = on_lost
@@ -169,16 +171,22 @@ class _Connection(asyncio.Protocol):
         except BaseException:
             self.abort()
             raise
+        self._timer = self._loop.call_later(_LONG_ANSWER_SECONDS, self._delay_acknowledgements)
         return self
 
     async def read_until(self, take: Callable[[bytes], T | None]) -> T | None:
         # What came before a failure is still given.
         while self._unread or not self._is_done:
-            if found := take(self._read()) if self._unread else await self._more(take):
+            if self._unread:
+                found = take(self._read())
+            else:
+                found = await self._more(take)
+            if found:
                 return found
         return None
 
     async def aclose(self) -> None:
+        self._timer.cancel()
         is_clean = self._may_reuse and not (self._failure or self._is_paused)
         if is_clean and len(self._idle) < MAX_IDLE_CONNECTIONS:
             self._idle_since = monotonic()
@@ -200,7 +208,7 @@ class _Connection(asyncio.Protocol):
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self.has_answered = True
-            self._failure = ConnectionError(str(error))
+            self._failure = ConnectionError(str(error.__context__ or error))
             self.abort()
             self._wake()
 
@@ -232,7 +240,6 @@ class _Connection(asyncio.Protocol):
         # An answer of 1xx only says that the real one will follow.
         if status >= 200:
             self.status = status
-            self._delay_acknowledgements()
             self._wake()
 
     def on_body(self, data: bytes) -> None:
@@ -257,10 +264,10 @@ class _Connection(asyncio.Protocol):
     def _delay_acknowledgements(self) -> None:
         """Acknowledging each event costs more than reading it, so Linux is asked to skip some.
 
-        It stops that by itself as soon as an acknowledgement has waited for its timer. So an engine
-        that holds its next event back until then is held up once at most.
+        It stops that by itself once an acknowledgement has waited for 40 ms. So an engine that
+        holds its next event back until then is held up once at most, and only in a long answer.
         """
-        if sys.platform == "linux":
+        if sys.platform == "linux" and not self._transport.is_closing():
             with suppress(OSError):
                 raw = self._transport.get_extra_info("socket")
                 raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 0)

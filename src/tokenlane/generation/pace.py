@@ -4,6 +4,7 @@ That is a client that reads slowly, or any other request while this one has much
 """
 
 import asyncio
+import sys
 from collections.abc import Iterable, Iterator
 from functools import partial
 from time import perf_counter
@@ -21,22 +22,25 @@ _TURN_SECONDS = 0.002
 class Pace:
     """The first link in the chain of each of one request's replies, which share its time."""
 
-    def __init__(self, engine: BaseEngine, receiver: Receiver) -> None:
+    def __init__(self, engine: BaseEngine, receiver: Receiver, shows_scores: bool) -> None:
         self._engine = engine
         self._receiver = receiver
+        # A score goes with its id's text, and the ids of one step may be in several blocks.
+        self._portion_size = 1 if shows_scores else IDS_AT_A_TIME
         # When the request's turn ends, once it has begun to work in this pass of the event loop.
         self._turn_ends: float | None = None
         self._queue = asyncio.Lock()
 
     async def generate(self, prompt: Prompt, sampling: Sampling, sink: Sink) -> None:
-        """The links after this one take each step at once, and ask for no pause."""
         receiver = self._receiver
+        size = self._portion_size
         # A bad word's step is dropped whole, if the engine cannot go on from inside one.
-        keeps_steps = bool(sampling.bad_words) and self._engine.whole_steps
+        if sampling.bad_words and self._engine.whole_steps:
+            size = sys.maxsize
 
         def take(step: Step) -> Pause | None:
-            if len(step.ids) > IDS_AT_A_TIME and not keeps_steps:
-                return partial(self._take_by_turns, _portions(step), sink)
+            if len(step.ids) > size:
+                return partial(self._take_by_turns, _portions(step, size), sink)
             if self._is_turn_over():
                 return partial(self._take_by_turns, [step], sink)
             sink.take(step)
@@ -67,11 +71,11 @@ class Pace:
         self._turn_ends = None
 
 
-def _portions(step: Step) -> Iterator[Step]:
+def _portions(step: Step, size: int) -> Iterator[Step]:
     """A long step as several. The first tells of the prompt, and the last has the reason."""
-    yield first_ids(step, IDS_AT_A_TIME)
-    for start in range(IDS_AT_A_TIME, len(step.ids), IDS_AT_A_TIME):
-        end = start + IDS_AT_A_TIME
+    yield first_ids(step, size)
+    for start in range(size, len(step.ids), size):
+        end = start + size
         reason = step.finish_reason if end >= len(step.ids) else None
         supplied = max(step.supplied - start, 0)
         yield Step(step.ids[start:end], step.logprobs[start:end], reason, supplied=supplied)

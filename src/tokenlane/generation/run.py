@@ -58,7 +58,7 @@ class Generation:
         self._deadlines = deadlines
         self._receiver = receiver
         self._replies: list[_Reply] = []
-        paced = Pace(engine, receiver).generate
+        paced = Pace(engine, receiver, request.sampling.logprobs is not None).generate
         for rendered in plan.prompts:
             prompt = rendered.prompt
             for index in range(request.n):

@@ -38,6 +38,8 @@ class Connection(HttpToolsProtocol):
         # It closes the connection if a head does not end, or some time after a refusal.
         self._timer: asyncio.TimerHandle | None = None
         self._is_refused = False
+        # The request that is being answered. `self.cycle` may be a later one, which waits for it.
+        self._running: RequestResponseCycle | None = None
         # The bytes that have come since the parser last finished a head or gave some body.
         self._unparsed_bytes = 0
         # The head of a request that asked for an upgrade, without that wish.
@@ -86,9 +88,11 @@ class Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._cancel_timer()
+        self._abandon_request()
         super().connection_lost(exc)
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        self._running = cycle
         if cycle.scope["http_version"] == "1.0":
             app = partial(_without_chunks, cycle, app)
         elif cycle.scope["method"] == "POST":
@@ -138,17 +142,22 @@ class Connection(HttpToolsProtocol):
         self._is_refused = True
         if self._is_answering:
             # An answer is under way, and these bytes cannot follow half of it.
-            if self.cycle.response_started:
+            if self.cycle is not self._running or self.cycle.response_started:
                 self.transport.close()
                 return
-            self.cycle.disconnected = True
-            self.cycle.message_event.set()
-            self.flow.pause_writing()
+            self._abandon_request()
         body = encode(error_body(HttpError(status, message)))
         self.transport.write(_REFUSAL % (STATUS_LINE[status], len(body), body))
         if self.transport.can_write_eof():  # TLS cannot close only one direction.
             self.transport.write_eof()
         self._close_in(_LINGER_SECONDS)
+
+    def _abandon_request(self) -> None:
+        """Its work is cancelled, and neither ASGI nor its outlet writes any more of its answer."""
+        if self._running and not self._running.response_complete:
+            self._running.disconnected = True
+            self._running.message_event.set()
+            self.flow.pause_writing()
 
     def _await_head(self) -> None:
         self._close_in(min(HEAD_SECONDS, self.timeout_keep_alive))

@@ -22,8 +22,11 @@ class Outbox:
         chunks = self.chunks
         self.chunks = {}
         for transport, data in chunks.items():
-            if not transport.is_closing():
-                transport.write(_CHUNK % (len(data), data))
+            try:
+                if not transport.is_closing():
+                    transport.write(_CHUNK % (len(data), data))
+            except RuntimeError:  # One connection's fault must not cost the others their tokens.
+                transport.abort()
 
 
 class Outlet:

@@ -35,6 +35,7 @@ _ADVICE = {
     "overflow": 'Shorten it, or set truncation to "auto".',
     "continue_final_message": 'Set the status of the last item to "completed".',
 }
+_PLACE = "what differs"
 
 
 def error_body(error: HttpError) -> Object:
@@ -59,8 +60,8 @@ class ResponseWriter(Writer):
         self._scores: list[Object] = []
         self._event_count = 0
         self._has_plain_deltas = plan.request.sampling.logprobs is None and not self._ids.are_wanted
-        # The bytes of a delta of the open item, with places for what differs.
-        self._frame = b""
+        # The bytes of a delta of the open item, around its text and its number.
+        self._frame: list[bytes] = []
         self._response = {
             "id": body.request_id or f"resp_{self._id}",
             "object": "response",
@@ -107,17 +108,19 @@ class ResponseWriter(Writer):
         self._items[-1].pieces.append(text)
         if not self._frame:
             return b""
+        before, between, after = self._frame
+        number = self._event_count
         self._event_count += 1
-        return self._frame % (encode(text), self._event_count - 1)
+        return b"%b%b%b%d%b" % (before, encode(text), between, number, after)
 
-    def _new_frame(self, item: Item) -> bytes:
+    def _new_frame(self, item: Item) -> list[bytes]:
         """The item's deltas differ only in their text and their number. It may have none."""
-        event = item.delta("%b")
+        event = item.delta(_PLACE)
         if event is None:
-            return b""
+            return []
         kind, fields = self._placed(event)
-        frame = server_event(f"response.{kind}", fields | {"sequence_number": "%d"})
-        return frame.replace(b'"%b"', b"%b").replace(b'"%d"', b"%d")
+        whole = server_event(f"response.{kind}", fields | {"sequence_number": _PLACE})
+        return whole.split(encode(_PLACE))
 
     def _advance(self, update: Update) -> list[StreamEvent]:
         """Add an update to the response, and give the events that tell of it."""
