@@ -24,7 +24,7 @@ STEPS = 200
 SETTLING_STEPS = 75
 WATCHED_STREAMS = 16
 # The numbers of streams that are tried are multiples of this.
-STREAMS_APART = 100
+STREAMS_APART = 50
 MOST_STREAMS = 4000
 _WORD = b" blue"
 _BODY = body_of(

@@ -1,15 +1,19 @@
 """Draws docs/ratios.svg from the tables in docs/benchmarks.md: `python -m benchmarks.chart`."""
 
 import math
-import re
 from collections.abc import Iterator
+from fractions import Fraction
 from html import escape
 
 from benchmarks.harness import ROOT
 
 # A bar's label, and how the row that it shows begins.
 GROUPS = {
-    "Server CPU a request, against vLLM's Rust front end": {
+    "Server CPU for whole replies, against vLLM's Rust front end": {
+        "128 replies, streamed": "128 replies, streamed |",
+        "128 replies, not streamed": "128 replies, not streamed |",
+    },
+    "Server CPU for a prompt, against the same": {
         "Short chats, 32 at once": "Short chats, 32 at once: CPU |",
         "A long prompt never seen": "A long prompt never seen: CPU |",
         "Agent turns with tools": "Agent turns: CPU |",
@@ -31,19 +35,19 @@ text { font: 14px system-ui, sans-serif; fill: #1c1d21 } .title { font-weight: 6
 
 def ratio(table: str, start: str) -> float:
     row = next(line for line in table.splitlines() if line.startswith(f"| {start}"))
-    figure, inverse = re.findall(r"\| ([\d.,]+)x( less)? \|", row)[0]
-    return float(figure.replace(",", "")) ** (-1 if inverse else 1)
+    figure = row.split("|")[-2].strip()
+    return float(Fraction(figure.replace(",", "").removesuffix("x")))
 
 
 def bar(label: str, value: float, y: int) -> Iterator[str]:
     end = PARITY_X + DECADE * math.log10(value)
     left, right = sorted((end, PARITY_X))
-    kind, times = ("less", 1 / value) if value < 1 else ("more", value)
-    words = f"{times:.0f}x" if times >= 10 else f"{times:.1f}x"
+    kind = "less" if value < 1 else "more"
+    words = f"1/{1 / value:.0f}" if value < 0.1 else f"{value:.2f}x"
     yield f'<text x="28" y="{y}">{escape(label)}</text>'
     size = f'width="{right - left:.0f}" height="18"'
     yield f'<rect class="{kind}" x="{left:.0f}" y="{y - 14}" {size}/>'
-    yield f'<text x="{right + 8:.0f}" y="{y}">{words} {"less" if value < 1 else "as much"}</text>'
+    yield f'<text x="{right + 8:.0f}" y="{y}">{words}</text>'
 
 
 def draw(table: str) -> str:
