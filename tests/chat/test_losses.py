@@ -164,6 +164,76 @@ def test_a_refusal_names_the_message_and_the_fix():
     assert caught.value.param == "messages"
 
 
+CUTTING = {
+    "a slice": "m.content[:200]",
+    "the end": "m.content[-200:]",
+    "the middle": "m.content if m.content | length <= 200 else m.content[:9] ~ m.content[-9:]",
+    "truncate": "m.content | truncate(200, leeway=0)",
+    "a format": "'%.200s' % m.content",
+    "a product": "m.content[:2 * 10 * 10]",
+    "all or nothing": "m.content if m.content | length <= 200 else '(too long)'",
+    "words": "m.content.split()[:4 * 10] | join(' ')",
+    "twice": "m.content[:200] ~ m.content[:200]",
+    "escaped": "m.content[:200] | upper | tojson(ensure_ascii=true)",
+}
+FITS = "owls " * 39 + "hoot!"
+
+
+@pytest.mark.parametrize("name", CUTTING)
+def test_a_text_is_refused_from_the_length_at_which_it_is_cut(name):
+    source = writes(text=CUTTING[name])
+    assert FITS in text(source, HI, HELLO, says("user", FITS)).lower()
+    with pytest.raises(InvalidInput, match=r"messages\[2\] would be lost: .* cuts .* Shorten"):
+        text(source, HI, HELLO, says("user", f"{FITS} a"))
+
+
+@pytest.mark.parametrize("limit", ["3000", "100000", "32 * 1024", "2 ** 15"])
+def test_a_cut_is_found_however_long_the_limit_is(limit):
+    source = f"{{% set limit = {limit} %}}" + writes(text="m.content[:limit]")
+    assert text(source, says("user", "a" * 3000)) == "<user>" + "a" * 3000
+    with pytest.raises(InvalidInput, match="would be lost"):
+        text(source, says("user", "a" * 100_001))
+
+
+def test_a_cut_is_found_with_the_variables_that_cause_it():
+    source, long = writes(text="m.content[:limit | default(none)]"), says("user", "a" * 9000)
+    assert text(source, long) == "<user>" + long["content"]
+    with pytest.raises(InvalidInput, match="would be lost"):
+        text(source, long, template_kwargs={"limit": 8999})
+
+
+def test_a_cut_is_found_in_the_middle_of_a_long_chat():
+    old_results = "m.content[:limit] if m.role == 'tool' and not loop.last else m.content"
+    source = "{% set limit = 50 %}" + writes(text=old_results)
+    steps = [calls(), result()] * 6
+    assert FITS in text(source, HI, *steps, calls(), result(FITS))
+    with pytest.raises(InvalidInput, match=r"messages\[14\] would be lost"):
+        text(source, HI, *steps, calls(), result(FITS), *steps)
+
+
+@pytest.mark.parametrize("arguments", [{"word": FITS}, {"word": "owl", "at": list(range(99))}])
+def test_a_call_whose_arguments_are_cut_is_refused(arguments):
+    source = writes().replace(
+        "c.function.arguments | tojson", "(c.function.arguments | tojson)[:99]"
+    )
+    assert '({"word": "owl"})' in text(source, HI, calls())
+    with pytest.raises(InvalidInput, match=r"messages\[1\] would be lost: .* tool call"):
+        text(source, HI, calls(json.dumps(arguments)))
+
+
+def test_a_text_that_would_be_cut_is_moved_to_where_it_is_whole():
+    source = writes(text="m.content[:50] if m.role == 'system' else m.content")
+    assert text(source, SYSTEM, HI) == "<system>Be brief.<user>Hi"
+    assert text(source, says("system", FITS), HI) == f"<user>{FITS}<user>Hi"
+
+
+def test_a_control_token_in_a_text_hides_no_cut():
+    source, said = writes(text="m.content[:200]"), says("user", "<|endoftext|>" + FITS[13:])
+    assert text(source, said, trust_control_tokens=True) == "<user>" + said["content"]
+    with pytest.raises(InvalidInput, match="would be lost"):
+        text(source, said)
+
+
 def test_old_reasoning_stays_removed():
     later = [result(), HELLO, HI]
     assert "Qold" not in renderer("qwen3").render([HI, calls(reasoning="Qold"), *later]).text

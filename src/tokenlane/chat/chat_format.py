@@ -66,7 +66,7 @@ class ChatFormat:
         self.switches = [text for text in self.sought if _SWITCH.fullmatch(text.strip())]
         tokens = self.control_tokens
         self._segmenter = Segmenter(core, store, tokens.all, tokens.in_turns)
-        self._losses = LossCheck(self.traits, self._template.names, self._write_sample)
+        self._losses = LossCheck(self._template, self.traits, self._write_sample, self._tagged)
         self._efforts = Efforts(self._takes)
 
     def _learn_format(self, traits: Traits) -> ReplyFormat | None:
@@ -100,7 +100,9 @@ class ChatFormat:
         has_tools = bool(conversation.tools)
         for_reply = conversation.add_generation_prompt
         variables = conversation.variables
-        messages = self._losses.repaired(conversation.messages, has_tools, for_reply, variables)
+        messages = self._losses.repaired(
+            conversation.messages, has_tools, for_reply, variables, conversation.trusted
+        )
         messages = arrange(messages, self.traits, has_tools, for_reply)
         return self.named_ids.given_to(messages) if self.named_ids else messages
 
@@ -175,6 +177,9 @@ class ChatFormat:
 
     def reads(self, variable: str) -> bool:
         return variable in self._template.names
+
+    def _tagged(self, messages: list[Message]) -> list[Message]:
+        return self.guard().messages(messages)
 
     def _write_sample(
         self, messages: list[Message], has_tools: bool, variables: dict[str, Any]

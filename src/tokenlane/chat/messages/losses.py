@@ -2,21 +2,23 @@
 
 The template first writes a sample of the conversation's shape. If a text is missing from that, the
 repairs that bring it back are made to the real messages. The outcome is kept for each shape, so
-most renders only look it up.
+most renders only look it up. Only a template that cuts long texts is sampled on every render.
 """
 
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from tokenlane.chat.messages.cuts import Cuts, SizedSample, Write
 from tokenlane.chat.messages.middles import Middles, without_middle
 from tokenlane.chat.messages.repairs import LOSS_REPAIRS, Repair
 from tokenlane.chat.messages.shapes import Place, Sample, Shape, shapes_of, size_of
 from tokenlane.chat.templates.probe import Message, Traits
+from tokenlane.chat.templates.template import Template
 from tokenlane.errors import InvalidInput
 
-# It gives the template's text for messages, with or without tools, or None if the template refuses.
-Write = Callable[[list[Message], bool, dict[str, Any]], str | None]
+# It gives messages with the guard's tags, which make a text longer.
+_Tag = Callable[[list[Message]], list[Message]]
 # The names and values of the variables that may choose between a template's branches.
 _Switches = tuple[tuple[str, object], ...]
 _Repairs = tuple[Repair, ...]
@@ -40,16 +42,22 @@ class _TooLarge(Exception):
 
 
 class LossCheck:
-    def __init__(self, traits: Traits, names: set[str], write: Write) -> None:
-        """`names` has the variables that the template reads."""
+    def __init__(self, template: Template, traits: Traits, write: Write, tag: _Tag) -> None:
         self._traits = traits
-        self._names = names
+        self._names = template.names
+        self._tag = tag
+        self._cuts = Cuts(template, traits, write)
         self._write = write
         self._repairs_for = lru_cache(_KEPT_SHAPES)(self._try_shapes)
         self._middles = lru_cache(_KEPT_MIDDLES)(self._try_middles)
 
     def repaired(
-        self, messages: list[Message], has_tools: bool, for_reply: bool, variables: dict[str, Any]
+        self,
+        messages: list[Message],
+        has_tools: bool,
+        for_reply: bool,
+        variables: dict[str, Any],
+        trusted: bool,
     ) -> list[Message]:
         """The messages in a form that the template writes whole. Raises if there is none."""
         if "messages" not in self._names:
@@ -59,7 +67,7 @@ class LossCheck:
             repairs = self._known_repairs(messages, has_tools, switches)
         if repairs is None:
             variables = variables | {"add_generation_prompt": for_reply}
-            repairs = self._own_repairs(messages, has_tools, variables)
+            repairs = self._own_repairs(messages, has_tools, variables, trusted)
         for repair in repairs:
             messages = repair(messages, self._traits)
         return messages
@@ -88,17 +96,22 @@ class LossCheck:
         return None if self._middles(repairs, has_tools, switches).may_lose(messages) else repairs
 
     def _own_repairs(
-        self, messages: list[Message], has_tools: bool, variables: dict[str, Any]
+        self, messages: list[Message], has_tools: bool, variables: dict[str, Any], trusted: bool
     ) -> _Repairs:
         """This sample has all the messages, with any other fields that they came with."""
-        sample = Sample(shapes_of(messages), self._traits)
-        pairs = zip(messages, sample.messages, strict=True)
-        sample.messages = [real | marked for real, marked in pairs]
+        sample: Sample | SizedSample
+        may_cut = self._cuts.may_cut(has_tools, variables)
+        if may_cut:
+            sample = SizedSample(messages if trusted else self._tag(messages), self._traits)
+        else:
+            sample = Sample(shapes_of(messages), self._traits)
+            pairs = zip(messages, sample.messages, strict=True)
+            sample.messages = [real | marked for real, marked in pairs]
         outcome = self._try_repairs(sample, has_tools, variables)
         if outcome is None:
             return ()  # If the template refuses the real messages too, it says why.
         if outcome.lost:
-            raise _refusal(messages, outcome.lost)
+            raise _refusal(messages, outcome.lost, may_cut)
         return outcome.repairs
 
     def _try_shapes(
@@ -106,11 +119,13 @@ class LossCheck:
     ) -> _Repairs | None:
         if size_of(shapes) > _LARGEST_KEPT_SHAPE:
             raise _TooLarge
+        if self._cuts.may_cut(has_tools, dict(switches)):
+            return None  # A shape says nothing of lengths.
         outcome = self._try_repairs(Sample(shapes, self._traits), has_tools, dict(switches))
         return None if outcome is None or outcome.lost else outcome.repairs
 
     def _try_repairs(
-        self, sample: Sample, has_tools: bool, variables: dict[str, Any]
+        self, sample: Sample | SizedSample, has_tools: bool, variables: dict[str, Any]
     ) -> _Outcome | None:
         """A repair is kept if it brings something back and loses nothing else."""
         messages = sample.messages
@@ -143,14 +158,17 @@ class LossCheck:
         return Middles(self._traits, find_lost)
 
 
-def _refusal(messages: list[Message], lost: set[Place]) -> InvalidInput:
+def _refusal(messages: list[Message], lost: set[Place], may_cut: bool) -> InvalidInput:
     index, what = min(lost)
     role = messages[index]["role"]
     others = len({place.message for place in lost}) - 1
     more = f", and {others} more" if others else ""
+    verb, fix = (
+        ("cuts or leaves out", "Shorten it") if may_cut else ("does not write", "Leave it out")
+    )
     return InvalidInput(
-        f"messages[{index}] would be lost{more}: this chat template does not write the {what} of "
-        f"this {role:.40} message. Leave it out, move it into a message that the template writes, "
+        f"messages[{index}] would be lost{more}: this chat template {verb} the {what} of "
+        f"this {role:.40} message. {fix}, move it into a message that the template writes, "
         "or use another template.",
         param="messages",
     )

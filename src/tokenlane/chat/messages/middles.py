@@ -16,7 +16,6 @@ from tokenlane.errors import InvalidInput
 _SHORT = 8
 # The end of a longer one has at least this many messages.
 _END = 4
-_TEXT = {"type": "text", "text": "?"}
 # The conversations below have one of these letters for each message.
 _LETTERS: dict[str, Message] = {
     "s": {"role": "system"},
@@ -25,8 +24,9 @@ _LETTERS: dict[str, Message] = {
     "n": {"role": "narrator"},
     "a": {"role": "assistant"},
     "e": {"role": "assistant", "content": ""},
-    "p": {"role": "assistant", "content": [_TEXT, _TEXT]},
     "r": {"role": "assistant", "reasoning": "?"},
+    # This one has two text parts.
+    "p": {"role": "assistant"},
     # These make calls: one, one beside text, one beside reasoning and text, and two.
     "c": {"role": "assistant", "content": ""},
     "C": {"role": "assistant"},
@@ -73,7 +73,7 @@ class Middles:
         # Each middle comes twice, since a template may write only the first or the last of a kind.
         for letters in (_LONG, *(f"uau{middle}au{middle}au" for middle in _MIDDLES)):
             try:
-                messages = normalise(_spelled(letters), traits)
+                messages = normalise(spelled(letters), traits)
             except InvalidInput:
                 continue
             kinds = list(_kinds(messages))
@@ -107,14 +107,18 @@ def _kinds(messages: list[Message]) -> Iterator[_Kind]:
     return zip(roles, have_content, have_calls, strict=True)
 
 
-def _spelled(letters: str) -> list[Message]:
+def spelled(letters: str, text: str = "?", arguments: Message | None = None) -> list[Message]:
+    """A conversation in which each message says this text, and each call has these arguments."""
     messages = []
     waiting: list[str] = []
     for index, letter in enumerate(letters):
-        message: Message = {"content": "?"} | _LETTERS[letter]
-        if letter in _CALL_COUNTS:
+        message: Message = {"content": text} | _LETTERS[letter]
+        if letter == "p":
+            message["content"] = [{"type": "text", "text": text} for _ in range(2)]
+        elif letter in _CALL_COUNTS:
             ids = [f"{index}-{number}" for number in range(_CALL_COUNTS[letter])]
-            message["tool_calls"] = [{"id": id_, "function": {"name": "f"}} for id_ in ids]
+            function = {"name": "f", "arguments": arguments}
+            message["tool_calls"] = [{"id": id_, "function": dict(function)} for id_ in ids]
             waiting += ids
         elif letter == "t":
             message["tool_call_id"] = waiting.pop(0)

@@ -1,10 +1,11 @@
 """One compiled chat template."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from copy import copy
 from functools import cache
 from itertools import repeat
+from math import inf
 from typing import Any
 
 from jinja2 import TemplateSyntaxError, nodes
@@ -20,6 +21,8 @@ from tokenlane.errors import InvalidInput
 MAX_SOURCE_CHARS = 256 * 1024
 _CUTTERS = ("split", "replace", "partition", "strip", "remove", "trim")
 _TESTERS = ("startswith", "endswith")
+# Templates slice a few items off a list, or look at the first characters of a text.
+_LONGEST_PEEK = 16
 _sandbox = cache(Sandbox)
 _MISSING = repeat(missing).__next__
 
@@ -56,6 +59,9 @@ class Template:
             self.separators = _first_arguments(tree, _CUTTERS)
             # With those, the strings that it looks for in a text.
             self.sought = self.separators | _first_arguments(tree, _TESTERS) | _members(tree)
+            # Whether it plainly cuts something to a length, and how long a less plain limit can be.
+            self.shortens = _shortens(tree)
+            self.largest_number = _largest_number(tree)
             compiled = sandbox.from_string(tree)
             self._write = compiled.root_render_func
             self._blocks = compiled.blocks
@@ -99,6 +105,25 @@ def _invalid(problem: str) -> InvalidInput:
 def _literals(tree: nodes.Node) -> set[str]:
     texts = {node.data for node in tree.find_all(nodes.TemplateData)}
     return texts | {n.value for n in tree.find_all(nodes.Const) if isinstance(n.value, str)}
+
+
+def _shortens(tree: nodes.Node) -> bool:
+    if any(node.name == "truncate" for node in tree.find_all(nodes.Filter)):
+        return True
+    return max(_numbers_in(tree.find_all(nodes.Slice)), default=0) > _LONGEST_PEEK
+
+
+def _largest_number(tree: nodes.Node) -> float:
+    """It allows for a limit that is computed, as in `32 * 1024`."""
+    if tree.find(nodes.Pow):
+        return inf
+    factor = max([1, *_numbers_in(tree.find_all(nodes.Mul))])
+    return max(_numbers_in([tree]), default=0) * factor
+
+
+def _numbers_in(trees: Iterable[nodes.Node]) -> list[int]:
+    constants = (node.value for tree in trees for node in tree.find_all(nodes.Const))
+    return [value for value in constants if type(value) is int]
 
 
 def _members(tree: nodes.Node) -> set[str]:
