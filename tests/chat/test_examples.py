@@ -213,6 +213,20 @@ def test_a_template_may_change_or_test_a_whole_text(written, expected):
     assert masked(load("smollm2"), example) == [f"{text}<|im_end|>" for text in expected]
 
 
+def test_a_reply_that_a_template_would_cut_is_not_trained_on():
+    template = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content[:200] }}<|im_end|>\n"
+    template += "{% endfor %}{{ '<|im_start|>assistant\n' * add_generation_prompt }}"
+    fits = "owls " * 39 + "hoot!"
+    example = renderer("smollm2").example(
+        [CHAT[1], says("assistant", fits)], chat_template=template
+    )
+    assert masked(load("smollm2"), example) == [f"{fits}<|im_end|>"]
+    with pytest.raises(InvalidInput, match="would be lost"):
+        renderer("smollm2").example(
+            [CHAT[1], says("assistant", f"{fits}!")], chat_template=template
+        )
+
+
 def test_reasoning_inside_the_content_and_an_empty_turn_are_found():
     thought = "<think>\nHm.\n</think>\n\n"
     chat = [CHAT[1], says("assistant", "One."), says("user", "")]

@@ -200,6 +200,8 @@ def test_a_cut_is_found_with_the_variables_that_cause_it():
     assert text(source, long) == "<user>" + long["content"]
     with pytest.raises(InvalidInput, match="would be lost"):
         text(source, long, template_kwargs={"limit": 8999})
+    with pytest.raises(InvalidInput, match="would be lost"):
+        text(writes(text="m.content[:most.user]"), long, template_kwargs={"most": {"user": 8999}})
 
 
 def test_a_cut_is_found_in_the_middle_of_a_long_chat():

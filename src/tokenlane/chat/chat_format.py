@@ -95,23 +95,29 @@ class ChatFormat:
     def reader(self, cache: SaltedCache) -> InputReader:
         return InputReader(self.traits, self._efforts, self.guard().needs_no_tag, cache, self._kind)
 
-    def arranged(self, conversation: Conversation) -> list[Message]:
+    def arranged(
+        self, conversation: Conversation, traced: list[Message] | None = None
+    ) -> list[Message]:
         """The messages in the order in which the template gets them."""
         has_tools = bool(conversation.tools)
         for_reply = conversation.add_generation_prompt
-        variables = conversation.variables
-        messages = self._losses.repaired(
-            conversation.messages, has_tools, for_reply, variables, conversation.trusted
-        )
+        messages = self._losses.repaired(traced or conversation.messages, conversation)
         messages = arrange(messages, self.traits, has_tools, for_reply)
         return self.named_ids.given_to(messages) if self.named_ids else messages
 
-    def write(self, conversation: Conversation, guard: Guard) -> str:
-        """The prompt's text, with the guard's tags still in it."""
-        return "".join(self.write_pieces(conversation, guard))
+    def write(
+        self, conversation: Conversation, guard: Guard, traced: list[Message] | None = None
+    ) -> str:
+        """The prompt's text, with the guard's tags still in it.
 
-    def write_pieces(self, conversation: Conversation, guard: Guard) -> list[str]:
-        messages = self.arranged(conversation)
+        `traced` is written in place of the messages. It is a copy with tags around its texts.
+        """
+        return "".join(self.write_pieces(conversation, guard, traced))
+
+    def write_pieces(
+        self, conversation: Conversation, guard: Guard, traced: list[Message] | None = None
+    ) -> list[str]:
+        messages = self.arranged(conversation, traced)
         tools = conversation.tools
         variables = conversation.variables
         if "documents" in variables and "documents" not in self._template.names:

@@ -12,7 +12,6 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from tokenlane.chat.chat_format import ChatFormat
 from tokenlane.chat.media.slots import Slots, find_images
@@ -46,7 +45,7 @@ def trace(chat_format: ChatFormat, conversation: Conversation, ends: re.Pattern[
     tagger = _Tagger(chat_format.sought, ends)
     messages = [tagger.message(message, at) for at, message in enumerate(conversation.messages)]
     guard = chat_format.guard()
-    text = chat_format.write(replace(conversation, messages=messages), guard)
+    text = chat_format.write(conversation, guard, messages)
     if chat_format.traits.images and (images := find_images(chat_format.arranged(conversation))):
         text = Slots(chat_format.core, images, None).expand(text)
     return tagger.read(guard.untag(text)[0])

@@ -134,7 +134,11 @@ class Cuts:
             return True
         settings = [("add_generation_prompt", variables["add_generation_prompt"])]
         for name, value in variables.items():
-            if name not in self._template.names or isinstance(value, list | tuple | dict):
+            if name not in self._template.names:
+                continue
+            if isinstance(value, dict) and int in map(type, value.values()):
+                return True  # It may hold a limit, and no short value can stand for it.
+            if isinstance(value, list | tuple | dict):
                 continue
             if type(value) is str and value not in self._template.literals:
                 # A text that the template does not know, such as a date, needs no trial of its own.

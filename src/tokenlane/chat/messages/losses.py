@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from tokenlane.chat.messages.conversation import Conversation
 from tokenlane.chat.messages.cuts import Cuts, SizedSample, Write
 from tokenlane.chat.messages.middles import Middles, without_middle
 from tokenlane.chat.messages.repairs import LOSS_REPAIRS, Repair
@@ -51,23 +52,22 @@ class LossCheck:
         self._repairs_for = lru_cache(_KEPT_SHAPES)(self._try_shapes)
         self._middles = lru_cache(_KEPT_MIDDLES)(self._try_middles)
 
-    def repaired(
-        self,
-        messages: list[Message],
-        has_tools: bool,
-        for_reply: bool,
-        variables: dict[str, Any],
-        trusted: bool,
-    ) -> list[Message]:
-        """The messages in a form that the template writes whole. Raises if there is none."""
+    def repaired(self, messages: list[Message], conversation: Conversation) -> list[Message]:
+        """The messages in a form that the template writes whole. Raises if there is none.
+
+        They are the conversation's, or a tagged copy. Only the conversation's own lengths count.
+        """
         if "messages" not in self._names:
             return messages  # Such a template is meant to write only its variables.
+        has_tools = bool(conversation.tools)
+        for_reply = conversation.add_generation_prompt
+        variables = conversation.variables
         repairs = None
         if (switches := self._switches(for_reply, variables)) is not None:
             repairs = self._known_repairs(messages, has_tools, switches)
         if repairs is None:
             variables = variables | {"add_generation_prompt": for_reply}
-            repairs = self._own_repairs(messages, has_tools, variables, trusted)
+            repairs = self._own_repairs(messages, has_tools, variables, conversation)
         for repair in repairs:
             messages = repair(messages, self._traits)
         return messages
@@ -96,13 +96,18 @@ class LossCheck:
         return None if self._middles(repairs, has_tools, switches).may_lose(messages) else repairs
 
     def _own_repairs(
-        self, messages: list[Message], has_tools: bool, variables: dict[str, Any], trusted: bool
+        self,
+        messages: list[Message],
+        has_tools: bool,
+        variables: dict[str, Any],
+        conversation: Conversation,
     ) -> _Repairs:
         """This sample has all the messages, with any other fields that they came with."""
         sample: Sample | SizedSample
         may_cut = self._cuts.may_cut(has_tools, variables)
         if may_cut:
-            sample = SizedSample(messages if trusted else self._tag(messages), self._traits)
+            own = conversation.messages
+            sample = SizedSample(own if conversation.trusted else self._tag(own), self._traits)
         else:
             sample = Sample(shapes_of(messages), self._traits)
             pairs = zip(messages, sample.messages, strict=True)
