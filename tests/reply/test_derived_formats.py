@@ -6,9 +6,11 @@ import re
 import pytest
 
 from tests import internals
+from tests.cli import command
 from tests.engines.serving import replayed
 from tests.grammar.calls import INVALID, TOOLS, VALID, allows, matcher_for, valid_calls
 from tests.grammar.test_calls import walk
+from tests.model.writers import tiny_folder
 from tests.reply.formats.test_vectors import tiny
 from tests.reply.replies import encode, run, template_holding, with_marker_tokens
 from tests.reply.round_trip import renderer_for, round_trip
@@ -113,6 +115,51 @@ def test_a_call_whose_opener_is_no_prose_may_follow_text(source):
     lazy = matcher_for(tiny(), prompt.reply_format, lazy=True)
     assert allows(lazy, tiny(), text)
     assert not allows(lazy, tiny(), f"Wait.{written(renderer, INVALID[0])}")
+
+
+NUMBER = "{{ loop.index }}"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        template(f"<call index={NUMBER}>{OBJECT}</call>"),
+        template(f"{NUMBER}. {OBJECT}", "<calls>", "\n", "</calls>"),
+        template(f"<c>{OBJECT}</c>", "<calls n={{ message.tool_calls | length }}>", "", "</calls>"),
+    ],
+    ids=["attribute", "list", "count"],
+)
+def test_numbered_calls_are_all_read_and_can_be_forced(source):
+    tok = load("smollm2")
+    renderer = Renderer(tok, chat_template=source)
+    prompt = renderer.render(ASK, tools=TOOLS)
+    given = (VALID * 12)[:12]
+    text = written(renderer, *given)
+    content, _, calls = run(ReplyStream(tok, prompt), encode(tok, text))
+    assert (content, [(name, json.loads(text)) for name, text in calls]) == ("", given)
+    for lazy in (False, True):
+        assert allows(matcher_for(tiny(), prompt.reply_format, lazy=lazy), tiny(), text)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        f"<c{NUMBER}>{OBJECT}</c{NUMBER}>",
+        f"<call_{NUMBER}>{OBJECT}</call>",
+        f"<call {{{{ '%02d' % loop.index }}}}>{OBJECT}</call>",
+        f"<call {{{{ 'abcdefghijklmnop'[loop.index0] }}}}>{OBJECT}</call>",
+        f"<call>{OBJECT}</call><end{NUMBER}>",
+        f"<tool_call>{OBJECT}</tool_call><end{NUMBER}>",
+    ],
+)
+def test_tools_are_refused_where_later_calls_would_be_misread(call, tmp_path):
+    tok = load("smollm2")
+    prompt = Renderer(tok, chat_template=template(call)).render(ASK, tools=TOOLS)
+    with pytest.raises(InvalidInput, match="reply_format"):
+        ReplyStream(tok, prompt)
+    model = tiny_folder(tmp_path, {"chat_template.jinja": template(call)})
+    report = command.call("inspect", model).stdout.decode()
+    assert "markers change from one call to the next" in " ".join(report.split())
 
 
 def test_a_bare_list_after_text_is_text():

@@ -13,7 +13,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from tokenlane.chat.learning.derive import derive_calls, derive_text
-from tokenlane.chat.learning.read_back import reads_calls, text_faults
+from tokenlane.chat.learning.read_back import misread_later_calls, reads_calls, text_faults
 from tokenlane.chat.learning.samples import (
     ONE_CALL,
     REASONED,
@@ -65,12 +65,21 @@ def learn_format(
             rows = _mentioned(template.source) + rows
         form = _with_text(rows[0], for_text, samples) if rows else _plain(for_text, samples)
         return Learnt(form) if fits(form or ReplyFormat("plain")) else Learnt(declared, fault)
+    misread = ""
     for form in chain(first, rows, _derived(samples, for_text)):
         if fits(form) and reads_calls(form, samples, traits):
-            return Learnt(_with_text(form, for_text, samples))
+            misread = misread_later_calls(form, samples, traits)
+            if not misread:
+                return Learnt(_with_text(form, for_text, samples))
     if fault:
         return Learnt(declared, fault)
     without_calls = replace((*first, *rows, for_text)[0], calls=(), call_lists=())
+    if misread:
+        return Learnt(
+            without_calls,
+            "No format reads this template's calls, since their markers change from one call to "
+            f"the next, as in {misread!r:.300}.",
+        )
     example = samples.written(ONE_CALL)
     return Learnt(
         without_calls, f"No format reads this template's calls, such as {example!r:.300}."

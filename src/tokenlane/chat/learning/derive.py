@@ -104,7 +104,7 @@ def derive_calls(samples: Samples, form: ReplyFormat) -> ReplyFormat | None:
         call_lists=call_lists,
         separator=around.separator.strip() or ("" if MARKER.search(around.head) else "\n"),
         call_id="{id}" if "{id}" in call else form.call_id,
-        fillers=_indices(samples) if "{skip}" in call else (),
+        fillers=_indices(samples) if "{skip}" in "".join([call, *call_lists]) else (),
         ignore=_distinct([*form.ignore, *ends]),
         ends=ends,
         **body.fields,

@@ -9,6 +9,7 @@ from tokenlane.chat.learning.markup import MARKER
 from tokenlane.chat.learning.samples import (
     AWKWARD,
     KEY,
+    MANY_CALLS,
     NAME,
     ONE_CALL,
     OTHER_KEY,
@@ -16,6 +17,7 @@ from tokenlane.chat.learning.samples import (
     PLAIN,
     REASONED,
     THOUGHT,
+    THREE_CALLS,
     TWO_CALLS,
     TYPED,
     VALUE,
@@ -46,14 +48,29 @@ def reads_calls(form: ReplyFormat, samples: Samples, traits: Traits) -> bool:
     awkward = calling({KEY: AWKWARD})
     if samples.written(awkward) != samples.written(ONE_CALL).replace(VALUE, AWKWARD):
         turns.append(awkward)
-    for turn in turns:
-        content, calls, _ = _read(form, samples.written(turn, form.call_id))
-        # A marker that is left over is a special token, which no reply shows.
-        if any(map(str.isalnum, MARKER.sub("", content))):
-            return False
-        if calls != turn.calls:
-            return False
-    return True
+    return all(_left_over(form, samples, turn) is not None for turn in turns)
+
+
+def misread_later_calls(form: ReplyFormat, samples: Samples, traits: Traits) -> str:
+    """A sample of more than two calls that the format misreads. It is empty if there is none."""
+    if not traits.parallel_calls:
+        return ""
+    usual = _left_over(form, samples, TWO_CALLS) or set()
+    for turn in filter(samples.is_one_reply, (THREE_CALLS, MANY_CALLS)):
+        markers = _left_over(form, samples, turn)
+        # A marker that only later calls have is no special token, and so a reply would show it.
+        if markers is None or markers - usual:
+            return samples.written(turn, form.call_id)
+    return ""
+
+
+def _left_over(form: ReplyFormat, samples: Samples, turn: Turn) -> set[str] | None:
+    """The markers that stay in a turn's content. It is None if the turn is misread."""
+    content, calls, _ = _read(form, samples.written(turn, form.call_id))
+    # A marker that is left over is a special token, which no reply shows.
+    if calls != turn.calls or any(map(str.isalnum, MARKER.sub("", content))):
+        return None
+    return set(MARKER.findall(content))
 
 
 def text_faults(form: ReplyFormat, samples: Samples) -> int:

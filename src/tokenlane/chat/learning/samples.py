@@ -24,7 +24,9 @@ KEY, OTHER_KEY = "qkey", "rkey"
 VALUE, OTHER_VALUE = "Qvalue", "Rvalue"
 THOUGHT = "Qthought"
 RESULT = "Qresult"
-IDS = ("abcDEF123", "uvwXYZ789")
+# So many calls are numbered with two digits, whether from 0 or from 1.
+_MOST_CALLS = 12
+IDS = ("abcDEF123", "uvwXYZ789", *(f"klmNOP{number:03}" for number in range(2, _MOST_CALLS)))
 # Text that a template may escape or wrap.
 AWKWARD = "a <b> & \u00e9\nQvalue"
 # A value of each type but text.
@@ -50,6 +52,9 @@ PLAIN = Turn(REPLY)
 REASONED = Turn(REPLY, reasoning=THOUGHT)
 ONE_CALL = Turn(calls=(Call(NAME, {KEY: VALUE}),))
 TWO_CALLS = Turn(calls=(*ONE_CALL.calls, Call(OTHER_NAME, {KEY: OTHER_VALUE})))
+# What differs between the first two calls may be a number, which only further calls show.
+THREE_CALLS = Turn(calls=(*TWO_CALLS.calls, *ONE_CALL.calls))
+MANY_CALLS = Turn(calls=TWO_CALLS.calls * (_MOST_CALLS // 2))
 TEXT_AND_CALL = ONE_CALL._replace(content=REPLY)
 REASONED_CALL = ONE_CALL._replace(reasoning=THOUGHT)
 _UP_TO_LAST_WORD = re.compile(rf".*(?:{REPLY}|{THOUGHT}|{NAME}|{OTHER_NAME}|[QR]value)", re.DOTALL)
@@ -90,6 +95,14 @@ class Samples:
         """Whether the turn ends in a marker that ends a plain one."""
         after_call = self._whole(turn).rpartition(VALUE)[2]
         return any(ending in after_call for ending in self._endings)
+
+    def is_one_reply(self, turn: Turn) -> bool:
+        """Whether all its calls are written. Some templates end the turn after the second one."""
+        text = self.written(turn)
+        if text.count(VALUE) + text.count(OTHER_VALUE) < len(turn.calls):
+            return False
+        usual = self.written(TWO_CALLS)
+        return not any(ending in text and ending not in usual for ending in self._endings)
 
     def after_result(self) -> str:
         """What stands between a call's result and the next reply."""

@@ -63,7 +63,8 @@ class Replies:
         self._single = single
         self._end_tokens = end_tokens
         self._lists = [split(outer) for outer in form.call_lists or ["{calls}"]]
-        self._slots = {"id": _CALL_ID}
+        fillers = [Fixed(filler, True) for filler in form.fillers]
+        self._slots = {"id": _CALL_ID, "skip": choice(fillers) if fillers else EMPTY}
         # A format's other kinds of body are for tools that are built into its models.
         self._body = split(form.calls[0]).body
         self._forms = self._call_forms({tool.name: self._arguments(tool) for tool in tools})
