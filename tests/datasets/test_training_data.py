@@ -164,6 +164,64 @@ def test_sharegpts_tags_become_the_models_own_format(tmp_path, model, turn):
     assert rows == expected(chat, [TOOL], model)
 
 
+# The system text of Nous Research's Hermes function-calling data, around its list of tools.
+HERMES = (
+    "You are a function calling AI model. You are provided with function signatures within "
+    "<tools> </tools> XML tags. You may call one or more functions to assist with the user query. "
+    "Don't make assumptions about what values to plug into functions.\n<tools>\nLIST\n</tools>\n"
+    "For each function call return a json object with function name and arguments within "
+    "<tool_call> </tool_call> tags with the following schema:\n<tool_call>\n"
+    "{'arguments': <args-dict>, 'name': <function-name>}\n</tool_call>\n"
+)
+PYDANTIC = (
+    "Use the following pydantic model json schema for each tool call you will make: "
+    "{'title': 'FunctionCall', 'type': 'object', 'properties': {'name': {'type': 'string'}}} "
+)
+OTHER_TOOL = {"name": "now", "description": "Tells the {time.", "parameters": {"type": "object"}}
+EXAMPLE = 'Call it so: {"name": "look_up", "parameters": {"word": "owl"}}'
+
+
+@pytest.mark.parametrize("model", ["qwen3", "gpt-oss"])
+@pytest.mark.parametrize(
+    ("system", "kept"),
+    [
+        (HERMES.replace("LIST", repr([TOOL])), None),
+        (HERMES.replace("LIST", json.dumps(TOOL)).replace("For each", PYDANTIC + "For each"), None),
+        (f"Be brief.\n\n{HERMES.replace('LIST', json.dumps([TOOL], indent=2))}", "Be brief."),
+        (f"Be brief.\n{json.dumps(TOOL['function'])}\nBe kind.", "Be brief.\nBe kind."),
+        (f"<tools>{[TOOL, OTHER_TOOL]}</tools>", f"<tools>{[OTHER_TOOL]}</tools>"),
+        (f"<tools>{[OTHER_TOOL, TOOL]}</tools>", f"<tools>{[OTHER_TOOL]}</tools>"),
+        (EXAMPLE, EXAMPLE),
+    ],
+    ids=["python", "pydantic", "own words", "no tags", "first", "last", "a call"],
+)
+def test_tools_that_the_system_text_has_too_are_listed_once(tmp_path, model, system, kept):
+    record = {"messages": [says("system", system), USER, OWL], "tools": json.dumps([TOOL])}
+    chat = [says("system", kept), USER, OWL] if kept else [USER, OWL]
+    assert labelled(tmp_path, record, model=model) == expected(chat, [TOOL], model)
+
+
+def test_tools_are_listed_once_in_each_shape_of_record(tmp_path):
+    system = HERMES.replace("LIST", repr([TOOL]))
+    turns = [{"from": "system", "value": system}, {"from": "human", "value": "Who hoots?"}]
+    shared = {"system": system, "tools": [TOOL]}
+    [prompt] = rows_of(tmp_path, shared | {"conversations": turns}, model="qwen3")
+    assert prompt["tokens"] == Renderer(load("qwen3")).render([USER], tools=[TOOL]).ids
+    pair = {"prompt": [USER], "chosen": [OWL], "rejected": [LARK], "tools": [TOOL]}
+    assert labelled(tmp_path, pair | shared, model="qwen3") == labelled(
+        tmp_path, pair, model="qwen3"
+    )
+
+
+@pytest.mark.parametrize(
+    "listed", [repr(TOOL).replace("Looks", "Digs"), repr(TOOL).replace("Looks", "Let's look")]
+)
+def test_a_tool_whose_two_copies_do_not_agree_is_a_bad_record(tmp_path, listed):
+    chat = [says("system", HERMES.replace("LIST", listed)), USER, OWL]
+    with pytest.raises(InvalidInput, match="'look_up' is both in its system text and in"):
+        labelled(tmp_path, {"messages": chat, "tools": [TOOL]}, model="qwen3")
+
+
 LOOK_UP = {"name": "look_up", "arguments": {"word": "owl"}}
 XML_CALL = "<function=look_up>\n<parameter=word>\nowl\n</parameter>\n</function>"
 GLM_CALL = "look_up<arg_key>word</arg_key><arg_value>owl</arg_value>"

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tokenlane.chat.renderer import Renderer, chat_format_of
+from tokenlane.datasets.listed_tools import without_listed_tools
 from tokenlane.datasets.records import have_same_texts
 from tokenlane.datasets.turns import in_openais_shape, role_of, with_whole_numbers
 from tokenlane.errors import InvalidInput
@@ -47,6 +48,13 @@ def messages_of(request: Mapping[str, Any]) -> Any:
     if role_of(messages[0]) == "system" and have_same_texts(system, messages[0].get("content")):
         return messages
     return [{"role": "system", "content": system}, *messages]
+
+
+def whole_chat_of(messages: list[Any], fields: Mapping[str, Any]) -> list[Any]:
+    """A record's messages with its system text, which leaves it to the template to list tools."""
+    tools = check_tools(plain_copy(fields.get("tools"), "tools"))
+    chat: list[Any] = messages_of({**fields, "messages": messages})
+    return without_listed_tools(chat, tools) if tools else chat
 
 
 def options_of(request: Mapping[str, Any]) -> dict[str, Any]:

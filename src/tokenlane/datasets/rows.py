@@ -19,7 +19,7 @@ from tokenlane.datasets.records import (
     parse_nested_json,
     read_record,
 )
-from tokenlane.datasets.requests import render_request, tidied
+from tokenlane.datasets.requests import render_request, tidied, whole_chat_of
 from tokenlane.datasets.training import IGNORED, Labelled, Labelling, Sequences, dpo_columns, label
 from tokenlane.datasets.turns import is_caller
 from tokenlane.errors import InvalidInput
@@ -184,10 +184,11 @@ def _prompt_row(renderer: Renderer, record: Record, options: BulkOptions) -> Out
         ids = renderer.tokenizer.encode(record.content, add_special_tokens=special)
         return {"count": len(ids), "tokens": ids}
     messages = record.content
+    request = record.fields | {"messages": messages}
     # Any other chat is a request, which gets the ids that a server would give it.
     if "conversations" in record.fields or any(map(is_caller, messages)):
-        messages = tidied(renderer, messages, record.fields)
-    request = record.fields | {"messages": messages}
+        messages = whole_chat_of(tidied(renderer, messages, record.fields), record.fields)
+        request |= {"messages": messages, "system": None}
     prompt = render_request(renderer, request, options.add_generation_prompt)
     return {"count": count_ids(prompt), "tokens": msgspec.Raw(ids_json(prompt))}
 

@@ -12,7 +12,7 @@ from tokenlane.datasets.records import (
     as_text_or_chat,
     is_repeated_in,
 )
-from tokenlane.datasets.requests import messages_of, options_of, tidied
+from tokenlane.datasets.requests import options_of, tidied, whole_chat_of
 from tokenlane.datasets.turns import is_reply, role_of
 from tokenlane.errors import InvalidInput
 from tokenlane.tokenizer.core import encode_inside
@@ -105,7 +105,7 @@ def _label_chat(
     if labelling.max_length:
         limit = min(limit, labelling.max_length) if type(limit) is int else labelling.max_length
         overflow = fields.get("overflow") or labelling.overflow
-    messages = messages_of(fields | {"messages": chat})
+    messages = whole_chat_of(chat, fields)
     last_turn_only = labelling.last_turn_only
     if labelling.one_row:
         options |= {"max_prompt_tokens": limit, "overflow": overflow}
@@ -121,10 +121,7 @@ def _label_pair(
 ) -> Sequences:
     """Both sides have the same prompt, so they lose the same turns to a limit."""
     shared = _shared_messages(*chats)
-    chats = [
-        messages_of(fields | {"messages": _untrained(chat[:shared]) + chat[shared:]})
-        for chat in chats
-    ]
+    chats = [whole_chat_of(_untrained(chat[:shared]) + chat[shared:], fields) for chat in chats]
 
     def both(dropped: tuple[int, ...]) -> list[Labelled]:
         each = []
