@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 from tests.support import load
-from tokenlane.server.outlet import Outbox, Outlet
+from tokenlane.server.outlet import Outlet
 
 
 def post(text, *headers):
@@ -107,7 +107,7 @@ def test_a_whole_answer_leaves_in_one_write():
     head = b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\n"
     stream = [b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n", head]
     for answer in ([head, b"{}"], stream):
-        joining = Outlet(transport, None, Outbox())
+        joining = Outlet(transport, None)
         for part in answer:
             joining.write(part)
     assert writes == [head + b"{}", *stream]

@@ -19,7 +19,7 @@ from uvicorn.protocols.http.httptools_impl import (
 from tokenlane.api.errors import HttpError, error_body
 from tokenlane.api.json_parts import encode
 from tokenlane.server.app import HAS_ARRIVED
-from tokenlane.server.outlet import OUTLET, Outbox, Outlet
+from tokenlane.server.outlet import OUTLET, Outlet
 
 MAX_HEAD_BYTES = 64 * 1024
 # How long a request's head may take, unless an idle connection is closed sooner.
@@ -31,9 +31,8 @@ _REFUSAL = b"%bcontent-type: application/json\r\ncontent-length: %d\r\nconnectio
 
 
 class Connection(HttpToolsProtocol):
-    def __init__(self, outbox: Outbox, **settings: Any) -> None:
+    def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
-        self._outbox = outbox
         self.url = b""
         # It closes the connection if a head does not end, or some time after a refusal.
         self._timer: asyncio.TimerHandle | None = None
@@ -96,7 +95,7 @@ class Connection(HttpToolsProtocol):
         if cycle.scope["http_version"] == "1.0":
             app = partial(_without_chunks, cycle, app)
         elif cycle.scope["method"] == "POST":
-            outlet = Outlet(self.transport, self.flow, self._outbox)
+            outlet = Outlet(self.transport, self.flow)
             cycle.transport = cast(asyncio.Transport, outlet)
             cycle.scope[OUTLET] = outlet  # type: ignore[literal-required]
         super()._start_asgi_task(cycle, app)

@@ -9,8 +9,6 @@ import socket
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
-from typing import cast
 
 import uvicorn
 
@@ -19,7 +17,6 @@ from tokenlane.generation.run import MAX_GENERATIONS
 from tokenlane.server.access import listening_address
 from tokenlane.server.chat_model import ChatModel, insides_of
 from tokenlane.server.connection import Connection
-from tokenlane.server.outlet import Outbox
 from tokenlane.server.settings import HttpSettings
 
 # After the shutdown timeout, clients have this long to read their errors.
@@ -50,7 +47,7 @@ class Server(uvicorn.Server):
         self.metrics = app.metrics
         config = uvicorn.Config(
             routes,
-            http=cast(type[Connection], partial(Connection, Outbox())),
+            http=Connection,
             lifespan="off",
             ws="none",
             log_level=http.log_level,
