@@ -174,8 +174,13 @@ BROKEN = [
     ("history", "47 messages", edited("in messages %}", "in messages[-16:] %}")),
     (
         "history",
-        "rewritten",
+        "cannot write a history",
         edited(CONTENT, "{{ m.content[:200 if loop.revindex > 2 else None] }}"),
+    ),
+    (
+        "history",
+        "rewritten",
+        edited(CONTENT, "{{ m.content.split() | join(' ') if loop.revindex > 2 else m.content }}"),
     ),
     (
         "history",
