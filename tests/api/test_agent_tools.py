@@ -40,22 +40,19 @@ def system(kind, tool):
     return {"role": "system", "content": [{"type": kind, "tool": tool}]}
 
 
+def result(block):
+    content = [{"type": "tool_result", "tool_use_id": "a", "content": [block]}]
+    return {"role": "user", "content": content}
+
+
 def update(**tools):
     return {"type": "configuration_update", "tools": tools}
 
 
 ADDITIONS = [
-    (
-        MESSAGES,
-        [CLOCK, MESSAGES_TOOL | DEFERRED],
-        [
-            USE,
-            {
-                "role": "user",
-                "content": [{"type": "tool_result", "tool_use_id": "a", "content": [FOUND]}],
-            },
-        ],
-    ),
+    (MESSAGES, [CLOCK, MESSAGES_TOOL | DEFERRED], [USE, result(FOUND)]),
+    # SGLang takes this spelling in a result too.
+    (MESSAGES, [CLOCK, MESSAGES_TOOL | DEFERRED], [USE, result(REFERENCE)]),
     (MESSAGES, [CLOCK, MESSAGES_TOOL | DEFERRED], [system("tool_addition", REFERENCE)]),
     (
         MESSAGES,
@@ -224,3 +221,10 @@ def test_an_input_streams_only_where_the_client_asks(front, field, beta, is_eage
     pieces = [data["delta"]["partial_json"] for data in sent if "index" in data and "delta" in data]
     assert json.loads("".join(pieces)) == {"city": "Oslo in the rain"}
     assert (len(pieces) > 1) == is_eager
+
+
+@pytest.mark.parametrize("kind", ["function", "custom", "apply_patch"])
+def test_only_a_namespace_may_hold_tools(front, kind):
+    response = post(front, RESPONSES, tools=[FUNCTION | {"type": kind, "tools": [RESPONSES_TOOL]}])
+    assert response.status_code == 400
+    assert "only a namespace" in response.json()["error"]["message"]

@@ -70,7 +70,10 @@ class Document(Block, tag="document"):
 
 
 class ToolReference(Block, tag="tool_reference"):
-    tool_name: str
+    tool_name: str | None = None
+    # SGLang takes this in place of `tool_name`.
+    name: str | None = None
+    id: NoEffect = None
 
 
 class Thinking(Block, tag="thinking"):
@@ -351,7 +354,7 @@ class _Turn(Content):
                 return [self.note("image")]
             case Document():
                 return self._document(block)
-            case ToolReference(name):
+            case ToolReference(str(name)) | ToolReference(name=str(name)):
                 self.changes.append(Change("add", name, place=len(self.messages)))
                 return []
             case ToolAddition() | ToolRemoval():

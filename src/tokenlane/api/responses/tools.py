@@ -79,6 +79,8 @@ def offers_of(fields: Object, content: Content) -> list[Offer]:
         content.ignore_tool(str(fields.get("type")))
         return []
     tool = _TOOLS.read(encode(fields), content.unread)
+    if tool.tools and tool.type != "namespace":
+        raise ValueError(f"tools is not supported in a {tool.type} tool: only a namespace has it.")
     if tool.type in BUILT_IN:
         return [_built_in(tool)]
     if tool.type != "namespace":
