@@ -72,6 +72,7 @@ _BESIDE = {
     "endianness": [{"encoding_format": "base64"}],
     "include_stop_str_in_output": [{"stop": "owl"}],
     "json_schema": [{}, {"type": "json_schema"}],
+    "name": [{}, {"tool_name": None}],
     "reasoning": [{}, {"input": [ASK, _REASONING, ASK]}],
     "refusal": [{"content": None}],
     "regex": [{"tools": None}],
